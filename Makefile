@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The release of torch that the figures in docs/ were measured with.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint install
+
+demo: install
+	$(BIN)/diki demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@

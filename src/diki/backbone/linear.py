@@ -1,0 +1,79 @@
+"""A linear layer with its activation, and a faster form of it for frozen weights on x86."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: F.silu(1.702 * x) / 1.702,
+}
+_FUSED_GELU = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}
+_TYPICAL_ROWS = 1024  # oneDNN picks the weights' layout for this many rows; any count runs
+
+
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, activation: str = "none", bias: bool = True):
+        super().__init__(inputs, outputs, bias)
+        self.activation = activation
+        self._packed: _Packed | None = None
+
+    def reset_parameters(self) -> None:
+        """Weights always come from a checkpoint."""
+
+    def pack(self) -> None:
+        """Lay the weights out for oneDNN once instead of at every call. They must stay frozen."""
+        self._packed = _Packed(self.weight, self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self._packed is None:
+            output = super().forward(input)
+        elif input.requires_grad:
+            output = _FrozenProduct.apply(input, self._packed)
+        elif self.activation in _FUSED_GELU:
+            return self._packed.product(input, "gelu", _FUSED_GELU[self.activation])
+        else:
+            output = self._packed.product(input)
+        return ACTIVATIONS[self.activation](output)
+
+
+def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
+    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if device.type != "cpu" or not on_x86 or not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32
+
+
+class _Packed:
+    def __init__(self, weight: Tensor, bias: Tensor | None):
+        self._weight = weight
+        self._bias = bias
+        self._blocked = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+    def product(self, x: Tensor, fused: str = "none", variant: str = "") -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self._blocked, self._bias, fused, [], variant)
+
+    @cached_property
+    def transposed(self) -> "_Packed":
+        return _Packed(self._weight.T.contiguous(), None)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """y = x·Wᵀ + b with a gradient for x alone, so that no input is kept for the way back."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, packed: _Packed) -> Tensor:
+        ctx.packed = packed
+        return packed.product(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.packed.transposed.product(gradient), None

@@ -1,0 +1,97 @@
+"""The frozen model, with the tokenizer and preprocessing that belong to it."""
+
+import os
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint as recompute
+
+from diki.backbone.checkpoint import Checkpoint
+from diki.backbone.families import load_image_tower, load_text_tower, read_preprocessing
+from diki.backbone.hardware import Hardware
+from diki.backbone.linear import Linear, can_pack
+from diki.backbone.tokenizer import Tokenizer, Tokens
+from diki.backbone.tower import ImageTower, RowsByBlock, TextTower, Tower
+from diki.errors import DikiError
+
+T = TypeVar("T", bound=Tower)
+_TEXTS_PER_IMAGE = 4  # a text has about a quarter of an image's tokens
+
+
+class Backbone:
+    """Each tower loads on first use, so that a prediction from stored labels never reads text."""
+
+    def __init__(self, checkpoint: Checkpoint, hardware: Hardware):
+        self.checkpoint = checkpoint
+        self.hardware = hardware
+        self.preprocessing = read_preprocessing(checkpoint)
+        self._loading = threading.Lock()
+        self._image: ImageTower | None = None
+        self._text: TextTower | None = None
+
+    @classmethod
+    def load(cls, name: str | os.PathLike[str], hardware: Hardware | None = None) -> "Backbone":
+        return cls(Checkpoint.find(name), hardware or Hardware.choose())
+
+    @property
+    def image(self) -> ImageTower:
+        with self._loading:
+            if self._image is None:
+                self._image = self._frozen(load_image_tower(self.checkpoint, self.hardware.dtype))
+        return self._image
+
+    @property
+    def text(self) -> TextTower:
+        with self._loading:
+            if self._text is None:
+                self._text = self._frozen(load_text_tower(self.checkpoint, self.hardware.dtype))
+        return self._text
+
+    @cached_property
+    def tokenize(self) -> Tokenizer:
+        text = self.text
+        with self._loading:  # `transformers` imports its parts lazily, which two threads must not
+            return Tokenizer(self.checkpoint, len(text.positions), text.causal)
+
+    @cached_property
+    def scale(self) -> float:
+        """The model's own multiplier from cosine to logit."""
+        logarithm = self.checkpoint.weights().get("logit_scale")
+        if logarithm is None:
+            raise DikiError(
+                f"{self.checkpoint.name} is no vision-language model. "
+                "Choose a SigLIP or CLIP backbone."
+            )
+        return float(logarithm.float().exp())
+
+    def encode_texts(self, texts: Sequence[str], branch: RowsByBlock | None = None) -> Tensor:
+        """Unit features on the CPU, (texts, features)."""
+        with torch.no_grad():
+            return self.encode_tokens(self.tokenize(texts), branch).cpu()
+
+    def encode_tokens(self, tokens: Tokens, branch: RowsByBlock | None = None) -> Tensor:
+        """Unit features on the device, with a gradient for the branch."""
+
+        def encode(ids: Tensor, ends: Tensor) -> Tensor:
+            x = self.text.run(self.text.embed(ids), branch=branch)
+            return F.normalize(self.text.pool(x, ends))
+
+        size = _TEXTS_PER_IMAGE * self.hardware.batch_size
+        chunks = list(zip(tokens.ids.split(size), tokens.ends.split(size), strict=True))
+        if len(chunks) > 1 and torch.is_grad_enabled():
+            # Recomputing each chunk on the way back keeps memory flat for any number of classes.
+            return torch.cat([recompute(encode, *chunk, use_reentrant=False) for chunk in chunks])
+        return torch.cat([encode(*chunk) for chunk in chunks])
+
+    def _frozen(self, tower: T) -> T:
+        tower.requires_grad_(False).to(self.hardware.device)
+        if can_pack(self.hardware.device, self.hardware.dtype):
+            for module in tower.modules():
+                if isinstance(module, Linear):
+                    module.pack()
+        return tower

@@ -1,0 +1,1 @@
+"""Labelled sets, image decoding and batching."""

@@ -1,0 +1,5 @@
+"""The defaults that the library and the command line share. Importing them costs nothing."""
+
+BACKBONE = "google/siglip-base-patch16-224"
+METHOD = "diki-plus"
+TOP = 5
