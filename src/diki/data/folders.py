@@ -1,0 +1,81 @@
+"""Images in folders, as people keep them."""
+
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+from PIL import Image
+
+from diki.data.images import ImageSource, is_image_file, path_of
+from diki.data.labelled import LabelledSet
+from diki.errors import DikiError
+
+_CLUTTER = {
+    "__macosx",
+    "__pycache__",
+    "@eadir",
+    "$recycle.bin",
+    "system volume information",
+    "thumbs.db",
+    "desktop.ini",
+}
+
+
+def read_class_folders(root: Path) -> LabelledSet:
+    """Each folder in `root` is a class, and every image below that folder belongs to it."""
+    folders = subfolders(root)
+    images: list[Path] = []
+    labels: list[str] = []
+    names = [unicodedata.normalize("NFC", folder.name) for folder in folders]
+    LabelledSet.of(str(root), [], names)  # refuses too many classes before any is walked
+    for folder, name in zip(folders, names, strict=True):
+        found = list(images_below(folder, frozenset([root.resolve()])))
+        images += found
+        labels += [name] * len(found)
+    return LabelledSet.of(str(root), images, labels, empty=names)
+
+
+def each_image(sources: ImageSource | Iterable[ImageSource]) -> Iterator[ImageSource]:
+    """One image or many, with each folder replaced by the images below it."""
+    many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes | Image.Image)
+    if not many or (isinstance(sources, np.ndarray) and sources.ndim < 4):
+        sources = [cast(ImageSource, sources)]
+    for source in cast(Iterable[ImageSource], sources):
+        path = path_of(source)
+        if path and os.path.isdir(path):  # noqa: PTH112 (false for impossible names too)
+            found = images_below(Path(path))
+            if (first := next(found, None)) is None:
+                raise DikiError(f"No images were found in {path}. Check the path.")
+            yield first
+            yield from found
+        else:
+            yield source
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [folder / name for name in _visible(folder) if (folder / name).is_dir()]
+
+
+def images_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """In order of name, through links, except those that lead back to a folder `above`."""
+    if folder.resolve() in above:
+        return
+    for name in _visible(folder):
+        path = folder / name
+        if path.is_dir():
+            yield from images_below(path, above | {folder.resolve()})
+        elif is_image_file(path):
+            yield path
+
+
+def _visible(folder: Path) -> list[str]:
+    try:
+        with os.scandir(folder) as entries:
+            names = [entry.name for entry in entries]
+    except OSError as error:
+        raise DikiError(f"Cannot list {folder} ({error.strerror}). Make it readable.") from error
+    kept = (name for name in names if not name.startswith(".") and name.lower() not in _CLUTTER)
+    return sorted(kept, key=lambda name: unicodedata.normalize("NFC", name))

@@ -1,0 +1,121 @@
+"""Whatever a user calls a labelled set, as its training, validation and test parts."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from diki.data.folders import read_class_folders, subfolders
+from diki.data.labelled import LabelledSet
+from diki.data.manifests import read_manifest
+from diki.data.pairs import is_dataset, read_dataset, read_pairs
+from diki.errors import DikiError
+
+Data: TypeAlias = str | os.PathLike[str] | Iterable[Any] | LabelledSet
+
+_SPLITS = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "dev": "val",
+    "test": "test",
+    "testing": "test",
+}
+_METADATA = ("metadata.csv", "metadata.jsonl")
+Readers = dict[str, Callable[[], LabelledSet]]  # by split; the key is empty for an unsplit set
+
+
+def read_labelled(data: Data, *splits: str) -> LabelledSet:
+    """The first of `splits` that the data has, or all of it if it is not split."""
+    readers = _readers(data)
+    for split in ("", *splits):
+        if split in readers:
+            return _not_empty(readers[split]())
+    raise DikiError(
+        f"{_name(data)} is split into {', '.join(readers)} and has no {splits[0]} part. "
+        "Give the part that you mean."
+    )
+
+
+def read_split(data: Data, split: str) -> LabelledSet | None:
+    """That very split, if the data has it."""
+    if not isinstance(data, str | os.PathLike | Mapping):
+        return None
+    reader = _readers(data).get(split)
+    return reader() if reader else None
+
+
+def default_name(data: Data) -> str | None:
+    """The name of the folder or table, or of the folder above one called `train` or the like."""
+    if not isinstance(data, str | os.PathLike):
+        return None
+    path = Path(os.path.abspath(data))  # noqa: PTH100 (resolving would follow a link's name away)
+    names = [path.stem if path.is_file() else path.name, *(above.name for above in path.parents)]
+    return next((name for name in names if name.lower() not in (*_SPLITS, "metadata")), None)
+
+
+def _readers(data: Data) -> Readers:
+    if isinstance(data, LabelledSet):
+        return {"": lambda: data}
+    if isinstance(data, str | os.PathLike):
+        return _path_readers(Path(data).expanduser())
+    if is_dataset(data):
+        return {"": partial(read_dataset, data)}
+    if isinstance(data, Mapping):
+        return _by_split(data, {name: partial(read_labelled, part) for name, part in data.items()})
+    return {"": partial(read_pairs, data)}
+
+
+def _path_readers(path: Path) -> Readers:
+    if not path.exists():
+        raise DikiError(f"{path} does not exist. Give a folder of class folders, or a CSV file.")
+    tables = [path] if path.is_file() else [path / name for name in _METADATA]
+    for table in filter(Path.is_file, tables):
+        sets = read_manifest(table) or {"": LabelledSet.of(str(table), [], [])}
+        readers: Readers = {name: partial(_not_empty, part) for name, part in sets.items()}
+        return readers if list(readers) == [""] else _by_split(table, readers)
+    folders = {folder.name: folder for folder in subfolders(path)}
+    splits = {name: folder for name, folder in folders.items() if name.lower() in _SPLITS}
+    # A class may be called "train", but then it holds images, not classes, beside other classes.
+    nested = [folder for folder in splits.values() if _holds_classes(folder)]
+    if len(nested) > 1 or (nested and len(splits) == len(folders)):
+        return _by_split(path, {name: partial(read_labelled, at) for name, at in splits.items()})
+    if len(splits) == len(folders) > 1:
+        raise DikiError(
+            f"{path} holds the splits {', '.join(splits)}, but no class folders in them. "
+            "Put each class's images in a folder of its own, such as train/cat/."
+        )
+    return {"": partial(read_class_folders, path)}
+
+
+def _holds_classes(folder: Path) -> bool:
+    return bool(subfolders(folder)) or any((folder / name).is_file() for name in _METADATA)
+
+
+def _by_split(data: Data, readers: Readers) -> Readers:
+    known: Readers = {}
+    for name, reader in readers.items():
+        split = _SPLITS.get(str(name).lower())
+        if split is None or split in known:
+            raise DikiError(
+                f"{_name(data)} has the splits {list(readers)}. "
+                "Call them train, val and test, once each."
+            )
+        known[split] = reader
+    return known
+
+
+def _not_empty(data: LabelledSet) -> LabelledSet:
+    if not len(data):
+        raise DikiError(
+            f"No images were found in {data.source}. Put each class's images in a folder of its "
+            "own, or list them in a CSV file with the columns path and label."
+        )
+    return data
+
+
+def _name(data: Data) -> str:
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else "The dataset"
