@@ -1,0 +1,1 @@
+"""Learning a task and answering from tasks: tensors in, tensors out."""

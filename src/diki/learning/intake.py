@@ -1,0 +1,138 @@
+"""Decoding and checking a labelled set, before any model runs on it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from diki import parallel
+from diki.data.batches import decode_all
+from diki.data.labelled import LabelledSet, LazyImages
+from diki.data.labels import label_key
+from diki.data.preprocessing import Preprocessing
+from diki.data.spool import Spool
+from diki.errors import DikiError, listed
+from diki.learning.duplicates import THUMBNAIL, thumbnail
+from diki.learning.progress import Progress, silent
+
+
+@dataclass(frozen=True)
+class Intake:
+    """The training images, then the validation images, numbered as one set."""
+
+    data: LabelledSet  # its classes are those that have a training image
+    targets: Tensor  # −1 for an image that is not used
+    train: Tensor  # row numbers
+    val: Tensor
+    pixels: Spool  # this process's rows only
+    digests: Tensor
+    thumbnails: Tensor
+    warnings: tuple[str, ...]
+
+
+def take_in(
+    train: LabelledSet,
+    val: LabelledSet | None,
+    preprocessing: Preprocessing,
+    *,
+    skip_unreadable: bool = False,
+    progress: Progress = silent,
+) -> Intake:
+    _check_classes(train.source, [train.classes[target] for target in set(train.targets)])
+    data = _joined(train, val) if val is not None else train
+    pixels, digests, thumbnails, unreadable = _decode(data, preprocessing, progress)
+    warnings = report_unreadable(list(unreadable.values()), skip_unreadable)
+    usable = torch.ones(len(data), dtype=torch.bool)
+    usable[list(unreadable)] = False
+    in_train = torch.arange(len(data)) < len(train)
+
+    given = torch.tensor(data.targets)
+    taught = given[usable & in_train].unique()
+    classes = tuple(data.classes[target] for target in taught.tolist())
+    _check_classes(train.source, classes)
+    if dropped := sorted(set(data.classes) - set(classes)):
+        warnings.append(
+            f"These classes have no training image and are left out: {listed(dropped)}."
+        )
+    usable &= torch.isin(given, taught)
+    seen = usable & ~in_train & torch.isin(digests, digests[usable & in_train])
+    if seen.any():
+        warnings.append(
+            f"{int(seen.sum())} validation images are also training images, and are not counted."
+        )
+    usable &= ~seen
+
+    targets = torch.where(usable, torch.searchsorted(taught, given), -1)
+    return Intake(
+        data=replace(data, classes=classes, targets=targets.tolist()),
+        targets=targets,
+        train=(usable & in_train).nonzero()[:, 0],
+        val=(usable & ~in_train).nonzero()[:, 0],
+        pixels=pixels,
+        digests=digests,
+        thumbnails=thumbnails,
+        warnings=tuple(warnings),
+    )
+
+
+def digest(pixels: np.ndarray) -> int:
+    """Names a picture whatever its file is called. It fits a signed 64-bit integer."""
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(pixels).data) >> 1
+
+
+def report_unreadable(problems: list[str], skip: bool) -> list[str]:
+    """Name every unreadable image at once: in an error, or in a warning if they are skipped."""
+    if not problems:
+        return []
+    names = "".join(f"\n  {problem}" for problem in problems)
+    if skip:
+        return [f"Skipped unreadable images ({len(problems)}):{names}"]
+    raise DikiError(
+        f"Unreadable images ({len(problems)}):{names}\n"
+        "Mend or remove them, or go on without them with --skip-unreadable."
+    )
+
+
+def _joined(train: LabelledSet, val: LabelledSet) -> LabelledSet:
+    spellings = {label_key(name): name for name in (*val.classes, *train.classes)}
+    known = {label_key(name) for name in train.classes}
+    classes = (*train.classes, *(name for key, name in spellings.items() if key not in known))
+    val = val.with_classes(classes)
+    images = LazyImages(
+        lambda row: train.images[row] if row < len(train) else val.images[row - len(train)],
+        range(len(train) + len(val)),
+    )
+    return replace(train, images=images, targets=[*train.targets, *val.targets], classes=classes)
+
+
+def _decode(
+    data: LabelledSet, preprocessing: Preprocessing, progress: Progress
+) -> tuple[Spool, Tensor, Tensor, dict[int, str]]:
+    pixels = Spool()
+    digests = torch.zeros(len(data), dtype=torch.int64)
+    thumbnails = torch.zeros(len(data), THUMBNAIL, THUMBNAIL, dtype=torch.uint8)
+    unreadable = {}
+    rows = parallel.own(torch.arange(len(data))).tolist()
+    decoded = decode_all((data.images[row] for row in rows), preprocessing, ahead=32)
+    for done, (row, image) in enumerate(zip(rows, decoded, strict=True), 1):
+        if image.pixels is None:
+            unreadable[row] = image.problem(row, data.source)
+        else:
+            pixels.put([row], torch.from_numpy(image.pixels)[None])
+            digests[row] = digest(image.pixels)
+            thumbnails[row] = thumbnail(image.pixels)
+        progress("Reading", done, len(rows))
+    parallel.add_up([digests, thumbnails])
+    everywhere = sorted(item for found in parallel.gather(unreadable) for item in found.items())
+    return pixels, digests, thumbnails, dict(everywhere)
+
+
+def _check_classes(source: str, classes: list[str] | tuple[str, ...]) -> None:
+    if len(classes) < 2:
+        found = f"only one class with images, {classes[0]!r}" if classes else "no readable images"
+        raise DikiError(
+            f"There is {found}, in {source}. A task needs at least two classes, each with its "
+            "images in a folder of its own."
+        )
