@@ -1,0 +1,62 @@
+"""The command line: parse, call, show. Each command imports torch only once it runs."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from diki import __version__
+from diki.cli import bank_commands, demo
+from diki.cli.terminal import WarningHandler, show_error
+from diki.errors import DikiError, UsageError
+
+app = typer.Typer(
+    help="Teach a frozen vision-language model one image-classification task after another.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    bank_commands.learn,
+    bank_commands.predict,
+    bank_commands.evaluate,
+    bank_commands.tasks,
+    bank_commands.remove,
+    demo.demo,
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"diki {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    logger, handler = logging.getLogger("diki"), WarningHandler()
+    logger.addHandler(handler)
+    if int(os.environ.get("RANK", 0)) and "LOCAL_RANK" in os.environ:
+        # Under torchrun every process has the same things to say.
+        sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115
+        handler.setLevel(logging.ERROR)
+    try:
+        app(prog_name="diki")
+    except DikiError as error:
+        show_error(str(error))
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,189 @@
+"""learn, predict, evaluate, tasks and remove."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from diki import defaults
+from diki.cli import options
+from diki.cli.predictions import Format, show_predictions
+from diki.cli.terminal import percent, printable, progress_display, show_json, show_table
+from diki.data.labels import DEFAULT_TEMPLATE
+from diki.errors import DikiError, listed
+from diki.results import LearnReport, Prediction
+from diki.store.folder import BankFolder
+
+
+def learn(
+    bank: options.BankPath,
+    data: options.DataPath,
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="The task's name. [default: the data's name]")
+    ] = None,
+    val: Annotated[
+        Path | None, Option(metavar="DATA", help="Measure on these images, not on a fifth of DATA.")
+    ] = None,
+    method: Annotated[str, Option(help="diki-plus, ridge (fastest) or diki.")] = defaults.METHOD,
+    backbone: options.BackboneName = None,
+    template: Annotated[
+        str, Option(metavar="T", help="The prompt, with {} for the class name.")
+    ] = DEFAULT_TEMPLATE,
+    descriptions: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A table of label and description, for opaque class names."),
+    ] = None,
+    shots: Annotated[int | None, Option(min=1, help="Use at most so many images a class.")] = None,
+    epochs: Annotated[int | None, Option(min=1, help="[default: 5; for diki, 10]")] = None,
+    learning_rate: Annotated[float | None, Option(help="[default: 0.01; for diki, 5]")] = None,
+    images_per_step: Annotated[
+        int | None, Option(min=1, help="[default: 16 to 128, by the data's size; for diki, 128]")
+    ] = None,
+    seed: Annotated[int, Option(min=0, help="One seed gives one task.")] = 0,
+    replace: Annotated[bool, Option("--replace", help="Replace a task of that name.")] = False,
+    skip_unreadable: options.SkipUnreadable = False,
+    json: options.Json = False,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    batch_size: options.BatchSize = None,
+) -> None:
+    """Learn a task from labelled images. The bank is made if it is new."""
+    from diki import parallel
+    from diki.backbone.hardware import Hardware
+    from diki.bank import bank_at
+
+    opened = bank_at(BankFolder(bank), backbone, Hardware.choose(device, precision, batch_size))
+    with parallel.joined(), progress_display() as progress:
+        report = opened.learn(
+            data,
+            task=task,
+            val=val,
+            method=method,
+            template=template,
+            descriptions=descriptions,
+            shots=shots,
+            epochs=epochs,
+            learning_rate=learning_rate,
+            images_per_step=images_per_step,
+            seed=seed,
+            replace=replace,
+            skip_unreadable=skip_unreadable,
+            progress=progress,
+        )
+    if json:
+        show_json(report.to_dict())
+    else:
+        show_report(report)
+
+
+def show_report(report: LearnReport) -> None:
+    print(
+        f"Learned {printable(report.task)}: {len(report.classes)} classes from "
+        f"{report.images} images in {report.seconds:.0f} s, with {report.method}."
+    )
+    if report.accuracy is not None and report.zero_shot_accuracy is not None:
+        print(
+            f"Accuracy on {report.held_out} held-out images: {percent(report.accuracy)} "
+            f"(zero-shot: {percent(report.zero_shot_accuracy)})."
+        )
+
+
+def predict(
+    bank: options.BankPath,
+    images: Annotated[
+        list[str],
+        Argument(metavar="IMAGE_OR_FOLDER...", help="Give - to read paths from standard input."),
+    ],
+    task: options.AskedTask = None,
+    label: options.Labels = None,
+    template: options.LabelTemplate = None,
+    top: Annotated[
+        int | None,
+        Option(
+            min=1, metavar="K", help=f"Labels to list. [default: {defaults.TOP}; in a table, 1]"
+        ),
+    ] = None,
+    format: Annotated[Format, Option(help="How to print the predictions.")] = Format.table,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    batch_size: options.BatchSize = None,
+) -> None:
+    """Label images. With no hint, the bank picks the task too."""
+    from diki.bank import Bank
+
+    opened = Bank.open(bank, device=device, precision=precision, batch_size=batch_size)
+    predictions = opened.iter_predict(
+        _paths(images), task=task, labels=label or None, template=template, top=top or defaults.TOP
+    )
+    failed = 0
+
+    def counted() -> Iterator[Prediction]:
+        nonlocal failed
+        for prediction in predictions:
+            failed += prediction.error is not None
+            yield prediction
+
+    show_predictions(counted(), format, runners_up=bool(top and top > 1))
+    if failed:
+        raise DikiError(f"{failed} of the images could not be read. Their rows say why.")
+
+
+def _paths(arguments: Iterable[str]) -> Iterator[str]:
+    for argument in arguments:
+        if argument == "-":
+            yield from (line.rstrip("\r\n") for line in sys.stdin if line.strip())
+        else:
+            yield argument
+
+
+def evaluate(
+    bank: options.BankPath,
+    data: options.DataPath,
+    task: options.AskedTask = None,
+    skip_unreadable: options.SkipUnreadable = False,
+    json: options.Json = False,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    batch_size: options.BatchSize = None,
+) -> None:
+    """Measure accuracy on labelled images, beside zero-shot."""
+    from diki.bank import Bank
+
+    opened = Bank.open(bank, device=device, precision=precision, batch_size=batch_size)
+    with progress_display() as progress:
+        result = opened.evaluate(
+            data, task=task, skip_unreadable=skip_unreadable, progress=progress
+        )
+    if json:
+        show_json(result.to_dict())
+        return
+    rows = [
+        [name, each.images, percent(each.accuracy), percent(each.zero_shot_accuracy)]
+        for name, each in result.per_class.items()
+    ]
+    show_table(["class", "images", "accuracy", "zero-shot"], rows)
+    print(
+        f"\nAccuracy on {result.images} images: {percent(result.accuracy)} (zero-shot: "
+        f"{percent(result.zero_shot_accuracy)}). Familiar: {percent(result.familiar_share)}."
+    )
+
+
+def tasks(bank: options.BankPath, json: options.Json = False) -> None:
+    """List a bank's tasks."""
+    found = BankFolder(bank).describe()
+    if json:
+        show_json([task.to_dict() for task in found])
+        return
+    rows = [
+        [task.name, task.method or "unusable", task.images or "-", listed(task.classes, 4)]
+        for task in found
+    ]
+    show_table(["task", "method", "images", "classes"], rows)
+
+
+def remove(bank: options.BankPath, name: Annotated[str, Argument(help="The task.")]) -> None:
+    """Delete a task. The others are untouched."""
+    BankFolder(bank).remove(name)
+    print(f"Removed {printable(name)}.")

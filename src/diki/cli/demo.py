@@ -1,0 +1,81 @@
+"""A tour of the promises, on real handwritten digits and on dials that are drawn here."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from diki import defaults
+from diki.cli import options
+from diki.cli.bank_commands import show_report
+from diki.cli.terminal import percent, progress_display
+from diki.errors import DikiError
+
+if TYPE_CHECKING:
+    from diki.bank import Bank
+
+_NEW_LABELS = ["temple", "flower", "bicycle"]
+
+
+def demo(
+    backbone: options.BackboneName = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    batch_size: options.BatchSize = None,
+) -> None:
+    """Learn two tasks in turn, and check that nothing was forgotten."""
+    from diki.bank import Bank
+
+    with tempfile.TemporaryDirectory() as folder:
+        bank = Bank.create(
+            Path(folder) / "bank",
+            backbone=backbone or defaults.BACKBONE,
+            device=device,
+            precision=precision,
+            batch_size=batch_size,
+        )
+        _tour(bank)
+
+
+def _tour(bank: "Bank") -> None:
+    from diki.data import samples
+
+    photos = samples.photos()
+    digits, test_digits = samples.digits(8), samples.digits(3, skip=8)
+    dials, test_dials = samples.dials(12, seed=0), samples.dials(6, seed=1)
+    asked = [image for image, _ in test_digits]
+    zero_shot = bank.predict(photos.values(), labels=_NEW_LABELS)
+
+    print("1. Learn handwritten digits.", flush=True)
+    with progress_display() as progress:
+        template = 'a photo of the number: "{}".'
+        show_report(bank.learn(digits, task="digits", template=template, progress=progress))
+    first_answers = bank.predict(asked, task="digits")
+
+    print("\n2. Learn to read a dial.", flush=True)
+    with progress_display() as progress:
+        template = "a dial that reads {}."
+        show_report(bank.learn(dials, task="dials", template=template, progress=progress))
+
+    print("\n3. The first task is intact.", flush=True)
+    _check(bank.predict(asked, task="digits") == first_answers, f"{len(asked)} new digits get")
+    mixed = bank.evaluate(test_digits + test_dials)
+    print(
+        f"With no hint, on {mixed.images} new digits and dials: {percent(mixed.accuracy)} "
+        f"(zero-shot: {percent(mixed.zero_shot_accuracy)})."
+    )
+
+    print("\n4. Zero-shot is intact.", flush=True)
+    answers = bank.predict(photos.values(), labels=_NEW_LABELS)
+    _check(answers == zero_shot, f"Asked for {', '.join(_NEW_LABELS)}, {len(photos)} photos get")
+    for name, found in zip(photos, answers, strict=True):
+        print(f"{name}: {found.label} ({found.score:.2f})")
+
+    print("\n5. A foreign image is unknown.", flush=True)
+    for name, found in zip(photos, bank.predict(photos.values()), strict=True):
+        print(f"{name}: {f'taken for {found.label}' if found.familiar else 'unknown'}")
+
+
+def _check(unchanged: bool, subject: str) -> None:
+    if not unchanged:
+        raise DikiError(f"{subject} other answers than before. That is a bug; please report it.")
+    print(f"{subject} the very same labels and scores as before.")

@@ -1,0 +1,36 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+_HARDWARE = "[default: the fastest here]"
+
+BankPath = Annotated[Path, Argument(metavar="BANK", help="The bank's folder.")]
+DataPath = Annotated[
+    Path,
+    Argument(metavar="DATA", help="A folder of class folders, or a table of path and label."),
+]
+AskedTask = Annotated[str | None, Option("--task", metavar="NAME", help="Ask this task alone.")]
+Labels = Annotated[
+    list[str] | None,
+    Option("--label", metavar="TEXT", help="A label to choose from, taught or not. Repeat it."),
+]
+LabelTemplate = Annotated[
+    str | None, Option("--template", metavar="T", help="The prompt for each --label, with {}.")
+]
+BackboneName = Annotated[
+    str | None,
+    Option("--backbone", metavar="ID_OR_FOLDER", help="A SigLIP or CLIP model: hub id or folder."),
+]
+SkipUnreadable = Annotated[
+    bool, Option("--skip-unreadable", help="Go on without images that cannot be read.")
+]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Device = Annotated[str | None, Option("--device", help=f"cpu, cuda, cuda:N or mps. {_HARDWARE}")]
+Precision = Annotated[str | None, Option("--precision", help=f"fp32, bf16 or fp16. {_HARDWARE}")]
+BatchSize = Annotated[
+    int | None,
+    Option("--batch-size", min=1, help="Images in one pass. It bounds memory, not the result."),
+]

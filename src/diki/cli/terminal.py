@@ -1,0 +1,87 @@
+"""Tables, progress and messages. Users' text is shown as text, never read as markup."""
+
+import json
+import logging
+import os
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from diki.learning.progress import Progress
+
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_LOG_SECONDS = 15
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that a label cannot steer the terminal."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def show_json(value: Any, indent: int | None = 2) -> None:
+    print(json.dumps(value, indent=indent), flush=True)
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns that are never wrapped or cut, so that they survive a pipe."""
+    from rich.cells import cell_len
+
+    lines = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (cell + " " * (w - cell_len(cell)) for cell, w in zip(line, widths, strict=True))
+        print("  ".join(cells).rstrip(), flush=True)
+
+
+def show_error(message: str) -> None:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+
+
+class WarningHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"Warning: {printable(record.getMessage())}", file=sys.stderr)
+
+
+@contextmanager
+def progress_display() -> Iterator[Progress]:
+    """Bars on a terminal; in a log, a line now and then. Both give the time left."""
+    if not sys.stderr.isatty() or "LOCAL_RANK" in os.environ:
+        yield _ProgressLines()
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (*bars.Progress.get_default_columns(), bars.TextColumn("left"))
+    console = Console(stderr=True)
+    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as display:
+        stages: dict[str, bars.TaskID] = {}
+
+        def update(stage: str, done: int, total: int) -> None:
+            if stage not in stages:
+                stages[stage] = display.add_task(printable(stage).replace("[", "\\["))
+            display.update(stages[stage], completed=done, total=total)
+
+        yield update
+
+
+class _ProgressLines:
+    def __init__(self) -> None:
+        self._stage: str | None = None
+        self._started = self._shown = time.monotonic()
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if stage != self._stage or done == 1:
+            self._stage, self._started = stage, now
+        elif now - self._shown >= _LOG_SECONDS and not int(os.environ.get("RANK", 0)):
+            self._shown = now
+            left = round((now - self._started) / max(done - 1, 1) * (total - done))
+            line = f"{printable(stage)}: {done}/{total}, {left // 60}:{left % 60:02} left"
+            print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,173 @@
+"""A bank's folder: `bank.json`, and one file a task in `tasks/`."""
+
+import json
+import logging
+import os
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from diki.data.labels import label_key
+from diki.errors import DikiError, listed
+from diki.results import TaskInfo
+from diki.store.atomic import DRAFT_PREFIX, draft, publish
+from diki.store.header import FORMAT, check_format, opened
+
+logger = logging.getLogger("diki")
+_SUFFIX = ".safetensors"
+_LITTER = (DRAFT_PREFIX, ".DS_Store", "Thumbs.db", "desktop.ini")
+
+
+@dataclass(frozen=True)
+class BackboneRecord:
+    """Two records are equal when their weights are."""
+
+    id: str = field(compare=False)
+    revision: str | None = field(compare=False)
+    fingerprint: str
+
+
+class BankFolder:
+    def __init__(self, path: str | os.PathLike[str]):
+        self.path = Path(path).expanduser()
+        self._manifest = self.path / "bank.json"
+        self._tasks = self.path / "tasks"
+
+    def exists(self) -> bool:
+        return self._manifest.is_file()
+
+    def backbone(self) -> BackboneRecord:
+        self._require()
+        try:
+            manifest = json.loads(self._manifest.read_bytes())
+            check_format(manifest["format"], self._manifest)
+            saved = manifest["backbone"]
+            return BackboneRecord(saved["id"], saved["revision"], saved["fingerprint"])
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise DikiError(
+                f"{self._manifest} is cut off or damaged ({error}). Restore it from a copy, or "
+                "copy the files in tasks/ to a new bank on the same backbone."
+            ) from error
+
+    def files(self) -> dict[str, Path]:
+        """Each task's file, by the task's name."""
+        found = sorted(self._tasks.glob(f"[!.]*{_SUFFIX}"))
+        return {unicodedata.normalize("NFC", file.stem): file for file in found}
+
+    def file(self, name: str) -> Path:
+        files = self.files()
+        if (file := files.get(unicodedata.normalize("NFC", name))) is None:
+            known = f"Its tasks are {listed(list(files))}." if files else "It has no tasks yet."
+            raise DikiError(f"{self.path} has no task {name!r}. {known}")
+        return file
+
+    def describe(self) -> list[TaskInfo]:
+        """Every task, even when some files, or `bank.json`, cannot be used."""
+        self._require()
+        backbone = None
+        try:
+            backbone = self.backbone()
+        except DikiError as error:
+            logger.warning("%s", error)
+        tasks = []
+        for name, file in self.files().items():
+            try:
+                with suppress(FileNotFoundError), opened(file) as (header, _):
+                    if backbone:
+                        check_backbone(file, BackboneRecord(**header["backbone"]), backbone)
+                    tasks.append(
+                        TaskInfo(name, header["method"], header["classes"], header["images"])
+                    )
+            except DikiError as error:
+                logger.warning("%s", error)
+                tasks.append(TaskInfo(name, None, [], None, str(error)))
+        return tasks
+
+    def check_vacant(self) -> None:
+        """Refuse a place that is not a bank and holds something else."""
+        with self._writing():
+            names = [entry.name for entry in self.path.iterdir()] if self.path.exists() else []
+        others = sorted(name for name in names if not name.startswith(_LITTER))
+        if others and not self.exists():
+            raise DikiError(
+                f"{self.path} is not a bank, and holds other things ({listed(others, 3)}). "
+                "Name a new or empty folder as the bank; it comes before the data."
+            )
+
+    def check_free(self, name: str, *, replace: bool) -> None:
+        for taken in self.files():
+            if taken == name and not replace:
+                raise self._taken(name)
+            if taken != name and label_key(taken) == label_key(name):
+                raise DikiError(
+                    f"The task name {name!r} would collide with {taken!r} on a disk that ignores "
+                    "case. Choose another with --task."
+                )
+
+    def create(self, backbone: BackboneRecord) -> None:
+        """Make the bank, unless another process has just made it on the same backbone."""
+        self.check_vacant()
+        content = json.dumps({"format": FORMAT, "backbone": asdict(backbone)}, indent=2) + "\n"
+        with self._writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            if not self.exists():
+                with draft(self.path, content.encode()) as drafted, suppress(FileExistsError):
+                    publish(drafted, self._manifest, replace=False)
+            self._tasks.mkdir(exist_ok=True)
+        if (found := self.backbone()) != backbone:
+            raise DikiError(
+                f"{self.path} is a bank on {found.id}, not on {backbone.id}. Use another folder."
+            )
+
+    def write(self, name: str, content: bytes, backbone: BackboneRecord, *, replace: bool) -> None:
+        """The task's bytes reach the disk first, so a full disk leaves no half-made bank."""
+        self.check_vacant()
+        with self._writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            with draft(self.path, content) as drafted:
+                self.create(backbone)
+                self.check_free(name, replace=replace)
+                target = self.files().get(name, self._tasks / f"{name}{_SUFFIX}")
+                try:
+                    publish(drafted, target, replace=replace)
+                except FileExistsError:
+                    raise self._taken(name) from None
+
+    def remove(self, name: str) -> None:
+        self._require()
+        with self._writing():
+            self.file(name).unlink()
+
+    def _require(self) -> None:
+        if not self.exists():
+            raise DikiError(
+                f"{self.path} is not a bank: it has no bank.json. Check the path, or make the "
+                "bank with `diki learn`."
+            )
+
+    def _taken(self, name: str) -> DikiError:
+        return DikiError(
+            f"{self.path} already has a task {name!r}. Choose another name with --task, or learn "
+            "it anew with --replace."
+        )
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DikiError(
+                f"Cannot write to {self.path} ({error.strerror}); its tasks are unchanged. "
+                "Check that it is a folder that you may write to, on a disk with free space."
+            ) from error
+
+
+def check_backbone(file: Path, its: BackboneRecord, ours: BackboneRecord) -> None:
+    if its != ours:
+        raise DikiError(
+            f"{file} was learned on the backbone {its.id} ({its.fingerprint[:8]}), but this bank "
+            f"uses {ours.id} ({ours.fingerprint[:8]}). Delete it with `diki remove`, and learn it "
+            "again in this bank."
+        )

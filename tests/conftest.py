@@ -1,0 +1,100 @@
+import json
+import shutil
+import sys
+from typing import NamedTuple
+
+import pytest
+import tiny
+import torch
+
+from diki import Bank
+from diki.backbone.hardware import Hardware
+from diki.backbone.model import Backbone
+from diki.cli import main
+from diki.defaults import BACKBONE
+
+torch.set_num_threads(1)  # tiny models gain nothing from more, and stall on a busy machine
+FP32 = {"device": "cpu", "precision": "fp32"}
+
+
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    """The folder of a tiny SigLIP."""
+    return tiny.save_siglip(tmp_path_factory.mktemp("siglip"))
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    return tiny.save_clip(tmp_path_factory.mktemp("clip"))
+
+
+@pytest.fixture(scope="session")
+def vit(tmp_path_factory):
+    return tiny.save_vit(tmp_path_factory.mktemp("vit"))
+
+
+@pytest.fixture(scope="session", params=["siglip", "clip"])
+def backbone(request):
+    return Backbone.load(request.getfixturevalue(request.param), Hardware.choose(**FP32))
+
+
+@pytest.fixture(scope="session")
+def real_backbone():
+    return Backbone.load(BACKBONE, Hardware.choose(**FP32))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """`<domain>/train` and `<domain>/test`, in class folders, for each domain of `tiny`."""
+    root = tmp_path_factory.mktemp("data")
+    for domain in tiny.DOMAINS:
+        tiny.write_folders(root / domain / "train", tiny.pairs(domain, 10, seed=0))
+        tiny.write_folders(root / domain / "test", tiny.pairs(domain, 5, seed=1))
+    return root
+
+
+@pytest.fixture
+def empty_bank(tmp_path, siglip):
+    return Bank.create(tmp_path / "bank", backbone=siglip, **FP32)
+
+
+@pytest.fixture(scope="session")
+def taught_once(tmp_path_factory, siglip, data):
+    bank = Bank.create(tmp_path_factory.mktemp("taught"), backbone=siglip, **FP32)
+    bank.learn(data / "warm")
+    bank.learn(data / "cold", method="ridge")
+    return bank.path
+
+
+@pytest.fixture
+def bank(tmp_path, taught_once):
+    """A bank of its own for each test, with `warm` (diki-plus) and `cold` (ridge)."""
+    return Bank.open(shutil.copytree(taught_once, tmp_path / "taught"), **FP32)
+
+
+class Run(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command in this process. An exception that would be a traceback fails the test."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["diki", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Run(stop.value.code, *capsys.readouterr())
+
+    return run

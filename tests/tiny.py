@@ -1,0 +1,123 @@
+"""Tiny real models, saved as `transformers` saves them, and drawn images to teach them."""
+
+import string
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the real images are not here")
+
+SIZE = 32
+TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+}
+VISION = TOWER | {"image_size": SIZE, "patch_size": 8}
+DOMAINS = {
+    "warm": {"red": (220, 30, 30), "orange": (240, 150, 20), "pink": (250, 130, 190)},
+    "cold": {"blue": (20, 40, 220), "teal": (10, 160, 160), "navy": (10, 10, 80)},
+    "plants": {"lime": (130, 250, 40), "moss": (40, 110, 20)},
+}
+
+
+def save_siglip(folder, seed=0):
+    from tokenizers import Regex, Tokenizer, models, normalizers, processors
+    from transformers import PreTrainedTokenizerFast, SiglipConfig, SiglipModel
+
+    pieces = ["<unk>", "</s>", " ", *string.ascii_lowercase, *string.digits]
+    characters = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, [], unk_token="<unk>"))
+    characters.normalizer = normalizers.Replace(Regex("[[:punct:]+=<>]"), "")  # as SigLIP's does
+    characters.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=characters, pad_token="</s>")
+    tokenizer.save_pretrained(folder)
+    text = TOWER | {"vocab_size": len(pieces), "max_position_embeddings": 48}
+    text |= {"bos_token_id": None, "eos_token_id": 1}
+    _save(SiglipModel, SiglipConfig(text_config=text, vision_config=VISION), folder, seed)
+    _save_processor("SiglipImageProcessor", folder, size={"height": SIZE, "width": SIZE})
+    return folder
+
+
+def save_clip(folder, seed=0):
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import CLIPConfig, CLIPModel, CLIPTokenizer
+
+    alphabet = sorted(ByteLevel.alphabet())
+    pieces = [*alphabet, *(f"{c}</w>" for c in alphabet), "<|startoftext|>", "<|endoftext|>"]
+    CLIPTokenizer(vocab={p: i for i, p in enumerate(pieces)}, merges=[]).save_pretrained(folder)
+    end = len(pieces) - 1
+    text = TOWER | {"hidden_size": 24, "vocab_size": len(pieces), "max_position_embeddings": 77}
+    text |= {"bos_token_id": end - 1, "eos_token_id": end, "pad_token_id": end}
+    config = CLIPConfig(text_config=text, vision_config=VISION, projection_dim=16)
+    _save(CLIPModel, config, folder, seed)
+    _save_processor("CLIPImageProcessor", folder, size={"shortest_edge": SIZE}, crop_size=SIZE)
+    return folder
+
+
+def save_vit(folder, seed=0):
+    from transformers import ViTConfig, ViTForImageClassification
+
+    _save(ViTForImageClassification, ViTConfig(**VISION), folder, seed)
+    _save_processor("ViTImageProcessor", folder, size={"height": SIZE, "width": SIZE})
+    return folder
+
+
+def _save(model_class, config, folder, seed):
+    """No weight keeps a neutral starting value, so one that is mapped wrongly shows."""
+    model = model_class(config)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            noise = torch.randn(weight.shape, generator=generator)
+            if name == "logit_scale":
+                weight.fill_(3.0)
+            elif weight.ndim > 1:
+                weight.copy_(noise * weight[0].numel() ** -0.5)
+            else:
+                weight.copy_(0.05 * noise + ("norm" in name and name.endswith("weight")))
+    model.save_pretrained(folder)
+
+
+def _save_processor(name, folder, **settings):
+    import transformers
+
+    getattr(transformers, f"{name}Pil")(**settings).save_pretrained(folder)
+
+
+def picture(colour, seed, size=40):
+    """A noisy field of about that colour, with a few dark and light spots."""
+    draw = np.random.default_rng([seed, *colour])
+    pixels = np.array(colour) + draw.normal(0, 8, 3) + draw.normal(0, 10, (size, size, 3))
+    image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+    for x, y, shade in draw.integers(0, (size - 6, size - 6, 255), (3, 3)).tolist():
+        ImageDraw.Draw(image).ellipse((x, y, x + 6, y + 6), fill=(shade,) * 3)
+    return image
+
+
+def pairs(domain, count=10, seed=0):
+    colours = DOMAINS[domain].items()
+    return [(picture(rgb, 1000 * seed + i), name) for name, rgb in colours for i in range(count)]
+
+
+def images(domain, count=4, seed=1):
+    return [image for image, _ in pairs(domain, count, seed)]
+
+
+def write_folders(root, labelled):
+    for number, (image, name) in enumerate(labelled):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        image.save(root / name / f"{number:03}.png")
+    return root
+
+
+def assert_same_answers(found, expected, tolerance=1e-3):
+    assert len(found) == len(expected) > 0
+    for one, other in zip(found, expected, strict=True):
+        assert (one.error, other.error) == (None, None)
+        assert (one.task, one.label, one.familiar) == (other.task, other.label, other.familiar)
+        assert one.score == pytest.approx(other.score, abs=tolerance)
