@@ -3,12 +3,20 @@
 from typing import TYPE_CHECKING, Any
 
 from diki.errors import DikiError
-from diki.results import Evaluation, LearnReport, Prediction, TaskInfo
+from diki.results import Evaluation, Explanation, LearnReport, Prediction, TaskInfo
 
 if TYPE_CHECKING:
     from diki.bank import Bank
 
-__all__ = ["Bank", "DikiError", "Evaluation", "LearnReport", "Prediction", "TaskInfo"]
+__all__ = [
+    "Bank",
+    "DikiError",
+    "Evaluation",
+    "Explanation",
+    "LearnReport",
+    "Prediction",
+    "TaskInfo",
+]
 __version__ = "0.1.0"
 
 

@@ -23,9 +23,10 @@ from diki.learning.learn import learn_task
 from diki.learning.progress import Progress, silent
 from diki.learning.question import Question
 from diki.learning.settings import Settings
-from diki.learning.stream import Answered, answer_stream
+from diki.learning.stream import answer_stream
 from diki.learning.task import Task
-from diki.results import Evaluation, LabelScore, LearnReport, Prediction, TaskInfo
+from diki.prediction import prediction_of
+from diki.results import Evaluation, Explanation, LearnReport, Prediction, TaskInfo
 from diki.store.folder import BackboneRecord, BankFolder
 from diki.store.names import checked_name
 from diki.store.shelf import Shelf
@@ -43,10 +44,9 @@ class Bank:
     """
 
     def __init__(self, folder: BankFolder, backbone: Backbone):
-        checkpoint = backbone.checkpoint
         self._folder = folder
         self._backbone = backbone
-        self._record = BackboneRecord(checkpoint.name, checkpoint.revision, checkpoint.fingerprint)
+        self._record = BackboneRecord.of(backbone.checkpoint)
         self._shelf = Shelf(folder, self._record, backbone.preprocessing)
         self._remembered = lru_cache(maxsize=8)(partial(_question, backbone))
 
@@ -191,22 +191,53 @@ class Bank:
             raise UsageError(f"The number of top labels must be at least 1, not {top}.")
         question = self._ask(task, labels, template)
         answers = answer_stream(question, each_image(images))
-        return (_prediction(question, found, top) for found in answers)
+        return (prediction_of(question, found, top) for found in answers)
 
     def evaluate(
         self,
         data: Data,
         *,
         task: str | None = None,
+        report: PathLike | None = None,
         skip_unreadable: bool = False,
         progress: Progress = silent,
     ) -> Evaluation:
-        """Accuracy on a labelled set, or on its test part, beside the frozen model's."""
+        """Accuracy on a labelled set, or on its test part, beside the frozen model's.
+
+        `report` names an HTML file to write, with the confusion matrix and the worst mistakes.
+        """
         question = self._ask(task, None, None)
         test = read_labelled(data, "test", "val")
-        evaluation, _ = evaluate(question, test, skip_unreadable=skip_unreadable, progress=progress)
+        evaluation, verdicts = evaluate(
+            question, test, skip_unreadable=skip_unreadable, progress=progress
+        )
         _log(evaluation.warnings)
+        if report is not None:
+            from diki.pages.evaluation import evaluation_page
+            from diki.pages.html import write_file
+
+            write_file(Path(report), evaluation_page(evaluation, verdicts, test, task))
         return evaluation
+
+    def explain(
+        self,
+        images: Images,
+        *,
+        task: str | None = None,
+        labels: Sequence[str] | None = None,
+        template: str | None = None,
+        out: PathLike | None = None,
+    ) -> list[Explanation]:
+        """Attention maps for up to 64 images, asked as in `predict`. `out` names a PNG to draw."""
+        from diki.explanation import draw, explain  # matplotlib would slow every cold start
+        from diki.pages.html import write_file
+
+        if out is not None and Path(out).suffix.lower() != ".png":
+            raise UsageError(f"The picture is a PNG. Give it a name that ends in .png, not {out}.")
+        explanations = explain(self._ask(task, labels, template), each_image(images))
+        if out is not None:
+            write_file(Path(out), draw(explanations))
+        return explanations
 
     def _ask(
         self, task: str | None, labels: Sequence[str] | None, template: str | None
@@ -269,19 +300,6 @@ def _question(
     template: str | None,
 ) -> Question:
     return Question(backbone, dict(tasks), named=named, labels=labels, template=template)
-
-
-def _prediction(question: Question, found: Answered, top: int) -> Prediction:
-    if found.answer is None:
-        return Prediction(found.image.path, error=found.image.error)
-    route, probabilities = found.answer.route, found.answer.probabilities
-    scores, positions = probabilities.sort(descending=True, stable=True)
-    ranked = tuple(
-        LabelScore(question.labels[position], score)
-        for position, score in zip(positions[:top].tolist(), scores[:top].tolist(), strict=True)
-    )
-    task, label = route.task, ranked[0].label
-    return Prediction(found.image.path, task, label, ranked[0].score, route.familiar, ranked)
 
 
 def _log(warnings: Iterable[str]) -> None:

@@ -1,6 +1,7 @@
 """The failures that a user can put right. Each message names the cause and the remedy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class DikiError(Exception):
@@ -12,10 +13,26 @@ class UsageError(DikiError, ValueError):
 
 
 class UnreadableImageError(DikiError):
-    """One image that cannot be decoded."""
+    """An image that cannot be decoded."""
+
+
+class DamagedBankError(DikiError):
+    """A file of a bank that cannot be used: cut off, too new, or of another backbone."""
 
 
 def listed(names: Sequence[str], most: int = 10) -> str:
     """Names for a message, cut short if they are many."""
     shown = ", ".join(repr(name) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import into the line that installs what is missing."""
+    try:
+        yield
+    except ImportError as error:
+        raise DikiError(
+            f"This needs {error.name}, which is not installed. In diki's source folder, run: "
+            f'pip install ".[{extra}]" (the extra diki[{extra}])'
+        ) from error

@@ -1,7 +1,11 @@
 """What a bank returns. `to_dict` gives the keys that the command line and the server print."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+    from PIL.Image import Image
 
 
 @dataclass(frozen=True)
@@ -85,3 +89,14 @@ class Evaluation(_Result):
     extra_classes: list[str]  # in the data, but never taught; their images are not counted
     training_images: int  # counted images that the bank also learned from
     warnings: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """Each map has a value for each patch of `picture`; the higher, the more it counted."""
+
+    prediction: Prediction
+    zero_shot: LabelScore  # the frozen model's answer, among the same labels
+    picture: "Image"  # as the backbone sees it
+    frozen_map: "ndarray"
+    bank_map: "ndarray"

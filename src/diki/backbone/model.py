@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TypeVar
 
@@ -81,12 +81,10 @@ class Backbone:
             x = self.text.run(self.text.embed(ids), branch=branch)
             return F.normalize(self.text.pool(x, ends))
 
-        size = _TEXTS_PER_IMAGE * self.hardware.batch_size
-        chunks = list(zip(tokens.ids.split(size), tokens.ends.split(size), strict=True))
-        if len(chunks) > 1 and torch.is_grad_enabled():
-            # Recomputing each chunk on the way back keeps memory flat for any number of classes.
-            return torch.cat([recompute(encode, *chunk, use_reentrant=False) for chunk in chunks])
-        return torch.cat([encode(*chunk) for chunk in chunks])
+        return self.in_text_batches(encode, tokens)
+
+    def in_text_batches(self, encode: Callable[[Tensor, Tensor], Tensor], tokens: Tokens) -> Tensor:
+        return in_batches(encode, _TEXTS_PER_IMAGE * self.hardware.batch_size, *tokens)
 
     def _frozen(self, tower: T) -> T:
         tower.requires_grad_(False).to(self.hardware.device)
@@ -95,3 +93,11 @@ class Backbone:
                 if isinstance(module, Linear):
                     module.pack()
         return tower
+
+
+def in_batches(function: Callable[..., Tensor], size: int, *inputs: Tensor) -> Tensor:
+    """`function` over all rows. Each batch is recomputed on the way back, to keep memory flat."""
+    batches = list(zip(*(tensor.split(size) for tensor in inputs), strict=True))
+    if len(batches) > 1 and torch.is_grad_enabled():
+        return torch.cat([recompute(function, *batch, use_reentrant=False) for batch in batches])
+    return torch.cat([function(*batch) for batch in batches])

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from diki import __version__
-from diki.cli import bank_commands, demo
+from diki.cli import bank_commands, bench, demo, explain, serve
 from diki.cli.terminal import WarningHandler, show_error
 from diki.errors import DikiError, UsageError
 
@@ -25,9 +25,12 @@ for command in (
     bank_commands.evaluate,
     bank_commands.tasks,
     bank_commands.remove,
+    explain.explain,
+    serve.serve,
     demo.demo,
 ):
     app.command()(command)
+app.add_typer(bench.app, name="bench")
 
 
 def _show_version(asked: bool) -> None:

@@ -142,6 +142,10 @@ def evaluate(
     bank: options.BankPath,
     data: options.DataPath,
     task: options.AskedTask = None,
+    report: Annotated[
+        Path | None,
+        Option(metavar="FILE.html", help="Write a page with the confusions and worst mistakes."),
+    ] = None,
     skip_unreadable: options.SkipUnreadable = False,
     json: options.Json = False,
     device: options.Device = None,
@@ -154,7 +158,7 @@ def evaluate(
     opened = Bank.open(bank, device=device, precision=precision, batch_size=batch_size)
     with progress_display() as progress:
         result = opened.evaluate(
-            data, task=task, skip_unreadable=skip_unreadable, progress=progress
+            data, task=task, report=report, skip_unreadable=skip_unreadable, progress=progress
         )
     if json:
         show_json(result.to_dict())

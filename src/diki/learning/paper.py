@@ -1,9 +1,8 @@
 """Learning a task of `diki`, as the paper's authors coded it (Tang et al., arXiv 2407.05342)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from diki.backbone.model import Backbone
@@ -11,11 +10,12 @@ from diki.data.labels import prompt
 from diki.learning.branch import Branch
 from diki.learning.examples import Examples
 from diki.learning.gaussian import Gaussian
-from diki.learning.progress import Progress, silent
+from diki.learning.progress import Progress
 from diki.learning.settings import Settings
 from diki.learning.split import Split
 from diki.learning.task import GATE_VALUES, Lesson, PaperTask
-from diki.learning.training import cosine, shuffled_steps, train
+from diki.learning.training import shuffled_steps
+from diki.learning.two_towers import train_two_towers
 
 _GATE_PROBES = 32
 
@@ -25,7 +25,6 @@ def learn_paper(
 ) -> tuple[PaperTask, Tensor]:
     """The task of the best epoch, and the class that it gave each held-out image."""
     backbone = examples.backbone
-    device = backbone.hardware.device
     generator = torch.Generator().manual_seed(settings.seed)
     image_branch = Branch.new(backbone.image, settings, generator)
     text_branch = Branch.new(backbone.text, settings, generator)
@@ -34,41 +33,21 @@ def learn_paper(
     size = settings.step_size(len(split.fit))
     steps = shuffled_steps(split.fit, size, settings.epochs, generator)
 
-    def losses(step: int, share: Tensor) -> Iterator[Tensor]:
-        # The texts are encoded once a step; their gradient collects over its batches of images.
-        encoded = backbone.encode_tokens(tokens, text_branch.rows())
-        texts = encoded.detach().requires_grad_()
-        for batch in examples.batches(share):
-            images = examples.through(image_branch, batch, settings.augment_seed(step))
-            truths = examples.targets[batch].to(device)
-            yield F.cross_entropy(backbone.scale * images @ texts.T, truths, reduction="sum")
-        encoded.backward(texts.grad)
+    def images(rows: Tensor, step: int | None) -> Tensor:
+        return examples.through(image_branch, rows, settings.augment_seed(step))
 
-    best: tuple[int, Branch, Branch, Tensor] | None = None
-
-    def keep_best_epoch(step: int) -> None:
-        nonlocal best
-        if (step + 1) % (len(steps) // settings.epochs):
-            return
-        images = examples.adapted(image_branch, split.held_out, silent)[split.held_out]
-        guesses = (images @ backbone.encode_texts(prompts, text_branch.rows()).T).argmax(1)
-        right = int((guesses == examples.targets[split.held_out]).sum())
-        if best is None or right >= best[0]:
-            best = (right, image_branch.snapshot(), text_branch.snapshot(), guesses)
-
-    train(
-        torch.optim.SGD(
-            [*image_branch.parameters, *text_branch.parameters], settings.learning_rate
-        ),
-        losses,
+    parameters = [*image_branch.parameters, *text_branch.parameters]
+    guesses = train_two_towers(
+        examples,
+        torch.optim.SGD(parameters, settings.learning_rate),
         steps,
-        backbone.hardware,
-        schedule=cosine(len(steps), floor=1e-3),
-        after_step=keep_best_epoch,
+        epochs=settings.epochs,
+        held_out=split.held_out,
+        images=images,
+        texts=lambda: backbone.encode_tokens(tokens, text_branch.rows()),
         progress=progress,
     )
-    assert best is not None
-    _, branch, kept_text_branch, guesses = best
+    branch, kept_text_branch = image_branch.snapshot(), text_branch.snapshot()
     gate = Gaussian.fit(examples.features.embedding[split.all])
     gated = gated_texts(backbone, kept_text_branch, prompts, lesson.texts)
     return PaperTask(lesson, gate, branch, kept_text_branch, gated), guesses

@@ -47,9 +47,11 @@ class Settings:
     def step_size(self, images: int) -> int:
         return self.images_per_step or min(max(images // 100, 16), 128)
 
-    def augment_seed(self, step: int) -> int | None:
+    def augment_seed(self, step: int | None) -> int | None:
         """Adding a row's number to it gives that image's seed at this step."""
-        return (self.seed * 2**32 + step) * 2**32 if self.augment else None
+        if step is None or not self.augment:
+            return None
+        return (self.seed * 2**32 + step) * 2**32
 
 
 def two_thirds(tower_depth: int) -> int:

@@ -8,12 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from diki.data.labels import label_key
-from diki.errors import DikiError, listed
+from diki.errors import DamagedBankError, DikiError, listed
 from diki.results import TaskInfo
 from diki.store.atomic import DRAFT_PREFIX, draft, publish
 from diki.store.header import FORMAT, check_format, opened
+
+if TYPE_CHECKING:
+    from diki.backbone.checkpoint import Checkpoint
 
 logger = logging.getLogger("diki")
 _SUFFIX = ".safetensors"
@@ -27,6 +31,10 @@ class BackboneRecord:
     id: str = field(compare=False)
     revision: str | None = field(compare=False)
     fingerprint: str
+
+    @classmethod
+    def of(cls, checkpoint: "Checkpoint") -> "BackboneRecord":
+        return cls(checkpoint.name, checkpoint.revision, checkpoint.fingerprint)
 
 
 class BankFolder:
@@ -46,7 +54,7 @@ class BankFolder:
             saved = manifest["backbone"]
             return BackboneRecord(saved["id"], saved["revision"], saved["fingerprint"])
         except (OSError, ValueError, LookupError, TypeError) as error:
-            raise DikiError(
+            raise DamagedBankError(
                 f"{self._manifest} is cut off or damaged ({error}). Restore it from a copy, or "
                 "copy the files in tasks/ to a new bank on the same backbone."
             ) from error
@@ -166,7 +174,7 @@ class BankFolder:
 
 def check_backbone(file: Path, its: BackboneRecord, ours: BackboneRecord) -> None:
     if its != ours:
-        raise DikiError(
+        raise DamagedBankError(
             f"{file} was learned on the backbone {its.id} ({its.fingerprint[:8]}), but this bank "
             f"uses {ours.id} ({ours.fingerprint[:8]}). Delete it with `diki remove`, and learn it "
             "again in this bank."

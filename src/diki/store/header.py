@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from diki.errors import DikiError
+from diki.errors import DamagedBankError
 
 FORMAT = 1
 HEADER_KEY = "diki"
@@ -16,7 +16,7 @@ HEADER_KEY = "diki"
 
 def check_format(version: Any, file: Path) -> None:
     if version > FORMAT:
-        raise DikiError(
+        raise DamagedBankError(
             f"{file} has format version {version}, and this diki reads up to {FORMAT}. "
             "Upgrade diki."
         )
@@ -33,9 +33,9 @@ def opened(file: Path) -> Iterator[tuple[dict[str, Any], Any]]:
     except FileNotFoundError:
         if not file.exists():
             raise
-        raise DikiError(f"Cannot read {file}. Check its permissions.") from None
+        raise DamagedBankError(f"Cannot read {file}. Check its permissions.") from None
     except (SafetensorError, OSError, LookupError, TypeError, ValueError) as error:
-        raise DikiError(
+        raise DamagedBankError(
             f"{file} is cut off, damaged or not a task ({error}). Copy it again, learn it again "
             "with --replace, or delete it with `diki remove`."
         ) from error

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from diki.data.labels import prompt
 from diki.data.preprocessing import Preprocessing
-from diki.errors import DikiError
+from diki.errors import DamagedBankError
 from diki.learning.branch import Branch
 from diki.learning.encoding import Features
 from diki.learning.gate import NeighbourGate
@@ -54,7 +54,7 @@ def read_task(file: Path, backbone: BackboneRecord, preprocessing: Preprocessing
     with opened(file) as (header, tensors):
         check_backbone(file, BackboneRecord(**header["backbone"]), backbone)
         if header["preprocessing"] != json.loads(json.dumps(asdict(preprocessing))):
-            raise DikiError(
+            raise DamagedBankError(
                 f"{file} was learned with other image preprocessing than {backbone.id} has now. "
                 "Restore the backbone's processor settings, or learn the task again."
             )

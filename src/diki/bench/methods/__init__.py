@@ -1,0 +1,1 @@
+"""The methods that the benchmark compares, one to a file."""

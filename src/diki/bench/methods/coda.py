@@ -1,0 +1,84 @@
+"""CODA-Prompt's components as DIKI's image branch, to ask whether MTIL's tasks gain by sharing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from diki.bench.cache import key_of, tensor_key
+from diki.bench.images import Images
+from diki.bench.methods.base import Candidates, Method, TrainingTask
+from diki.bench.methods.components import joined, mixed_rows, new_components
+from diki.bench.methods.prompting import Prompting, examples_of
+from diki.learning.encoding import adapted_pass
+from diki.learning.gaussian import Gaussian
+from diki.learning.split import Split
+from diki.learning.training import shuffled_steps
+from diki.learning.two_towers import train_two_towers
+
+
+class Coda(Method):
+    """Every image mixes all tasks' components, or only its nearest task's. For the studies."""
+
+    @dataclass(frozen=True)
+    class Options(Prompting.Options):
+        shared: bool = True
+
+    family = "prompts"
+    variants: ClassVar[dict[str, dict[str, Any]]] = {"separate": {"shared": False}}
+
+    def learn(self, task: TrainingTask) -> None:
+        options, generator = self.options, self.generator()
+        examples = examples_of(self, task)
+        split, queries = Split.of(examples, self.setup.seed), examples.features.embedding
+        earlier = self._all() if options.shared else {}
+        new = new_components(self.backbone.image, earlier, True, generator)
+        new = {k: v.to(self.backbone.hardware.device).requires_grad_() for k, v in new.items()}
+        texts = self.backbone.encode_texts(task.prompts).to(self.backbone.hardware.device)
+
+        def images(rows: Tensor, step: int | None) -> Tensor:
+            return self._encode(joined(earlier, new), queries, examples.intake.pixels[rows], rows)
+
+        train_two_towers(
+            examples,
+            torch.optim.Adam(new.values(), options.learning_rate),
+            shuffled_steps(split.fit, options.images_per_step, options.epochs, generator),
+            epochs=options.epochs,
+            held_out=split.held_out,
+            images=images,
+            texts=lambda: texts,
+            progress=self.setup.progress,
+        )
+        router = Gaussian.fit(queries[split.all], shrink=True)
+        self.save(len(self.taught), new)
+        self.save(
+            f"router.{len(self.taught)}", {"mean": router.mean, "whitening": router.whitening}
+        )
+
+    def scores(self, images: Images, candidates: Candidates) -> Tensor:
+        queries, stages = images.frozen.embedding, range(len(self.taught))
+        routers = [Gaussian(**self.saved(f"router.{stage}")) for stage in stages]
+        chosen = torch.stack([router.log_density(queries) for router in routers]).argmax(0)
+        embeddings = torch.empty_like(queries)
+        for stage in chosen.unique().tolist():
+            components = self._all() if self.options.shared else joined(self.saved(stage))
+            rows = (chosen == stage).nonzero()[:, 0].tolist()
+            key = key_of("coda", tensor_key(components.values()))
+            embeddings[rows] = images.encode(
+                partial(self._encode, components, queries), rows, key=key
+            )
+        return embeddings @ self.backbone.encode_texts(candidates.prompts).T
+
+    def trainable_parameters(self) -> int:
+        return sum(tensor.numel() for tensor in self._all().values())
+
+    def _all(self) -> dict[str, Tensor]:
+        return joined(*map(self.saved, range(len(self.taught))))
+
+    def _encode(
+        self, components: Mapping[str, Tensor], queries: Tensor, pixels: Tensor, rows: Any
+    ) -> Tensor:
+        return adapted_pass(self.backbone.image, pixels, mixed_rows(components, queries[rows]))

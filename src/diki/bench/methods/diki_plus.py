@@ -1,0 +1,70 @@
+"""`diki-plus` and `ridge`, whole and with parts taken away."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from diki.bench.images import Images
+from diki.bench.methods.banked import Banked
+from diki.bench.methods.base import Candidates
+from diki.learning.encoding import Adaptation
+from diki.learning.task import PlusTask
+
+
+class DikiPlus(Banked):
+    """An image branch, a calibrated gate and closed-form heads.
+
+    Its lookup of taught labels leaves other labels to the frozen model, so its Transfer is
+    zero-shot's by construction. Without the lookup, the gate alone decides who gets the branch.
+    """
+
+    @dataclass(frozen=True)
+    class Options(Banked.Options):
+        lookup: bool = True
+        heads: bool = True  # without the lookup only
+
+    method = "diki-plus"
+    variants: ClassVar[dict[str, dict[str, Any]]] = {"no-lookup": {"lookup": False}}
+
+    def scores(self, images: Images, candidates: Candidates) -> Tensor:
+        if self.options.lookup:
+            return super().scores(images, candidates)
+        tasks, frozen = self._plus_tasks, images.frozen
+        closeness, nearest = torch.stack([task.gate.closeness(frozen) for task in tasks]).max(0)
+        texts = self.backbone.encode_texts(candidates.prompts)
+        scores = frozen.embedding @ texts.T
+        for stage, task in enumerate(tasks):
+            rows = ((nearest == stage) & (closeness >= task.gate.threshold)).nonzero()[:, 0]
+            adapted = frozen.embedding[rows]
+            if task.branch and len(rows):
+                adapted = images.adapted(
+                    [Adaptation(row, task.branch, 1.0) for row in rows.tolist()]
+                )
+            scores[rows] = adapted @ texts.T
+            places = candidates.positions(task.lesson.classes)
+            if self.options.heads and (places >= 0).all():
+                scores[rows] = 0
+                scores[rows[:, None], places] = task.probabilities(frozen[rows], adapted)
+        return scores
+
+    def trainable_parameters(self) -> int:
+        """The branch, the offsets of its class texts, and the ridges' weights."""
+        tensors = []
+        for task in self._plus_tasks:
+            tensors += [task.head.frozen.ridge.weights, task.head.frozen.ridge.bias]
+            if task.branch and (member := task.head.adapted):
+                tensors += [*task.branch.parameters, member.texts]
+                tensors += [member.ridge.weights, member.ridge.bias]
+        return sum(tensor.numel() for tensor in tensors)
+
+    @property
+    def _plus_tasks(self) -> list[PlusTask]:
+        return [task for task in self.tasks.values() if isinstance(task, PlusTask)]
+
+
+class Ridge(DikiPlus):
+    """`diki-plus` without a branch: one pass over the images."""
+
+    method = "ridge"

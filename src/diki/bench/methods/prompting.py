@@ -1,0 +1,143 @@
+"""What the prompt methods share on a vision-language model.
+
+Each task trains prompts of its own in both towers, with DIKI's data, epochs and validation. There
+is no gate: an image gets the nearest task's prompts at full strength, whatever its domain.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diki.backbone.block import Rows
+from diki.backbone.tokenizer import Tokens
+from diki.backbone.tower import ImageTower, RowsByBlock, TextTower
+from diki.bench.cache import key_of, tensor_key
+from diki.bench.images import Images
+from diki.bench.methods.base import Candidates, Method, TrainingTask
+from diki.learning.examples import Examples
+from diki.learning.intake import take_in
+from diki.learning.split import Split
+from diki.learning.training import shuffled_steps
+from diki.learning.two_towers import train_two_towers
+
+Prompts = Mapping[str, Tensor]  # `<tower>.tokens`, or `<tower>.keys` and `<tower>.values`; a `key`
+
+
+class Prompting(Method):
+    @dataclass(frozen=True)
+    class Options:
+        epochs: int = 10
+        images_per_step: int = 128
+        learning_rate: float = 0.01  # Adam's
+
+    family = "prompts"
+
+    @abstractmethod
+    def shapes(self, tower: ImageTower | TextTower) -> dict[str, tuple[int, ...]]:
+        """The prompts that one tower gets."""
+
+    def new_prompts(self, generator: torch.Generator) -> dict[str, Tensor]:
+        towers = {"image": self.backbone.image, "text": self.backbone.text}
+        return {
+            f"{name}.{part}": (2 * torch.rand(shape, generator=generator) - 1) * self.bound(part)
+            for name, tower in towers.items()
+            for part, shape in self.shapes(tower).items()
+        }
+
+    def bound(self, part: str) -> float:
+        """Prompts start uniform within this."""
+        return 1.0
+
+    def fit_router(self, embeddings: Tensor) -> dict[str, Tensor]:
+        """What picks this task later, if it is not trained with the prompts."""
+        return {}
+
+    def affinity(self, saved: Prompts, embeddings: Tensor) -> Tensor:
+        """How well each image fits the task. By default, the cosine to its learned key."""
+        return embeddings @ F.normalize(saved["key"], dim=0)
+
+    def learn(self, task: TrainingTask) -> None:
+        backbone, options, generator = self.backbone, self.options, self.generator()
+        examples = examples_of(self, task)
+        split = Split.of(examples, self.setup.seed)
+        queries = examples.features.embedding.to(backbone.hardware.device)
+        router = self.fit_router(examples.features.embedding[split.all])
+        prompts = self.new_prompts(generator)
+        if not router:
+            prompts["key"] = F.normalize(torch.randn(queries.shape[1], generator=generator), dim=0)
+        prompts = {k: v.to(queries.device).requires_grad_() for k, v in prompts.items()}
+        tokens = backbone.tokenize(task.prompts)
+        train_two_towers(
+            examples,
+            torch.optim.Adam(prompts.values(), options.learning_rate),
+            shuffled_steps(split.fit, options.images_per_step, options.epochs, generator),
+            epochs=options.epochs,
+            held_out=split.held_out,
+            images=lambda rows, _: self.images(prompts, examples.intake.pixels[rows]),
+            texts=lambda: self.texts(prompts, tokens),
+            penalty=None if router else lambda rows: key_loss(queries[rows], prompts["key"]),
+            progress=self.setup.progress,
+        )
+        self.save(len(self.taught), prompts | {f"router.{k}": v for k, v in router.items()})
+
+    def scores(self, images: Images, candidates: Candidates) -> Tensor:
+        tasks = [self.saved(stage) for stage in range(len(self.taught))]
+        chosen = torch.stack([self.affinity(t, images.frozen.embedding) for t in tasks]).argmax(0)
+        tokens = self.backbone.tokenize(candidates.prompts)
+        scores = torch.empty(len(images), len(candidates.labels))
+        for stage in chosen.unique().tolist():
+            prompts, rows = tasks[stage], (chosen == stage).nonzero()[:, 0].tolist()
+            key = key_of("prompts", tensor_key(prompts[name] for name in sorted(prompts)))
+            embeddings = images.encode(partial(self.images, prompts), rows, key=key)
+            scores[rows] = embeddings @ self.texts(prompts, tokens).cpu().T
+        return scores
+
+    def trainable_parameters(self) -> int:
+        return sum(tensor.numel() for name, tensor in self.state.items() if ".router." not in name)
+
+    def images(self, prompts: Prompts, pixels: Tensor, rows: object = None) -> Tensor:
+        tower = self.backbone.image
+        x, first = tower.embed(pixels), int(tower.class_token is not None)
+        extra = prompts.get("image.tokens", x[0, :0])
+        x = tower.run(insert(x, extra, first), prefix=prefix_of(prompts, "image"))
+        return F.normalize(tower.pool(torch.cat([x[:, :first], x[:, first + len(extra) :]], dim=1)))
+
+    def texts(self, prompts: Prompts, tokens: Tokens) -> Tensor:
+        tower = self.backbone.text
+
+        def encode(ids: Tensor, ends: Tensor) -> Tensor:
+            x = tower.embed(ids)
+            extra = prompts.get("text.tokens", x[0, :0])
+            if tower.causal:  # after the start token; the end token moves back
+                x, ends = insert(x, extra, 1), ends + len(extra)
+            else:  # in place of padding, since SigLIP reads the last of a fixed length
+                x = insert(torch.cat([x[:, : -1 - len(extra)], x[:, -1:]], dim=1), extra, 0)
+            return F.normalize(tower.pool(tower.run(x, prefix=prefix_of(prompts, "text")), ends))
+
+        return self.backbone.in_text_batches(encode, tokens)
+
+
+def examples_of(method: Method, task: TrainingTask) -> Examples:
+    progress = method.setup.progress
+    intake = take_in(task.train, task.val, method.backbone.preprocessing, progress=progress)
+    return Examples(method.backbone, intake, progress)
+
+
+def insert(x: Tensor, tokens: Tensor, at: int) -> Tensor:
+    """`tokens`, shared or one set an image, before position `at`."""
+    return torch.cat([x[:, :at], tokens.to(x).expand(len(x), -1, -1), x[:, at:]], dim=1)
+
+
+def prefix_of(prompts: Prompts, tower: str) -> RowsByBlock:
+    pairs = zip(prompts.get(f"{tower}.keys", ()), prompts.get(f"{tower}.values", ()), strict=True)
+    return {block: Rows(keys, values) for block, (keys, values) in enumerate(pairs)}
+
+
+def key_loss(queries: Tensor, key: Tensor) -> Tensor:
+    """Σ (1 − cos(q, key)) over unit queries."""
+    return (1 - queries @ F.normalize(key, dim=0)).sum()

@@ -1,0 +1,94 @@
+"""Stored runs, gathered over their seeds, and the reasons why some do not compare."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from diki.bench.metrics import spread
+from diki.errors import DikiError
+
+Run = dict[str, Any]
+_KEYS = {"protocol", "method", "variant", "backbone", "tasks", "matrix", "settings"}
+_CONDITIONS: dict[str, Callable[[Run], object]] = {
+    "tasks": lambda run: run["tasks"],
+    "backbone": lambda run: run["settings"].get("weights", run["backbone"]),
+    "splits": lambda run: run["settings"].get("splits"),
+    "templates": lambda run: run["settings"].get("templates"),
+    "candidate labels": lambda run: run["settings"].get("candidates"),
+    "precision": lambda run: run["settings"].get("precision"),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The runs of one method that differ in their seed alone."""
+
+    runs: list[Run]
+
+    @property
+    def label(self) -> str:
+        return label_of(self.runs[0])
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(self.runs[0]["tasks"])
+
+    @property
+    def matrix(self) -> list[list[float | None]]:
+        stages = zip(*(run["matrix"] for run in self.runs), strict=True)
+        return [[spread(cells)["mean"] for cells in zip(*rows, strict=True)] for rows in stages]
+
+    def spread(self, metric: str) -> dict[str, float | None]:
+        return spread([run.get(metric) for run in self.runs])
+
+
+def label_of(run: Run) -> str:
+    return f"{run['method']}-{run['variant']}" if run["variant"] else str(run["method"])
+
+
+def read_runs(folder: Path) -> list[Run]:
+    files = sorted(folder.rglob("seed-*.json"))
+    return [read_json(f, _KEYS) for f in files if "studies" not in f.relative_to(folder).parts]
+
+
+def read_json(file: Path, keys: set[str]) -> dict[str, Any]:
+    try:
+        content = dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise DikiError(f"{file} is damaged ({error}). Delete it and run it again.") from error
+    if missing := sorted(keys - content.keys()):
+        raise DikiError(f"{file} is no result: it lacks {', '.join(missing)}. Move it elsewhere.")
+    return content
+
+
+def entries_of(runs: Iterable[Run]) -> list[Entry]:
+    groups = defaultdict(list)
+    for run in runs:
+        conditions = [read(run) for read in _CONDITIONS.values()]
+        key = [run["protocol"], label_of(run), conditions, run["settings"].get("options")]
+        groups[json.dumps(key)].append(run)
+    return [Entry(group) for group in groups.values()]
+
+
+def differences(runs: Sequence[Run]) -> list[str]:
+    by_protocol = defaultdict(list)
+    for run in runs:
+        by_protocol[run["protocol"]].append(run)
+    warnings = []
+    if len(by_protocol) > 1:
+        warnings.append(
+            f"These runs differ in protocol ({', '.join(by_protocol)}). Each protocol has a table "
+            "of its own, and figures do not compare across them."
+        )
+    for protocol, its_runs in by_protocol.items():
+        for condition, read in _CONDITIONS.items():
+            sides = defaultdict(set)
+            for run in its_runs:
+                sides[json.dumps(read(run))].add(label_of(run))
+            if len(sides) > 1:
+                groups = " against ".join(", ".join(sorted(side)) for side in sides.values())
+                warnings.append(f"The runs of {protocol} differ in {condition}: {groups}.")
+    return warnings

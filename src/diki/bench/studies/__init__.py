@@ -1,0 +1,1 @@
+"""The paper's analyses, each a short list of runs."""

@@ -1,0 +1,28 @@
+"""diki explain."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from diki.cli import options
+from diki.cli.predictions import Format, show_predictions
+
+
+def explain(
+    bank: options.BankPath,
+    images: Annotated[list[str], Argument(metavar="IMAGE...", help="Images, or folders of them.")],
+    out: Annotated[Path, Option(metavar="FILE.png", help="The picture to write.")],
+    task: options.AskedTask = None,
+    label: options.Labels = None,
+    template: options.LabelTemplate = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    batch_size: options.BatchSize = None,
+) -> None:
+    """Draw where the frozen model and the bank look in each image."""
+    from diki.bank import Bank
+
+    opened = Bank.open(bank, device=device, precision=precision, batch_size=batch_size)
+    found = opened.explain(images, task=task, labels=label or None, template=template, out=out)
+    show_predictions((each.prediction for each in found), Format.table, runners_up=False)

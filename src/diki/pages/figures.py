@@ -1,0 +1,65 @@
+"""Matplotlib figures, made without its global state, and maps laid over pictures."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from PIL import Image
+from scipy.ndimage import gaussian_filter
+
+
+class Panel(NamedTuple):
+    picture: Image.Image
+    heading: str
+    caption: str
+
+
+def new_figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), dpi=110, layout="constrained")
+
+
+def literal(text: str) -> str:
+    """Text that Matplotlib will not read as mathematics."""
+    return text.encode(errors="backslashreplace").decode().replace("$", r"\$")
+
+
+def png(figure: Figure) -> bytes:
+    encoded = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # it shows as a box
+        figure.savefig(encoded, format="png", metadata={"Software": None})
+    return encoded.getvalue()
+
+
+def overlay(picture: Image.Image, relevance: np.ndarray) -> Image.Image:
+    """ALBEF's display: upsample, blur, scale to m in [0, 1], and blend in jet(m) by m^0.7."""
+    heat = Image.fromarray(_unit(relevance)).resize(picture.size, Image.Resampling.BICUBIC)
+    level = _unit(gaussian_filter(np.asarray(heat), 0.02 * max(picture.size)))
+    share = level[..., None] ** 0.7
+    blend = (1 - share) * np.asarray(picture) + share * 255 * colormaps["jet"](level)[..., :3]
+    return Image.fromarray(blend.astype(np.uint8))
+
+
+def contact_sheet(rows: Sequence[Sequence[Panel]]) -> bytes:
+    figure = new_figure(2.6 * len(rows[0]), 3.0 * len(rows))
+    grid = figure.subplots(len(rows), len(rows[0]), squeeze=False)
+    for panels, line in zip(rows, grid, strict=True):
+        for panel, axes in zip(panels, line, strict=True):
+            axes.imshow(panel.picture)
+            axes.set(xticks=[], yticks=[])
+            axes.set_title(_fitted(panel.heading, 1), fontsize=9, fontweight="bold")
+            axes.set_xlabel(_fitted(panel.caption, 2), fontsize=9)
+    return png(figure)
+
+
+def _fitted(text: str, lines: int) -> str:
+    return literal(textwrap.fill(text, 32, max_lines=lines, placeholder="…"))
+
+
+def _unit(values: np.ndarray) -> np.ndarray:
+    return ((values - values.min()) / (np.ptp(values) or 1)).astype(np.float32)

@@ -1,0 +1,41 @@
+"""Self-contained pages: one template engine, which escapes everything, and inline pictures."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
+
+from diki.errors import DikiError
+
+_templates = Environment(
+    loader=PackageLoader("diki.pages"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def render(template: str, **values: Any) -> bytes:
+    return _templates.get_template(template).render(**values).encode(errors="backslashreplace")
+
+
+def inline(content: bytes, kind: str = "png") -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def inline_picture(picture: Image.Image) -> str:
+    encoded = io.BytesIO()
+    picture.save(encoded, "JPEG", quality=88)
+    return inline(encoded.getvalue(), "jpeg")
+
+
+def write_file(file: Path, content: bytes) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content)
+    except OSError as error:
+        raise DikiError(f"Cannot write {file} ({error.strerror}). Give another path.") from error

@@ -1,0 +1,1 @@
+"""A read-only HTTP server for one bank."""

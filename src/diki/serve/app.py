@@ -1,0 +1,110 @@
+"""The routes. They take uploads only, never a path or a URL, and none changes the bank."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Annotated, Any
+
+from fastapi import Depends, FastAPI, Form, Request, UploadFile
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse
+
+from diki import __version__
+from diki.bank import Bank
+from diki.defaults import TOP
+from diki.errors import DamagedBankError, DikiError, UnreadableImageError, UsageError
+from diki.pages.figures import overlay
+from diki.pages.html import inline_picture, render
+from diki.serve.batcher import Batcher, Hint
+from diki.serve.limits import MAX_IMAGES, MAX_LABELS, Doorman
+
+_POLICY = (
+    "default-src 'none'; connect-src 'self'; img-src data:; "
+    "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
+)
+
+
+def _hint(
+    task: Annotated[str | None, Form(description="Ask this task alone.")] = None,
+    label: Annotated[
+        list[str] | None, Form(description="A label to choose from. Repeat it.")
+    ] = None,
+    template: Annotated[str | None, Form(description="The prompt for each label, with {}.")] = None,
+    top: Annotated[int, Form(ge=1, description="How many labels to list.")] = TOP,
+) -> Hint:
+    if label and len(label) > MAX_LABELS:
+        raise UsageError(f"{len(label)} labels are over the limit of {MAX_LABELS}. Send fewer.")
+    labels = tuple(text for text in label or () if text)  # a form sends its empty fields too
+    return Hint(task or None, labels or None, template or None, top)
+
+
+async def _contents(images: list[UploadFile]) -> list[bytes]:
+    if len(images) > MAX_IMAGES:
+        raise UsageError(f"{len(images)} images are over the limit of {MAX_IMAGES}. Send fewer.")
+    return [await image.read() for image in images]
+
+
+def create_app(bank: Bank, token: str | None = None) -> FastAPI:
+    app = FastAPI(title="diki", version=__version__, redoc_url=None)
+    app.add_middleware(Doorman, token=token)
+    for kind in (DikiError, RequestValidationError, 400):
+        app.add_exception_handler(kind, _refuse)
+    model_thread = ThreadPoolExecutor(1)
+    batcher = Batcher(bank, model_thread)
+    page = render("serve.html")
+
+    @app.get("/", include_in_schema=False)
+    async def home() -> HTMLResponse:
+        return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY})
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/tasks")
+    def tasks() -> list[dict[str, Any]]:
+        """The bank's tasks, as `diki tasks --json` lists them."""
+        return [task.to_dict() for task in bank.tasks()]
+
+    @app.post("/predict")
+    async def predict(
+        images: list[UploadFile], hint: Annotated[Hint, Depends(_hint)]
+    ) -> list[dict[str, Any]]:
+        """One prediction for each image, in order. An unreadable image gets an `error`."""
+        found = await batcher.predict(hint, await _contents(images))
+        pairs = zip(images, found, strict=True)
+        return [replace(each, image=image.filename).to_dict() for image, each in pairs]
+
+    @app.post("/explain")
+    async def explain(
+        images: list[UploadFile], hint: Annotated[Hint, Depends(_hint)]
+    ) -> list[dict[str, Any]]:
+        """As `/predict`, with the `picture` and the bank's attention `map` as data URLs."""
+        loop = asyncio.get_running_loop()
+        return [
+            await loop.run_in_executor(model_thread, _explained, bank, hint, content)
+            | {"image": image.filename}
+            for image, content in zip(images, await _contents(images), strict=True)
+        ]
+
+    return app
+
+
+def _explained(bank: Bank, hint: Hint, image: bytes) -> dict[str, Any]:
+    try:
+        (found,) = bank.explain(image, task=hint.task, labels=hint.labels, template=hint.template)
+    except UnreadableImageError:
+        return bank.predict(image, **hint._asdict())[0].to_dict()
+    return replace(found.prediction, top=found.prediction.top[: hint.top]).to_dict() | {
+        "picture": inline_picture(found.picture),
+        "map": inline_picture(overlay(found.picture, found.bank_map)),
+    }
+
+
+def _refuse(request: Request, error: Exception) -> JSONResponse:
+    """Every refusal is one sentence in `detail`. It is 503 when the fault is the bank's."""
+    if isinstance(error, RequestValidationError):
+        faults = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        return JSONResponse({"detail": f"{faults}. Upload files in the form field `images`."}, 422)
+    status = 503 if isinstance(error, DamagedBankError) else 422
+    return JSONResponse({"detail": getattr(error, "detail", str(error))}, status)

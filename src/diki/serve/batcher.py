@@ -1,0 +1,72 @@
+"""Requests that ask the same question share a pass through the model."""
+
+import asyncio
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from diki.bank import Bank
+from diki.results import Prediction
+
+_IMAGES_PER_TURN = 128  # so that one busy question cannot keep the others waiting
+
+
+class Hint(NamedTuple):
+    task: str | None
+    labels: tuple[str, ...] | None
+    template: str | None
+    top: int
+
+
+@dataclass(eq=False)
+class _Job:
+    hint: Hint
+    images: list[bytes]
+    result: asyncio.Future[list[Prediction]]
+
+
+class Batcher:
+    """No request waits for company: a batch is whatever gathered during the last one."""
+
+    def __init__(self, bank: Bank, model_thread: Executor):
+        self._bank = bank
+        self._model_thread = model_thread
+        self._jobs: list[_Job] = []
+        self._worker: asyncio.Task[None] | None = None
+
+    async def predict(self, hint: Hint, images: list[bytes]) -> list[Prediction]:
+        job = _Job(hint, images, asyncio.get_running_loop().create_future())
+        self._jobs.append(job)
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+        return await job.result
+
+    async def _work(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._jobs:
+            batch = self._next_batch()
+            try:
+                found = iter(await loop.run_in_executor(self._model_thread, self._run, batch))
+            except Exception as error:  # each request reports it
+                for job in batch:
+                    if not job.result.cancelled():
+                        job.result.set_exception(error)
+                continue
+            for job in batch:
+                own = list(islice(found, len(job.images)))
+                if not job.result.cancelled():
+                    job.result.set_result(own)
+
+    def _next_batch(self) -> list[_Job]:
+        batch: list[_Job] = []
+        for job in self._jobs:
+            room = sum(len(taken.images) for taken in batch) < _IMAGES_PER_TURN
+            if room and job.hint == self._jobs[0].hint:
+                batch.append(job)
+        self._jobs = [job for job in self._jobs if job not in batch]
+        return batch
+
+    def _run(self, batch: list[_Job]) -> list[Prediction]:
+        images = [image for job in batch for image in job.images]
+        return self._bank.predict(images, **batch[0].hint._asdict())
