@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 import tiny
 import torch
+from tiny import FP32
 
 from diki import Bank
 from diki.backbone.hardware import Hardware
@@ -14,7 +15,6 @@ from diki.cli import main
 from diki.defaults import BACKBONE
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and stall on a busy machine
-FP32 = {"device": "cpu", "precision": "fp32"}
 
 
 @pytest.fixture(scope="session")

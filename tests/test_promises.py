@@ -7,9 +7,9 @@ import pytest
 import tiny
 import torch
 import transformers
-from conftest import FP32
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiny import FP32
 
 from diki import Bank
 

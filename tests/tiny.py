@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the real images are not here")
 
+FP32 = {"device": "cpu", "precision": "fp32"}
 SIZE = 32
 TOWER = {
     "hidden_size": 32,

@@ -49,13 +49,17 @@ class Block(nn.Module):
         branch: Rows | None = None,
         prefix: Rows | None = None,
         maps: list[Tensor] | None = None,
+        kept: int | None = None,
     ) -> Tensor:
         """O = softmax(QKᵀ/√d)·V + softmax(QK_rᵀ/√d)·V_r, then the frozen projection and MLP.
 
         A branch (K_r, V_r) has a softmax of its own; its gate is already folded into V_r.
         A prefix joins K and V and shares theirs. `maps` receives the attention map.
+        With `kept`, only the first so many tokens are carried on.
         """
         q, k, v = (split_heads(part, self.heads) for part in self.qkv(self.norm1(x)).chunk(3, -1))
+        if kept is not None:
+            x, q = x[:, :kept], q[:, :, :kept]
         if prefix is not None:
             keys, values = self._by_head(prefix, q)
             k, v = torch.cat([keys, k], dim=2), torch.cat([values, v], dim=2)

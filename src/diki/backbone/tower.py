@@ -73,6 +73,22 @@ class ImageTower(Tower):
             x = torch.cat([self.class_token.expand(len(x), 1, -1), x], dim=1)
         return self.first_norm(x + self.positions)
 
+    def finish(
+        self,
+        x: Tensor,
+        *,
+        start: int = 0,
+        branch: RowsByBlock | None = None,
+        prefix: RowsByBlock | None = None,
+    ) -> Tensor:
+        """`run` and `pool`. If only a class token is read, the last block computes no other."""
+        last = self.shape.depth - 1
+        if self.class_token is None or start > last:
+            return self.pool(self.run(x, start=start, branch=branch, prefix=prefix))
+        x = self.run(x, start=start, stop=last, branch=branch, prefix=prefix)
+        rows = ((given or {}).get(last) for given in (branch, prefix))
+        return self.pool(self.blocks[last](x, *rows, kept=1))
+
     def pool(self, x: Tensor, maps: list[Tensor] | None = None) -> Tensor:
         """Tokens as one fp32 vector an image, not yet of unit length."""
         if self.attention_pool is not None:

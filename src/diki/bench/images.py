@@ -103,7 +103,7 @@ class Images:
         for pixels, batch in self._batches(share, self._backbone.hardware.batch_size):
             found.update(zip(batch, encode(pixels, batch).float().cpu(), strict=True))
             self._progress("Encoding", len(found), len(share))
-        everywhere = {}
+        everywhere: dict[int, Tensor] = {}
         for its_rows, features in parallel.gather((list(found), _stacked(found))):
             everywhere.update(zip(its_rows, features, strict=True))
         return torch.stack([everywhere[row] for row in rows])

@@ -9,6 +9,7 @@ from diki.cli import options
 from diki.cli.bank_commands import show_report
 from diki.cli.terminal import percent, progress_display
 from diki.errors import DikiError
+from diki.results import Prediction
 
 if TYPE_CHECKING:
     from diki.bank import Bank
@@ -40,8 +41,8 @@ def _tour(bank: "Bank") -> None:
     from diki.data import samples
 
     photos = samples.photos()
-    digits, test_digits = samples.digits(8), samples.digits(3, skip=8)
-    dials, test_dials = samples.dials(12, seed=0), samples.dials(6, seed=1)
+    digits, test_digits = samples.digits(6), samples.digits(2, skip=6)
+    dials, test_dials = samples.dials(10, seed=0), samples.dials(4, seed=1)
     asked = [image for image, _ in test_digits]
     zero_shot = bank.predict(photos.values(), labels=_NEW_LABELS)
 
@@ -57,7 +58,7 @@ def _tour(bank: "Bank") -> None:
         show_report(bank.learn(dials, task="dials", template=template, progress=progress))
 
     print("\n3. The first task is intact.", flush=True)
-    _check(bank.predict(asked, task="digits") == first_answers, f"{len(asked)} new digits get")
+    _check(bank.predict(asked, task="digits"), first_answers, f"{len(asked)} new digits get")
     mixed = bank.evaluate(test_digits + test_dials)
     print(
         f"With no hint, on {mixed.images} new digits and dials: {percent(mixed.accuracy)} "
@@ -66,7 +67,7 @@ def _tour(bank: "Bank") -> None:
 
     print("\n4. Zero-shot is intact.", flush=True)
     answers = bank.predict(photos.values(), labels=_NEW_LABELS)
-    _check(answers == zero_shot, f"Asked for {', '.join(_NEW_LABELS)}, {len(photos)} photos get")
+    _check(answers, zero_shot, f"Asked for {', '.join(_NEW_LABELS)}, {len(photos)} photos get")
     for name, found in zip(photos, answers, strict=True):
         print(f"{name}: {found.label} ({found.score:.2f})")
 
@@ -75,7 +76,7 @@ def _tour(bank: "Bank") -> None:
         print(f"{name}: {f'taken for {found.label}' if found.familiar else 'unknown'}")
 
 
-def _check(unchanged: bool, subject: str) -> None:
-    if not unchanged:
+def _check(now: list[Prediction], before: list[Prediction], subject: str) -> None:
+    if [found.top for found in now] != [found.top for found in before]:
         raise DikiError(f"{subject} other answers than before. That is a bug; please report it.")
     print(f"{subject} the very same labels and scores as before.")

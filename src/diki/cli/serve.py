@@ -38,7 +38,8 @@ def serve(
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise DikiError(
-            f"Cannot listen on {host} port {port} ({error.strerror}). Give another --host or --port."
+            f"Cannot listen on {host} port {port} ({error.strerror}). "
+            "Give another --host or --port."
         ) from error
     address, port = listener.getsockname()[:2]
     warn_if_exposed(address, token)

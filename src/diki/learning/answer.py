@@ -60,7 +60,7 @@ def probabilities(
 def _of_paper_task(
     question: Question, name: str, task: PaperTask, routes: Sequence[Route], adapted: Tensor
 ) -> Tensor:
-    gates = torch.tensor([chosen.gate for chosen in routes])
+    gates = torch.tensor([r.gate if r.text_gate is None else r.text_gate for r in routes])
     texts = question.gated_texts(name, task) if question.open else task.gated_texts
     found = (question.backbone.scale * gated_cosines(adapted, texts, gates)).softmax(1)
     return found if question.open else _placed(question, name, found)

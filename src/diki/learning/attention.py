@@ -1,6 +1,5 @@
 """Grad-CAM on the image tower's last attention, after ALBEF (Li et al., arXiv 2107.07651)."""
 
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

@@ -67,13 +67,13 @@ def frozen_pass(tower: ImageTower, pixels: Tensor) -> Features:
     x = tower.run(tower.embed(pixels), stop=split)
     # Normalising each token keeps a few huge ones from being the whole mean.
     texture = F.layer_norm(x, x.shape[-1:]).mean(1, dtype=torch.float32)
-    embedding = tower.pool(tower.run(x, start=split))
+    embedding = tower.finish(x, start=split)
     return Features(F.normalize(embedding).cpu(), F.normalize(texture).cpu())
 
 
 def adapted_pass(tower: ImageTower, pixels: Tensor, branch: RowsByBlock) -> Tensor:
     """Unit embeddings on the device, with a gradient for the branch."""
-    return F.normalize(tower.pool(tower.run(tower.embed(pixels), branch=branch)))
+    return F.normalize(tower.finish(tower.embed(pixels), branch=branch))
 
 
 @torch.no_grad()

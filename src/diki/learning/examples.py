@@ -15,11 +15,14 @@ from diki.learning.progress import Progress
 class Examples:
     """Row r of every tensor here is image r of the intake; an unused image's row is zero."""
 
-    def __init__(self, backbone: Backbone, intake: Intake, progress: Progress):
+    def __init__(
+        self, backbone: Backbone, intake: Intake, progress: Progress, frozen: Features | None = None
+    ):
+        """`frozen` is every row's features, if the caller already has them."""
         self.backbone = backbone
         self.intake = intake
         self.targets = intake.targets
-        self.features = self._encode(torch.cat([intake.train, intake.val]), progress)
+        self.features = frozen or self._encode(torch.cat([intake.train, intake.val]), progress)
 
     def batches(self, rows: Tensor) -> tuple[Tensor, ...]:
         return rows.split(self.backbone.hardware.batch_size) if len(rows) else ()

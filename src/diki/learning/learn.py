@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from diki.backbone.model import Backbone
 from diki.data.labelled import LabelledSet
 from diki.errors import listed
+from diki.learning.encoding import Features
 from diki.learning.examples import Examples
 from diki.learning.gaussian import OPEN
 from diki.learning.intake import take_in
@@ -28,7 +28,6 @@ class Outcome:
     accuracy: float | None  # on the held-out images, if there are any
     zero_shot_accuracy: float | None
     warnings: tuple[str, ...]
-    embeddings: Tensor  # frozen, of the training images; the benchmark fits other gates to them
 
 
 def learn_task(
@@ -37,9 +36,11 @@ def learn_task(
     val: LabelledSet | None,
     settings: Settings,
     *,
+    frozen: Features | None = None,
     skip_unreadable: bool = False,
     progress: Progress = silent,
 ) -> Outcome:
+    """`frozen` is the features of `train` and then `val`, if the caller already has them."""
     scale = backbone.scale  # refuses a model without text before any image is read
     intake = take_in(
         train, val, backbone.preprocessing, skip_unreadable=skip_unreadable, progress=progress
@@ -53,7 +54,7 @@ def learn_task(
         images=len(intake.train),
         digests=intake.digests[intake.train].unique()[:_DIGESTS],
     )
-    examples = Examples(backbone, intake, progress)
+    examples = Examples(backbone, intake, progress, frozen)
     split = Split.of(examples, settings.seed)
     learn = learn_paper if settings.method == "diki" else learn_plus
     task, guesses = learn(examples, lesson, split, settings, progress)
@@ -78,8 +79,7 @@ def learn_task(
             "is named its answers stay near zero-shot. The method diki needs more images than "
             f"the backbone has features ({lesson.texts.shape[1]}); use diki-plus."
         )
-    embeddings = examples.features.embedding[split.all]
-    return Outcome(task, len(split.held_out), accuracy, zero_shot, tuple(warnings), embeddings)
+    return Outcome(task, len(split.held_out), accuracy, zero_shot, tuple(warnings))
 
 
 def _warnings_of_size(examples: Examples, split: Split) -> list[str]:

@@ -19,6 +19,7 @@ class Route:
     task: str | None  # None: the frozen model
     familiar: bool
     gate: float = 1.0  # the weight of the task's branch
+    text_gate: float | None = None  # and of its text branch, if that differs
     handicap: float = 0.0  # taken off the zero-shot logits of untaught labels
     rival: str | None = None  # a task that nearly won
     rival_scores: Tensor | None = None  # the probability of each of its classes

@@ -56,7 +56,8 @@ class _Bytes(_Inert):
     def __setstate__(self, state: Any) -> None:
         _, shape, _, column_major, content = state
         content = content.encode("latin1") if isinstance(content, str) else content
-        self.pixels = np.frombuffer(content, np.uint8).reshape(shape, order="CF"[column_major])
+        values = np.frombuffer(content, np.uint8)
+        self.pixels = values.reshape(shape, order="F" if column_major else "C")
 
 
 class _DataOnly(pickle.Unpickler):

@@ -53,20 +53,21 @@ class Banked(Method):
         }
         settings = Settings.of(self.method, template=task.template, seed=self.setup.seed, **changes)
         key = key_of(asdict(settings), task.images.key, task.val and set_key(task.val))
-        learned = self.setup.cache.read(key)
+        frozen, learned = self.frozen_features(task), self.setup.cache.read(key)
         if learned is None:
             started = time.perf_counter()
             outcome = learn_task(
-                self.backbone, task.train, task.val, settings, progress=self.setup.progress
+                self.backbone,
+                task.train,
+                task.val,
+                settings,
+                frozen=frozen,
+                progress=self.setup.progress,
             )
             content = task_bytes(outcome.task, self._record, self.backbone.preprocessing)
             learned = {"file": torch.frombuffer(bytearray(content), dtype=torch.uint8)}
-            learned["embeddings"] = outcome.embeddings
             self.setup.cache.write(key, learned, time.perf_counter() - started)
-        self.keep(len(self.taught), learned["file"], learned["embeddings"])
-
-    def keep(self, stage: int, file: Tensor, embeddings: Tensor) -> None:
-        self.save(stage, {"file": file})
+        self.save(len(self.taught), {"file": learned["file"]})
 
     def task_at(self, stage: int) -> Task:
         with tempfile.TemporaryDirectory() as folder:

@@ -14,6 +14,7 @@ from diki.bench.cache import Cache
 from diki.bench.images import Images
 from diki.data.labelled import LabelledSet
 from diki.data.labels import label_key, prompt
+from diki.learning.encoding import Features
 from diki.learning.progress import Progress
 
 
@@ -100,6 +101,11 @@ class Method(ABC):
         """The frozen model's logits."""
         texts = self.backbone.encode_texts(candidates.prompts)
         return self.backbone.scale * images.frozen.embedding @ texts.T
+
+    def frozen_features(self, task: TrainingTask) -> Features:
+        """Of the task's training images and then its validation images, by the cache."""
+        parts = [task.images, self.setup.images(task.val)] if task.val else [task.images]
+        return Features.join([images.frozen for images in parts])
 
     def generator(self) -> torch.Generator:
         """Seeded by the run and the stage, so that a resumed run draws the same."""

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import torch
-from torch import Tensor
 
 from diki.bench.images import Images
 from diki.bench.methods.banked import Banked
+from diki.bench.methods.base import TrainingTask
 from diki.learning.gaussian import OPEN, SHUT, Gaussian
 from diki.learning.question import Question
 from diki.learning.routing import Route
@@ -34,11 +34,11 @@ class Diki(Banked):
         "shrunk-paper-rate": {"shrink": True, "learning_rate": 5.0},
     }
 
-    def keep(self, stage: int, file: Tensor, embeddings: Tensor) -> None:
-        super().keep(stage, file, embeddings)
+    def learn(self, task: TrainingTask) -> None:
+        super().learn(task)
         if self.options.shrink:
-            shrunk = Gaussian.fit(embeddings, shrink=True)
-            self.save(stage, {"mean": shrunk.mean, "whitening": shrunk.whitening})
+            shrunk = Gaussian.fit(task.images.frozen.embedding, shrink=True)
+            self.save(len(self.taught), {"mean": shrunk.mean, "whitening": shrunk.whitening})
 
     def task_at(self, stage: int) -> Task:
         task, saved = super().task_at(stage), self.saved(stage)
@@ -60,11 +60,13 @@ class Diki(Banked):
             weights = best.sigmoid()
         else:
             weights = torch.full_like(best, self.options.gate)
-        if self.options.vote:
+        of_texts = weights
+        if self.options.vote:  # the batch picks one task, and its texts get the batch's mean gate
             chosen = torch.cat([b.mode().values.expand(len(b)) for b in chosen.split(_VOTERS)])
+            of_texts = torch.cat([b.mean().expand(len(b)) for b in weights.split(_VOTERS)])
         return [
-            Route(names[task] if weight >= SHUT else None, weight >= OPEN, gate=weight)
-            for task, weight in zip(chosen.tolist(), weights.tolist(), strict=True)
+            Route(names[task] if max(w, t) >= SHUT else None, w >= OPEN, gate=w, text_gate=t)
+            for task, w, t in zip(chosen.tolist(), weights.tolist(), of_texts.tolist(), strict=True)
         ]
 
     def trainable_parameters(self) -> int:

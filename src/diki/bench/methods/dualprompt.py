@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from diki.backbone.tower import ImageTower, TextTower
+from diki.backbone.tower import Tower
 from diki.bench.methods.prompting import Prompting
 
 
@@ -14,6 +14,6 @@ class DualPrompt(Prompting):
         length: int = 8
         depth: int = 8
 
-    def shapes(self, tower: ImageTower | TextTower) -> dict[str, tuple[int, ...]]:
+    def shapes(self, tower: Tower) -> dict[str, tuple[int, ...]]:
         depth = min(self.options.depth, tower.shape.depth)
         return dict.fromkeys(("keys", "values"), (depth, self.options.length, tower.shape.width))

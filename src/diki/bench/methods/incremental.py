@@ -104,8 +104,9 @@ class Incremental(Method):
 
     def read_class_token(self, pixels: Tensor, rows: RowsByBlock) -> Tensor:
         tower, x = self.backbone.image, self.backbone.image.embed(pixels)
-        x = tower.run(x, branch=rows) if self.options.residual else tower.run(x, prefix=rows)
-        return tower.pool(x)
+        if self.options.residual:
+            return tower.finish(x, branch=rows)
+        return tower.finish(x, prefix=rows)
 
     def start(self, generator: torch.Generator, *shape: int, values: bool = False) -> Tensor:
         """U(−1, 1), except that a residual's values start at zero."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from diki.backbone.tower import ImageTower, TextTower
+from diki.backbone.tower import Tower
 from diki.bench.methods.prompting import Prompting
 
 
@@ -13,7 +13,7 @@ class L2p(Prompting):
     class Options(Prompting.Options):
         length: int = 32
 
-    def shapes(self, tower: ImageTower | TextTower) -> dict[str, tuple[int, ...]]:
+    def shapes(self, tower: Tower) -> dict[str, tuple[int, ...]]:
         return {"tokens": (self.options.length, tower.shape.width)}
 
     def bound(self, part: str) -> float:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from diki.backbone.block import Rows
 from diki.backbone.tokenizer import Tokens
-from diki.backbone.tower import ImageTower, RowsByBlock, TextTower
+from diki.backbone.tower import RowsByBlock, Tower
 from diki.bench.cache import key_of, tensor_key
 from diki.bench.images import Images
 from diki.bench.methods.base import Candidates, Method, TrainingTask
@@ -38,11 +38,11 @@ class Prompting(Method):
     family = "prompts"
 
     @abstractmethod
-    def shapes(self, tower: ImageTower | TextTower) -> dict[str, tuple[int, ...]]:
+    def shapes(self, tower: Tower) -> dict[str, tuple[int, ...]]:
         """The prompts that one tower gets."""
 
     def new_prompts(self, generator: torch.Generator) -> dict[str, Tensor]:
-        towers = {"image": self.backbone.image, "text": self.backbone.text}
+        towers: dict[str, Tower] = {"image": self.backbone.image, "text": self.backbone.text}
         return {
             f"{name}.{part}": (2 * torch.rand(shape, generator=generator) - 1) * self.bound(part)
             for name, tower in towers.items()
@@ -125,7 +125,7 @@ class Prompting(Method):
 def examples_of(method: Method, task: TrainingTask) -> Examples:
     progress = method.setup.progress
     intake = take_in(task.train, task.val, method.backbone.preprocessing, progress=progress)
-    return Examples(method.backbone, intake, progress)
+    return Examples(method.backbone, intake, progress, method.frozen_features(task))
 
 
 def insert(x: Tensor, tokens: Tensor, at: int) -> Tensor:

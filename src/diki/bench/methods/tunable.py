@@ -29,7 +29,7 @@ class Tunable(nn.Module):
     def images(self, pixels: Tensor) -> Tensor:
         def encode(batch: Tensor) -> Tensor:
             with self._autocast():
-                return F.normalize(self.image.pool(self.image.run(self.image.embed(batch))))
+                return F.normalize(self.image.finish(self.image.embed(batch)))
 
         return in_batches(encode, self.backbone.hardware.batch_size, pixels)
 

@@ -63,9 +63,10 @@ def _section(protocol: str, entries: Sequence[Entry]) -> dict[str, Any]:
 def _study(file: Path) -> dict[str, Any]:
     study = read_json(file, {"study", "varies", "finding", "protocol", "metrics", "arms"})
     picture = file.with_suffix(".png")
+    finding = study["finding"] and f" The paper's finding: {study['finding']}"
     return {
         "name": study["study"],
-        "about": f"On {study['protocol']}: {study['varies']}. The paper's finding: {study['finding']}",
+        "about": f"On {study['protocol']}: {study['varies']}.{finding}",
         "table": study_table(study),
         "figure": inline(picture.read_bytes()) if picture.exists() else None,
     }

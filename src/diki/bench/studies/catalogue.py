@@ -102,7 +102,7 @@ STUDIES = {
     ),
     "defaults": Study(
         "changes to diki-plus, scored on validation images",
-        "None; a change that wins over several seeds should become the default.",
+        "",
         [
             Arm("default", "diki-plus"),
             Arm("sigmoid scores (DPW)", "diki-plus", {"sigmoid": True}),

@@ -1,0 +1,158 @@
+"""Protocols, metrics, result files and the report."""
+
+import csv
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from diki.bench import images
+from diki.bench.metrics import summarise
+from diki.bench.protocol import built_in_protocols, load_protocol
+from diki.bench.registry import METHODS, choose
+from diki.learning import encoding, examples
+
+
+def test_the_metrics_of_a_matrix_worked_out_on_paper():
+    found = summarise([[90, 40, 10], [80, 70, 30], [60, 75, 100]])
+    assert found["transfer"] == (40 + (10 + 30) / 2) / 2
+    assert found["avg"] == pytest.approx(555 / 9)
+    assert found["last"] == pytest.approx(235 / 3)
+    assert found["forgetting"] == (30 + 0) / 2
+
+
+@pytest.mark.parametrize("name", built_in_protocols())
+def test_a_built_in_protocol_has_settings_that_its_methods_take(name):
+    protocol = load_protocol(name)
+    assert all(choose(method).options(protocol) is not None for method in METHODS)
+
+
+def test_the_papers_orders():
+    def order(name):
+        return " ".join(task.name for task in load_protocol(name).tasks)
+
+    assert order("mtil") == (
+        "aircraft caltech101 cifar100 dtd eurosat flowers food mnist pets cars sun397"
+    )
+    assert order("mtil-2") == (
+        "cars food mnist pets flowers sun397 aircraft caltech101 dtd eurosat cifar100"
+    )
+    assert load_protocol("x-tail").backbone == "openai/clip-vit-base-patch16"
+
+
+def test_list_names_protocols_methods_and_studies(cli):
+    listed = {line.split()[0] for line in cli("bench", "list").out.splitlines() if line}
+    assert {"mtil", "micro", "zscl-star", "s-prompts", "ablation", "cil"} <= listed
+
+
+def test_a_run_writes_the_documented_file(bench_cli, protocol, tmp_path):
+    run = bench_cli("run", protocol, "--method", "diki", "--variant", "shrunk", "--seed", 3)
+    assert run.code == 0 and "diki-shrunk" in run.out
+    result = json.loads((tmp_path / "out/toy/diki-shrunk/seed-3.json").read_text())
+    assert [result[key] for key in ("protocol", "method", "variant")] == ["toy", "diki", "shrunk"]
+    assert result["tasks"] == ["warm", "cold"]
+    assert result["transfer"] == result["matrix"][0][1]
+    assert result["trainable_parameters"] == 2 * 2 * 3 * 2 * 8 * 32
+    assert {"splits", "templates", "seed", "precision"} <= result["settings"].keys()
+    assert result["seconds"] > 0 and result["hardware"]["device"]
+
+
+def test_a_finished_run_is_not_passed_off_as_one_with_other_settings(bench_cli, protocol):
+    assert bench_cli("run", protocol, "--method", "rail").code == 0
+    protocol.write_text("shots = 4" + protocol.read_text())
+    assert "other data or settings" in bench_cli("run", protocol, "--method", "rail").err
+
+
+def test_frozen_methods_encode_no_image_twice_in_the_same_way(new_bench, monkeypatch):
+    passes = {"frozen": 0, "adapted": 0}
+
+    def counting(kind, function):
+        def counted(tower, pixels, *rest):
+            passes[kind] += len(rest[0]) if rest else len(pixels)
+            return function(tower, pixels, *rest)
+
+        return counted
+
+    for module in (images, examples):
+        monkeypatch.setattr(module, "frozen_pass", counting("frozen", encoding.frozen_pass))
+    monkeypatch.setattr(images, "adapted_passes", counting("adapted", encoding.adapted_passes))
+    bench = new_bench()
+    for name in ("zero-shot", "rail", "ridge", "diki-plus", "diki-plus-no-lookup"):
+        bench.run(choose(name))
+    assert passes["frozen"] == 2 * (30 + 15)
+    assert passes["adapted"] <= 2 * 15
+
+
+def test_validation_never_reads_the_test_images(new_bench):
+    for task in new_bench(validate=True).tasks:
+        assert {path.parts[-3] for path in task.test.images} == {"train"}
+        assert not set(task.test.images) & set(task.train.images)
+
+
+def test_with_all_labels_as_candidates_zero_shot_has_it_harder(new_bench, protocol):
+    own = new_bench().run(choose("zero-shot"))
+    protocol.write_text('candidates = "all"' + protocol.read_text())
+    assert new_bench("all").run(choose("zero-shot"))["last"] < own["last"]
+    assert new_bench("all").run(choose("diki-plus"))["last"] > 90
+
+
+def test_the_manuals_method_plugs_in(bench_cli, protocol, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/benchmark.md").read_text()
+    (tmp_path / "nearest.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    monkeypatch.syspath_prepend(tmp_path)
+    assert bench_cli("run", protocol, "--method", "nearest:NearestMean").code == 0
+    assert json.loads((tmp_path / "out/toy/nearestmean/seed-0.json").read_text())["last"] > 90
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--method", "ewc"], "no method 'ewc'"),
+        (["--method", "diki-large"], "no variant 'large'"),
+        (["--method", "json:JSONDecoder"], "is not a method"),
+        (["--method", "rail", "--set", "epochs=2"], "no setting 'epochs'"),
+        (["--method", "diki", "--set", "epochs=many"], "epochs must be"),
+        (["--method", "zscl", "--set", "reference_images=nowhere"], "needs reference images"),
+    ],
+)
+def test_a_wrong_call_says_what_is_wrong(bench_cli, protocol, words, message):
+    run = bench_cli("run", protocol, *words)
+    assert run.code == 2 and message in run.err
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tasks = [", "not valid TOML"),
+        ('shot = 3\ntasks = [{ name = "a", data = "warm" }]', "no setting 'shot'"),
+        ('tasks = [{ name = "a" }]', "exactly one of"),
+    ],
+)
+def test_a_faulty_protocol_says_what_is_wrong(bench_cli, protocol, text, message):
+    protocol.write_text(text)
+    assert message in bench_cli("run", protocol, "--method", "ridge").err
+
+
+def test_the_report_has_every_form_and_keeps_text_as_text(cli, bench_cli, protocol, tmp_path):
+    protocol.write_text(protocol.read_text().replace('name = "warm"', 'name = "<i>$^"'))
+    bench_cli("run", protocol, "--method", "rail", "--method", "ridge", "--seed", 0, "--seed", 1)
+    run = cli("bench", "report", out := tmp_path / "out")
+    assert (run.code, run.err) == (0, "")
+    page = (out / "report.html").read_text()
+    assert "&lt;i&gt;" in page and "<i>" not in page
+    assert not re.search(r'(src|href)="(?!data:)', page)
+    assert page.index("Measured: toy") < page.index("Published, not measured")
+    rows = list(csv.DictReader((out / "report.csv").read_text().splitlines()))
+    assert [(row["method"], row["seeds"]) for row in rows] == [("rail", "2"), ("ridge", "2")]
+    assert " ± " in (out / "report.md").read_text()
+    assert r"$\pm$" in (out / "report.tex").read_text()
+
+
+def test_the_report_warns_when_runs_differ(cli, bench_cli, protocol, tmp_path):
+    bench_cli("run", protocol, "--method", "rail")
+    bench_cli("run", protocol, "--method", "rail", "--validate")
+    protocol.write_text("shots = 4" + protocol.read_text())
+    bench_cli("run", protocol, "--method", "ridge")
+    warnings = cli("bench", "report", tmp_path / "out").err
+    assert "differ in protocol" in warnings and "differ in splits: rail against ridge" in warnings

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import tiny
+import torch
+from PIL import Image
+
+from diki import Bank, DikiError
+from diki.learning.attention import attention_map
+from diki.learning.encoding import frozen_pass
+
+CORNERS = [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+
+def brightest_corner(relevance):
+    half = len(relevance) // 2
+    sums = np.asarray(relevance).reshape(2, half, 2, half).sum((1, 3))
+    return np.unravel_index(sums.argmax(), (2, 2))
+
+
+def scene(thing, corner, size):
+    picture = Image.new("RGB", (size, size), (128, 128, 128))
+    picture.paste(thing.resize((size // 2,) * 2), (corner[1] * size // 2, corner[0] * size // 2))
+    return picture
+
+
+@pytest.mark.parametrize("corner", CORNERS)
+def test_a_map_follows_its_object(backbone, corner):
+    with_it = scene(Image.new("RGB", (8, 8), "red"), corner, 32)
+    pixels = torch.tensor(np.stack([with_it, Image.new("RGB", (32, 32), (128, 128, 128))]))
+    present, absent = frozen_pass(backbone.image, pixels).embedding
+    assert brightest_corner(attention_map(backbone.image, pixels[0], present - absent)) == corner
+
+
+@pytest.mark.real
+def test_a_map_follows_its_object_on_the_real_siglip(real_backbone):
+    from diki.data.samples import photos
+
+    flower = Image.fromarray(photos()["flower.jpg"])
+    (text,) = real_backbone.encode_texts(["a photo of a flower."])
+    for corner in ((0, 1), (1, 0)):
+        pixels = torch.tensor(np.asarray(scene(flower, corner, 224)))
+        assert brightest_corner(attention_map(real_backbone.image, pixels, text)) == corner
+
+
+@pytest.mark.parametrize("method", ["diki-plus", "ridge", "diki"])
+def test_an_explanation_has_the_banks_prediction_and_both_maps(clip, tmp_path, method):
+    bank = Bank.create(tmp_path, backbone=clip, **tiny.FP32)
+    bank.learn(tiny.pairs("warm"), task="warm", method=method, learning_rate=0.02)
+    images = tiny.images("warm", 1)
+    found = bank.explain(images, task="warm")
+    assert [each.prediction for each in found] == bank.predict(images, task="warm")
+    assert found[0].frozen_map.shape == found[0].bank_map.shape == (4, 4)
+    assert not np.allclose(found[0].frozen_map, found[0].bank_map)
+
+
+def test_where_the_frozen_model_answers_both_maps_are_its_own(bank):
+    (found,) = bank.explain(tiny.images("plants")[0], labels=["zebra", "piano"])
+    assert found.zero_shot.label == found.prediction.label
+    assert np.array_equal(found.frozen_map, found.bank_map)
+
+
+def test_the_command_draws_a_row_for_each_image(cli, bank, data, tmp_path):
+    out = tmp_path / "maps.png"
+    run = cli("explain", bank.path, data / "warm/test/red", "--out", out, "--label", "$\\x$ 猫")
+    assert run.code == 0 and len(run.out.splitlines()) == 6
+    assert Image.open(out).height > 1.5 * Image.open(out).width
+
+
+def test_an_unreadable_image_is_named(bank, tmp_path):
+    with pytest.raises(DikiError, match=r"gone\.png: no such file"):
+        bank.explain([tmp_path / "gone.png"])

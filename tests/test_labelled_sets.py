@@ -1,0 +1,170 @@
+"""Folders, tables and datasets as people keep them."""
+
+import json
+import unicodedata
+
+import pytest
+import tiny
+import torch
+
+from diki import DikiError
+from diki.data import spool
+from diki.data.manifests import describe
+from diki.data.sources import default_name, read_labelled, read_split
+
+PICTURE = tiny.picture((1, 2, 3), 0)
+LISTED = [("img/a.png", "café"), ("img/b.png", "café"), ("img/c d.png", "dog")]
+
+
+def put(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        PICTURE.save(root / name, "PNG")
+    return root
+
+
+def listing(data, root):
+    pairs = zip(data.images, data.targets, strict=True)
+    return [(image.relative_to(root).as_posix(), data.classes[target]) for image, target in pairs]
+
+
+def test_class_folders_hold_subfolders_and_links_but_no_clutter(tmp_path):
+    root = put(tmp_path / "set", "cat/a.png", "cat/2024/b", "猫/c.PNG", "cat/.hidden.png")
+    put(root, ".git/x.png", "__MACOSX/cat/a.png", "cat/Thumbs.db", "cat/._a.png", "cover.png")
+    (root / "cat/notes.txt").write_text("two cats")
+    (root / "猫/more").symlink_to(put(tmp_path / "elsewhere", "d.png"))
+    (root / "cat/loop").symlink_to(root)
+    assert listing(read_labelled(root), root) == [
+        ("cat/2024/b", "cat"),
+        ("cat/a.png", "cat"),
+        ("猫/c.PNG", "猫"),
+        ("猫/more/d.png", "猫"),
+    ]
+
+
+def test_a_name_in_either_unicode_form_is_one_class(tmp_path):
+    put(tmp_path, unicodedata.normalize("NFD", "café/a.png"), "café/b.png", "dog/c.png")
+    assert read_labelled(tmp_path).classes == ("café", "dog")
+
+
+def test_train_val_and_test_are_splits_not_classes(tmp_path):
+    root = put(tmp_path / "pets", "train/a/1.png", "train/b/2.png", "Valid/a/3.png", "test/b/4.png")
+    assert [name for _, name in listing(read_labelled(root, "train"), root)] == ["a", "b"]
+    assert listing(read_split(root, "val"), root) == [("Valid/a/3.png", "a")]
+    assert listing(read_labelled(root, "test"), root) == [("test/b/4.png", "b")]
+    assert default_name(root) == default_name(root / "train") == "pets"
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    assert read_labelled(put(tmp_path, "train/1.png", "bus/2.png")).classes == ("bus", "train")
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "text"),
+    [
+        ("a.csv", "utf-8", "path,label\n{0},{1}\n{2},{3}\n{4},{5}\n"),
+        ("a.csv", "utf-8-sig", "Label;File Name\r\n{1};{0}\r\n;\r\n{3};{2}\r\n{5};{4}\r\n\r\n"),
+        ("a.tsv", "utf-16", "PATH\tnote\tCLASS\n{4}\t\t{5}\n{0}\tx\t{1}\n{2}\t\t{3}"),
+        ("a.csv", "utf-8", 'Photos, May\n\npath, label\n"{0}", {1} \n{2},{3}\n{4},{5}\n'),
+        ("a.csv", "utf-8", "sep=;\npath;label\nimg\\a.png;{1}\n.\\img\\b.png;{3}\n{4};{5}\n"),
+        ("a.csv", "utf-8", "{0},{1}\n{2},{3}\n{4},{5}\n"),
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name, encoding, text):
+    put(tmp_path, *dict(LISTED))
+    cells = [cell for row in LISTED for cell in row]
+    (tmp_path / name).write_bytes(text.format(*cells).encode(encoding))
+    assert listing(read_labelled(tmp_path / name), tmp_path) == LISTED
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl"])
+def test_a_folder_with_hugging_face_metadata_is_read_by_it(tmp_path, name):
+    rows = ["file_name,label", *map(",".join, LISTED)]
+    if name.endswith("jsonl"):
+        rows = [json.dumps({"file_name": path, "label": label}) for path, label in LISTED]
+    (put(tmp_path, *dict(LISTED)) / name).write_text("\n".join(rows), "utf-8")
+    assert listing(read_labelled(tmp_path), tmp_path) == LISTED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"path,label\na.png,cat\nb.png,\n", "line 3: the label is missing"),
+        (b"path,label\na.png,cat\na.png,dog\n", "line 3: a.png is labelled both"),
+        (b"path,label\na.png,cat, black\n", "line 2: 3 cells under 2 columns"),
+        (b'path,label\na.png,"cat\nb.png,dog\nc.png,dog\n', "Check its quotes"),
+        (b"x,y\na.png,cat\n", "names no path and label"),
+        (b"path,label,label\na.png,cat,dog\n", "two columns named"),
+        (b"path,label\na.png,caf\xe9\nb.png,dog\n", "UTF-8"),
+        (b"path,label\n", "No images"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_its_cause(tmp_path, content, message):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(DikiError, match=message) as raised:
+        read_labelled(tmp_path / "a.csv")
+    assert "a.csv" in str(raised.value)
+
+
+def test_a_hugging_face_dataset_gives_the_task_of_its_pairs(empty_bank):
+    import datasets
+
+    pairs = tiny.pairs("warm", 5)
+    columns = {"image": [image for image, _ in pairs], "label": [name for _, name in pairs]}
+    dataset = datasets.Dataset.from_dict(columns).class_encode_column("label")
+    empty_bank.learn(dataset, task="a", method="ridge")
+    empty_bank.learn(iter(pairs), task="b", method="ridge")
+    first, second = (file.read_bytes() for file in (empty_bank.path / "tasks").iterdir())
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("d.csv", "Label;Description\nn01;a beagle\n"),
+        ("d.tsv", "N01\ta beagle\n"),
+        ("d.json", '{"n01": "a beagle"}'),
+    ],
+)
+def test_descriptions_feed_the_prompts(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    data = describe(read_labelled([(PICTURE, "n01"), (PICTURE, "sea_lion")]), tmp_path / name)
+    assert data.prompts("see {}") == ["see a beagle", "see sea lion"]
+
+
+def test_a_described_label_stays_as_it_was_written(empty_bank):
+    codes = {"red": "d_01", "orange": "d_02", "pink": "d_03"}
+    coded = [(image, codes[name]) for image, name in tiny.pairs("warm")]
+    descriptions = {code: name for name, code in codes.items()}
+    empty_bank.learn(coded, task="coded", descriptions=descriptions, method="ridge")
+    empty_bank.learn(tiny.pairs("warm"), task="plain", method="ridge")
+    assert empty_bank.predict(coded[0][0], task="coded")[0].label == "d_01"
+    by_code = empty_bank.evaluate(coded, task="coded").per_class
+    by_name = empty_bank.evaluate(tiny.pairs("warm"), task="plain").per_class
+    for name, code in codes.items():
+        assert by_code[code].zero_shot_accuracy == by_name[name].zero_shot_accuracy
+
+
+def test_evaluation_matches_classes_by_name_and_reports_the_odd_ones(bank, tmp_path):
+    test = [(image, name.upper()) for image, name in tiny.pairs("warm", 3, 1) if name == "red"]
+    root = tiny.write_folders(tmp_path / "test", [*test, (PICTURE, "aardvark")])
+    (root / "pink").mkdir()
+    result = bank.evaluate(root, task="warm")
+    assert (result.images, result.accuracy, list(result.per_class)) == (3, 1, ["red"])
+    odd = (result.missing_classes, result.empty_classes, result.extra_classes)
+    assert odd == (["orange"], ["pink"], ["aardvark"])
+    assert len(result.warnings) == 3
+
+
+def test_evaluation_warns_of_training_images(bank, data):
+    assert bank.evaluate(data / "warm/test").warnings == []
+    result = bank.evaluate(data / "warm/train")
+    assert result.training_images == 30
+    assert "also training images" in result.warnings[0]
+
+
+def test_decoded_images_spill_to_disk_and_come_back(monkeypatch):
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 100)
+    kept, rows = spool.Spool(), torch.arange(240, dtype=torch.uint8).view(6, 5, 8)
+    kept.put([9, 7, 5, 3, 1, 0], rows)
+    assert kept[torch.tensor([3, 9])].equal(rows[[3, 0]])

@@ -1,0 +1,169 @@
+"""Small, lopsided and repetitive sets, and the three ways to ask."""
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from PIL import ImageChops
+
+from diki import Bank, DikiError
+from diki.learning import encoding
+from diki.learning.head import fit_sharpness
+from diki.learning.ridge import PENALTY, Ridge
+
+
+def accuracy(predictions, labelled):
+    right = [found.label == name for found, (_, name) in zip(predictions, labelled, strict=True)]
+    return sum(right) / len(right)
+
+
+def test_with_no_hint_the_bank_picks_task_and_label(bank):
+    for domain in ("warm", "cold"):
+        test = tiny.pairs(domain, 5, seed=1)
+        found = bank.predict([image for image, _ in test])
+        assert {one.task for one in found} == {domain}
+        assert accuracy(found, test) == 1
+
+
+def test_a_named_task_answers_with_its_own_labels_only(bank):
+    for found in bank.predict(tiny.images("cold"), task="warm", top=10):
+        assert {entry.label for entry in found.top} == set(tiny.DOMAINS["warm"])
+        assert sum(entry.score for entry in found.top) == pytest.approx(1)
+        assert (found.task, found.familiar) == ("warm", False)
+
+
+def test_taught_labels_match_in_any_case_and_keep_the_askers_spelling(bank):
+    found = bank.predict(tiny.images("warm", 2), labels=["RED", "Ｏrange", "Pink"])
+    assert [one.label for one in found] == ["RED", "RED", "Ｏrange", "Ｏrange", "Pink", "Pink"]
+    assert {one.task for one in found} == {"warm"}
+
+
+def test_among_mixed_labels_a_task_keeps_its_images_and_leaves_the_others(bank):
+    labels = [*tiny.DOMAINS["warm"], "zebra", "piano", "lime"]
+    test = tiny.pairs("warm", 10, seed=1)
+    assert accuracy(bank.predict([image for image, _ in test], labels=labels), test) >= 0.85
+    assert {found.task for found in bank.predict(tiny.images("plants"), labels=labels)} == {None}
+
+
+def test_new_classes_of_a_known_domain_are_told_from_the_old(empty_bank):
+    def shades(levels, seed):
+        return [(tiny.picture((n, 60, 60), seed + i), f"r{n}") for n in levels for i in range(10)]
+
+    empty_bank.learn(shades([110, 200], 0), task="old", method="ridge")
+    empty_bank.learn(shades([155, 245], 0), task="new", method="ridge")
+    test = shades([110, 155, 200, 245], 100)
+    assert accuracy(empty_bank.predict([image for image, _ in test]), test) >= 0.85
+
+
+def test_a_prediction_takes_a_second_pass_only_where_a_branch_applies(bank, monkeypatch):
+    second, original = [], encoding.adapted_pass
+
+    def counted(tower, pixels, branch):
+        second.append(len(pixels))
+        return original(tower, pixels, branch)
+
+    monkeypatch.setattr(encoding, "adapted_pass", counted)
+    bank.predict(tiny.images("cold"))
+    bank.predict(tiny.images("warm"), labels=["zebra", "piano"])
+    assert second == []
+    bank.predict(tiny.images("warm", 2))
+    assert sum(second) == 6
+
+
+def test_near_duplicates_neither_shut_the_gate_nor_flatter_the_accuracy(empty_bank):
+    def tripled(labelled):
+        shifts = ((0, 0), (1, 0), (0, 1))
+        return [(ImageChops.offset(image, *by), name) for image, name in labelled for by in shifts]
+
+    empty_bank.learn(tripled(tiny.pairs("warm", 15)), task="warm", method="ridge")
+    assert empty_bank.evaluate(tiny.pairs("warm", 20, seed=1)).familiar_share >= 0.85
+    coin_flips = [(tiny.picture((90, 90, 90), seed), "ab"[seed % 2]) for seed in range(60)]
+    assert empty_bank.learn(tripled(coin_flips), task="noise", method="ridge").accuracy < 0.8
+
+
+@pytest.mark.parametrize("shots", [1, 2, 3])
+def test_a_few_images_a_class_are_learned_with_a_warning(empty_bank, shots):
+    report = empty_bank.learn(tiny.pairs("warm"), task="warm", shots=shots)
+    assert (report.images, report.held_out, report.accuracy) == (3 * shots, 0, None)
+    assert "too few images to hold any out" in report.warnings[0]
+    result = empty_bank.evaluate(tiny.pairs("warm", seed=1))
+    assert result.accuracy > result.zero_shot_accuracy
+    assert not any(found.familiar for found in empty_bank.predict(tiny.images("cold")))
+
+
+def test_a_rare_class_holds_its_own(empty_bank):
+    common = [(tiny.picture((200, 60, 60), seed), "common") for seed in range(60)]
+    rare = [(tiny.picture((160, 60, 60), seed), "rare") for seed in range(22)]
+    report = empty_bank.learn(common + rare[:2], task="t", method="ridge")
+    assert any("'rare'" in warning for warning in report.warnings)
+    assert empty_bank.evaluate(rare[2:]).accuracy >= 0.8
+
+
+def test_a_set_with_no_mistakes_does_not_make_scores_certain():
+    targets = torch.arange(40) % 4
+    assert 8 < fit_sharpness(F.one_hot(targets).float(), targets) < 15
+
+
+@pytest.mark.parametrize("method", ["diki-plus", "ridge", "diki"])
+def test_twenty_copies_of_one_image_learn(empty_bank, method):
+    image = tiny.picture((10, 200, 10), 0)
+    empty_bank.learn([(image, "ab"[n % 2]) for n in range(20)], task="t", method=method, epochs=1)
+    assert 0 < empty_bank.predict(image)[0].score <= 1
+
+
+@pytest.mark.parametrize("names", [("1", "2", "10"), ("C", "C++", "C#")])
+def test_classes_stay_distinct_whatever_their_names(empty_bank, names):
+    rename = dict(zip(tiny.DOMAINS["warm"], names, strict=True))
+    train, test = ([(i, rename[n]) for i, n in tiny.pairs("warm", seed=s)] for s in (0, 1))
+    empty_bank.learn(train, task="t")
+    assert empty_bank.evaluate(test).accuracy == 1
+    assert accuracy(empty_bank.predict([i for i, _ in test], labels=names), test) == 1
+
+
+def test_it_says_when_learning_did_not_help(empty_bank):
+    names = {"red": "orange", "orange": "pink", "pink": "red"}
+    wrong = [(image, names[name]) for image, name in tiny.pairs("warm", 4, seed=1)]
+    report = empty_bank.learn(tiny.pairs("warm"), task="t", val=wrong, method="ridge")
+    assert any("did not help" in warning for warning in report.warnings)
+
+
+def test_a_loss_that_is_not_finite_stops_learning_and_writes_nothing(empty_bank):
+    with pytest.raises(DikiError, match="not finite.*--learning-rate"):
+        empty_bank.learn(tiny.pairs("warm"), task="t", method="diki", learning_rate=1e38)
+    assert list((empty_bank.path / "tasks").iterdir()) == []
+
+
+def test_the_batch_size_does_not_change_what_is_learned(siglip, tmp_path):
+    answers = []
+    for size in (3, 64):
+        bank = Bank.create(tmp_path / str(size), backbone=siglip, batch_size=size, **tiny.FP32)
+        bank.learn(tiny.pairs("warm"), task="t")
+        answers.append(bank.predict(tiny.images("warm")))
+    tiny.assert_same_answers(*answers)
+
+
+@pytest.mark.parametrize("method", ["diki-plus", "diki"])
+def test_a_task_learned_in_bf16_answers_alike_in_fp32(clip, tmp_path, method):
+    bank = Bank.create(tmp_path, backbone=clip, device="cpu", precision="bf16")
+    bank.learn(tiny.pairs("warm"), task="t", method=method, learning_rate=0.02, images_per_step=8)
+    half, full = (b.predict(tiny.images("warm"), task="t") for b in (bank, Bank.open(tmp_path)))
+    assert [found.label for found in half] == [found.label for found in full]
+
+
+def test_a_tasks_size_does_not_grow_with_its_data(empty_bank):
+    sizes = []
+    for count in (300, 600):
+        empty_bank.learn(tiny.pairs("plants", count), task=str(count), method="ridge")
+        sizes.append((empty_bank.path / f"tasks/{count}.safetensors").stat().st_size)
+    assert sizes[1] - sizes[0] < 600 * 8 + 100  # only the digests grow, and up to a bound
+
+
+@pytest.mark.parametrize("images", [6, 60])
+def test_the_ridge_agrees_with_scikit_learn_in_its_dual_and_primal_forms(images):
+    from sklearn.linear_model import Ridge as Reference
+
+    torch.manual_seed(0)
+    x, targets = torch.randn(images, 10), torch.arange(images) % 3
+    ridge = Ridge.fit([x], [1.0], targets, 3)
+    expected = Reference(PENALTY).fit(x * ridge.scale, F.one_hot(targets)).predict(x * ridge.scale)
+    assert ridge([x]).numpy() == pytest.approx(expected, abs=5e-3)

@@ -1,0 +1,50 @@
+"""Two processes under torchrun give the result of one."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+from diki import Bank
+
+
+def torchrun(*arguments):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    launch += ["--local-addr", "127.0.0.1", "--nproc-per-node", "2", "-m", "diki"]
+    command = [*launch, *map(str, arguments), "--device", "cpu", "--precision", "fp32"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("method", ["diki-plus", "diki"])
+def test_learn(siglip, empty_bank, tmp_path, method):
+    data = tiny.write_folders(tmp_path / "warm", tiny.pairs("warm", 11))  # 33 images
+    alone = empty_bank.learn(data, method=method, learning_rate=0.02, images_per_step=13)
+    options = ["--method", method, "--learning-rate", 0.02, "--images-per-step", 13, "--json"]
+    report = json.loads(torchrun("learn", tmp_path / "two", data, "--backbone", siglip, *options))
+    assert (report["images"], report["accuracy"]) == (33, alone.accuracy)
+    banks = (Bank.open(tmp_path / "two", **tiny.FP32), empty_bank)
+    tiny.assert_same_answers(*(bank.predict(tiny.images("warm"), task="warm") for bank in banks))
+
+
+def test_bench_run(cli, siglip, data, tmp_path):
+    (protocol := tmp_path / "toy.toml").write_text("""
+        shots = 7
+        tasks = [{ name = "warm", data = "warm" }, { name = "cold", data = "cold" }]
+        settings.finetuning = { iterations = 4, images_per_step = 5, learning_rate = 1e-3 }
+        settings.prompts = { epochs = 1, images_per_step = 5 }
+    """)
+    methods = ["diki-plus", "rail", "lwf", "dualprompt"]
+    words = ["bench", "run", protocol, "--data", data, "--backbone", siglip]
+    words += [word for method in methods for word in ("--method", method)]
+    torchrun(*words, "--out", tmp_path / "two")
+    cli(*words, "--out", tmp_path / "one", "--device", "cpu", "--precision", "fp32")
+    for method in methods:
+        one, two = (
+            json.loads((tmp_path / out / "toy" / method / "seed-0.json").read_text())
+            for out in ("one", "two")
+        )
+        assert (two["matrix"], two["hardware"]["processes"]) == (one["matrix"], 2)

@@ -1,0 +1,167 @@
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import httpx
+import pytest
+import tiny
+from serving import png, served
+
+from diki.cli.serve import warn_if_exposed
+from diki.serve import limits
+
+IMAGES = [png(image) for domain in tiny.DOMAINS for image in tiny.images(domain, 2)]
+
+
+@pytest.fixture
+def client(bank):
+    with served(bank) as client:
+        yield client
+
+
+def post(client, images, route="/predict", **fields):
+    files = [("images", (f"{n}.png", image)) for n, image in enumerate(images)]
+    return client.post(route, files=files, data=fields)
+
+
+def assert_answers(rows, expected):
+    assert [(r["task"], r["label"], r["familiar"]) for r in rows] == [
+        (found.task, found.label, found.familiar) for found in expected
+    ]
+    assert [r["score"] for r in rows] == pytest.approx([e.score for e in expected], abs=1e-3)
+
+
+def test_predict_gives_the_librarys_answers(client, bank):
+    assert_answers(post(client, IMAGES).json(), bank.predict(IMAGES))
+    assert_answers(post(client, IMAGES, task="cold").json(), bank.predict(IMAGES, task="cold"))
+    rows = post(client, IMAGES, label=["red", "zebra"]).json()
+    assert_answers(rows, bank.predict(IMAGES, labels=["red", "zebra"]))
+    assert list(rows[0]) == ["image", "task", "label", "score", "familiar", "top"]
+
+
+def test_tasks_health_and_openapi(client):
+    assert [task["name"] for task in client.get("/tasks").json()] == ["cold", "warm"]
+    assert client.get("/health").json() == {"status": "ok"}
+    paths = client.get("/openapi.json").json()["paths"]
+    assert set(paths) == {"/predict", "/explain", "/tasks", "/health"}
+    assert client.get("/docs").status_code == 200
+
+
+@pytest.mark.parametrize("route", ["/predict", "/explain"])
+def test_one_bad_image_does_not_fail_the_others(client, route):
+    rows = post(client, [IMAGES[0], b"<p>", IMAGES[0][:200]], route).json()
+    assert [row.get("label") for row in rows] == ["red", None, None]
+    assert rows[1]["image"] == "1.png" and "not an image" in rows[1]["error"]
+
+
+def test_a_path_is_never_read(client, data):
+    path = str(next((data / "warm/test/red").iterdir()))
+    assert client.post("/predict", data={"images": path}).status_code == 422
+    assert "error" in post(client, [path.encode()]).json()[0]
+
+
+@pytest.mark.parametrize(
+    ("images", "fields", "message"),
+    [
+        (0, {}, "images"),
+        (65, {}, "limit of 64"),
+        (1, {"label": [str(n) for n in range(1001)]}, "1000"),
+        (1, {"label": "x" * 501}, "limit is 500"),
+        (1, {"task": "hot"}, "no task 'hot'"),
+        (1, {"task": "warm", "label": "red"}, "not both"),
+    ],
+)
+def test_a_wrong_request_gets_422(client, images, fields, message):
+    response = post(client, IMAGES[:1] * images, **fields)
+    assert response.status_code == 422 and message in response.json()["detail"]
+
+
+def test_a_large_body_gets_413_whether_or_not_it_states_its_length(client, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", 2000)
+    request = client.build_request("POST", "/predict", files={"images": IMAGES[0]})
+    assert client.send(request).status_code == 413
+    kind = {"content-type": request.headers["content-type"]}
+    assert client.post("/predict", content=iter([request.read()]), headers=kind).status_code == 413
+
+
+def test_waiting_requests_share_a_batch_and_a_full_queue_gets_503(bank, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_WAITING_REQUESTS", 8)
+    predict, sizes, released = bank.predict, [], threading.Event()
+
+    def held(images, **hint):
+        sizes.append(len(images))
+        released.wait(30)
+        return predict(images, **hint)
+
+    monkeypatch.setattr(bank, "predict", held)
+    with served(bank) as client, ThreadPoolExecutor(9) as pool:
+        pending = [pool.submit(post, client, IMAGES[:1]) for _ in range(9)]
+        assert next(as_completed(pending)).result().status_code == 503
+        assert client.get("/health").status_code == 200
+        released.set()
+        assert sorted(each.result().status_code for each in pending) == [200] * 8 + [503]
+    assert sum(sizes) == 8 > len(sizes)
+
+
+def test_sixteen_clients_get_the_serial_answers(client, bank):
+    jobs = [([image], {"task": "cold"} if n % 3 else {}) for n, image in enumerate(IMAGES * 2)]
+    with ThreadPoolExecutor(16) as pool:
+        responses = list(pool.map(lambda job: post(client, job[0], **job[1]), jobs))
+    for (images, hint), response in zip(jobs, responses, strict=True):
+        assert_answers(response.json(), bank.predict(images, **hint))
+
+
+def test_changes_to_the_bank_take_effect_without_a_failed_request(client, bank):
+    from diki import Bank
+
+    writer, done, codes = Bank.open(bank.path, **tiny.FP32), threading.Event(), set()
+
+    def keep_asking():
+        while not done.is_set():
+            codes.add(post(client, IMAGES[:1]).status_code)
+
+    def label():
+        return post(client, IMAGES[-1:]).json()[0]["label"]
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(keep_asking)
+        try:
+            writer.learn(tiny.pairs("plants"), task="p", method="ridge")
+            assert label() == "moss"
+            loud = [(image, name.upper()) for image, name in tiny.pairs("plants")]
+            writer.learn(loud, task="p", method="ridge", replace=True)
+            assert label() == "MOSS"
+            writer.remove("p")
+            assert label() != "MOSS"
+        finally:
+            done.set()
+    assert codes == {200}
+
+
+def test_a_token_guards_all_but_the_page_and_health(bank):
+    with served(bank, "sesame") as client:
+        assert [client.get(path).status_code for path in ("/", "/health")] == [200, 200]
+        assert client.get("/tasks").status_code == 401
+        client.headers["Authorization"] = "Bearer barley"
+        assert post(client, IMAGES[:1]).status_code == 401
+        client.headers["Authorization"] = "Bearer sesame"
+        assert post(client, IMAGES[:1]).status_code == 200
+
+
+def test_listening_beyond_loopback_without_a_token_warns(caplog):
+    for address, token in (("127.0.0.1", None), ("::1", None), ("0.0.0.0", "x"), ("0.0.0.0", None)):
+        warn_if_exposed(address, token)
+    assert len(caplog.records) == 1 and "DIKI_TOKEN" in caplog.text
+
+
+def test_the_command_serves_on_loopback(bank):
+    command = [sys.executable, "-m", "diki", "serve", bank.path, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(line for line in server.stderr if "Serving" in line).split()[-1]
+            assert address.startswith("http://127.0.0.1:")
+            with httpx.Client(base_url=address, timeout=60, trust_env=False) as client:
+                assert post(client, IMAGES[:1]).json()[0]["label"] == "red"
+        finally:
+            server.terminate()
