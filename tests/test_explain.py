@@ -5,6 +5,8 @@ import torch
 from PIL import Image
 
 from diki import Bank, DikiError
+from diki.backbone.hardware import Hardware
+from diki.backbone.model import Backbone
 from diki.learning.attention import attention_map
 from diki.learning.encoding import frozen_pass
 
@@ -24,7 +26,8 @@ def scene(thing, corner, size):
 
 
 @pytest.mark.parametrize("corner", CORNERS)
-def test_a_map_follows_its_object(backbone, corner):
+def test_a_map_follows_its_object(clip, corner):
+    backbone = Backbone.load(clip, Hardware.choose(**tiny.FP32))
     with_it = scene(Image.new("RGB", (8, 8), "red"), corner, 32)
     pixels = torch.tensor(np.stack([with_it, Image.new("RGB", (32, 32), (128, 128, 128))]))
     present, absent = frozen_pass(backbone.image, pixels).embedding

@@ -93,7 +93,7 @@ def test_deep_greys_are_scaled_by_their_white_level(tmp_path, white, dtype, name
 def test_arrays_of_bytes_are_images_and_other_arrays_are_not():
     assert read_picture(np.asarray(CLEAN), at_least=64) == CLEAN
     assert read_picture(GREY, at_least=64) == Image.fromarray(GREY).convert("RGB")
-    with pytest.raises(UnreadableImageError, match="float64.*pass uint8"):
+    with pytest.raises(UnreadableImageError, match=r"float64.*pass uint8"):
         read_picture(np.asarray(CLEAN) / 255, at_least=64)
 
 

@@ -128,7 +128,7 @@ def test_it_says_when_learning_did_not_help(empty_bank):
 
 
 def test_a_loss_that_is_not_finite_stops_learning_and_writes_nothing(empty_bank):
-    with pytest.raises(DikiError, match="not finite.*--learning-rate"):
+    with pytest.raises(DikiError, match=r"not finite.*--learning-rate"):
         empty_bank.learn(tiny.pairs("warm"), task="t", method="diki", learning_rate=1e38)
     assert list((empty_bank.path / "tasks").iterdir()) == []
 

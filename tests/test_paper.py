@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from scipy.stats import multivariate_normal
 
 from diki.backbone.block import Block, Rows, Shape
@@ -15,6 +16,7 @@ from diki.learning.encoding import adapted_pass, frozen_pass
 from diki.learning.gaussian import Gaussian
 from diki.learning.settings import Settings
 from diki.learning.task import gated_cosines
+from diki.learning.two_towers import image_text_losses
 
 PIXELS = torch.randint(256, (3, 32, 32, 3), generator=torch.Generator().manual_seed(0)).byte()
 
@@ -107,10 +109,21 @@ def test_text_features_are_interpolated_between_the_stored_gate_values():
     torch.testing.assert_close(gated_cosines(image, texts, torch.tensor([0.6])), image @ between.T)
 
 
-def test_diki_learns_in_both_towers(empty_bank):
-    from safetensors.torch import load_file
+def test_the_texts_gradient_collects_over_the_batches_of_a_step():
+    torch.manual_seed(0)
+    images, targets = torch.randn(6, 4), torch.arange(6) % 3
+    weights = torch.randn(3, 4, requires_grad=True)
+    whole = F.cross_entropy(5 * images @ weights.tanh().T, targets, reduction="sum")
+    (expected,) = torch.autograd.grad(whole, weights)
+    for loss in image_text_losses(
+        weights.tanh(), zip(images.split(4), targets.split(4), strict=True), 5
+    ):
+        loss.backward()
+    torch.testing.assert_close(weights.grad, expected)
 
-    options = {"method": "diki", "learning_rate": 0.05, "images_per_step": 8}
+
+def test_diki_learns_in_both_towers(empty_bank):
+    options = {"method": "diki", "images_per_step": 8}
     empty_bank.learn(tiny.pairs("cold", 20), task="cold", **options)
     result = empty_bank.evaluate(tiny.pairs("cold", seed=1), task="cold")
     assert result.accuracy > 0.9 > 0.7 > result.zero_shot_accuracy

@@ -8,6 +8,7 @@ import pytest
 import tiny
 from serving import png, served
 
+from diki import Bank
 from diki.cli.serve import warn_if_exposed
 from diki.serve import limits
 
@@ -113,8 +114,6 @@ def test_sixteen_clients_get_the_serial_answers(client, bank):
 
 
 def test_changes_to_the_bank_take_effect_without_a_failed_request(client, bank):
-    from diki import Bank
-
     writer, done, codes = Bank.open(bank.path, **tiny.FP32), threading.Event(), set()
 
     def keep_asking():

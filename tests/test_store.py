@@ -200,6 +200,6 @@ def test_changed_local_weights_are_refused(tmp_path):
 
 def test_a_folder_that_holds_other_things_never_becomes_a_bank(siglip, tmp_path):
     (tmp_path / "thesis.tex").touch()
-    with pytest.raises(DikiError, match="thesis.tex"):
+    with pytest.raises(DikiError, match=r"thesis\.tex"):
         Bank.create(tmp_path, backbone=siglip)
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]

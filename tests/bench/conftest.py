@@ -6,10 +6,10 @@ from diki.bench.protocol import load_protocol
 from diki.bench.runner import Bench
 
 PROTOCOL = """
-tasks = [{ name = "warm", data = "warm" }, { name = "cold", data = "cold" }]
+tasks = [{ name = "cold", data = "cold" }, { name = "warm", data = "warm" }]
 
 [settings]
-diki = { epochs = 3, images_per_step = 8, learning_rate = 0.05 }
+diki = { epochs = 3, images_per_step = 8, learning_rate = 10 }
 diki-plus = { epochs = 2 }
 prompts = { epochs = 3, images_per_step = 8, learning_rate = 0.03 }
 l2p = { length = 4 }
@@ -25,7 +25,7 @@ studies = { shrink = true }
 [settings.finetuning]
 iterations = 12
 images_per_step = 8
-learning_rate = 2e-3
+learning_rate = 3e-4
 warm_up = 2
 average_every = 2
 """

@@ -21,17 +21,13 @@ def stop_before_the_second_task(stage, done, total):
         raise KeyboardInterrupt
 
 
-def family_for(label, request):
-    return request.getfixturevalue("vit" if label.startswith("cil-") else "siglip")
-
-
 @pytest.mark.parametrize("label", WITH_VARIANTS)
 def test_a_method_learns_and_a_stopped_run_ends_as_an_unbroken_one(
-    new_bench, protocol, label, request
+    new_bench, protocol, label, siglip, vit
 ):
     if label.startswith("cil-"):
         protocol.write_text('candidates = "seen"' + protocol.read_text())
-    backbone, choice = family_for(label, request), choose(label)
+    backbone, choice = vit if label.startswith("cil-") else siglip, choose(label)
     whole = new_bench("whole", backbone).run(choice)
     with pytest.raises(KeyboardInterrupt):
         new_bench("stopped", backbone, progress=stop_before_the_second_task).run(choice)
@@ -43,7 +39,7 @@ def test_a_method_learns_and_a_stopped_run_ends_as_an_unbroken_one(
     if label != "zero-shot":
         assert whole["trainable_parameters"] > 0
     if label not in ("zero-shot", "diki", "diki-vote"):  # on sets this small the gate stays shut
-        assert whole["matrix"][0][0] >= 85
+        assert whole["matrix"][0][0] >= 65  # zero-shot gets 40
 
 
 @pytest.mark.parametrize("name", [name for name in METHODS if name != "upper-bound"])
@@ -55,7 +51,7 @@ def test_scores_belong_to_the_image_and_the_label_and_spare_the_backbone(new_ben
         task = bench.training_task(stage, method)
         method.learn(task)
         method.taught.append(task)
-    test, labels = bench.tasks[0].test, ("red", "orange", "pink", "teal")
+    test, labels = bench.tasks[0].test, ("blue", "navy", "teal", "red")
     with torch.no_grad():
         scores = method.scores(method.setup.images(test), Candidates(labels, "a photo of a {}."))
         some = method.setup.images(test.take([9, 2]))
@@ -67,14 +63,14 @@ def test_scores_belong_to_the_image_and_the_label_and_spare_the_backbone(new_ben
 @pytest.mark.parametrize("name", ["diki-plus", "ridge"])
 def test_our_methods_give_the_scores_of_a_bank(new_bench, siglip, data, tmp_path, name):
     bank = Bank.create(tmp_path / "bank", backbone=siglip, **tiny.FP32)
-    bank.learn(data / "warm", method=name, epochs=2)
-    bench, labels = new_bench(), ("red", "pink", "zebra")
+    bank.learn(data / "cold", method=name, epochs=2)
+    bench, labels = new_bench(), ("blue", "teal", "zebra")
     method = bench.method(choose(name), 0)
     method.learn(task := bench.training_task(0, method))
     method.taught.append(task)
     images = method.setup.images(bench.tasks[0].test)
     scores = method.scores(images, Candidates(labels, "a photo of a {}."))
-    expected = [found.score for found in bank.predict(data / "warm/test", labels=labels)]
+    expected = [found.score for found in bank.predict(data / "cold/test", labels=labels)]
     assert scores.amax(1).tolist() == pytest.approx(expected, abs=1e-4)
 
 

@@ -15,6 +15,7 @@ from diki.bench.methods.components import mixed_rows, new_components
 from diki.bench.methods.icarl import herd
 from diki.bench.methods.tunable import distillation
 from diki.bench.registry import choose
+from diki.data.sources import read_labelled
 from diki.learning import plus, two_towers
 
 
@@ -82,16 +83,16 @@ ROWS = [0, 11, 25, 29]
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "smoothing"),
+    ("name", "smoothing"),
     [
-        *((name, {}, 0.2) for name in ("finetune", "upper-bound", "wise-ft", "icarl")),
-        *((name, {}, 0.0) for name in ("diki", "diki-plus", "coda")),
+        *((name, 0.2) for name in ("finetune", "upper-bound", "wise-ft", "icarl")),
+        *((name, 0.0) for name in ("diki", "diki-plus", "coda")),
     ],
 )
 def test_the_task_loss_starts_as_the_frozen_models_cross_entropy(
-    new_bench, siglip, first_loss, name, changes, smoothing
+    new_bench, siglip, first_loss, name, smoothing
 ):
-    method, task = ready(new_bench(), name, **changes)
+    method, task = ready(new_bench(), name)
     logits = reference_logits(siglip, task.images.pixels(ROWS), task.prompts)
     expected = cross_entropy(logits, task.targets[ROWS], smoothing)
     assert first_loss(method, task, ROWS) == pytest.approx(expected, abs=1e-4)
@@ -107,13 +108,11 @@ def test_distillation_is_symmetric_soft_cross_entropy_at_temperature_two():
 def test_a_distilling_method_adds_kd_on_its_reference_images_and_texts(
     new_bench, siglip, data, first_loss, name
 ):
-    from diki.data.sources import read_labelled
-
     method, task = ready(new_bench(), name, images_per_step=64)  # so a batch is the whole set
     images, texts = task.images, {"prompts": task.prompts}
     if name == "lwf-vr":
         texts = {"ids": method.reference_texts(task).ids}
-        assert (texts["ids"][:, :10] > 1).all() and (texts["ids"][:, 10:] == 1).all()
+        assert (texts["ids"][:, :10] != 1).all() and (texts["ids"][:, 10:] == 1).all()
     if name.startswith("zscl"):
         images = method.setup.images(read_labelled(data / "plants/train"))
         texts = {"prompts": ["a photo of a lime.", "a photo of a moss."]}
@@ -132,8 +131,7 @@ def test_lwf_distils_the_last_model_and_icarl_the_original_on_its_memory(new_ben
         pixels = method.taught[0].images.pixels(method.state["memory.0"].tolist())
     with torch.no_grad():
         scale, student = method.backbone.scale, method.model.images(pixels)
-        teacher = texts_last = (scale * student @ method.model.texts(tokens).T).numpy()
-        own = texts_last
+        teacher = own = (scale * student @ method.model.texts(tokens).T).numpy()
         if name == "icarl":
             teacher = reference_logits(siglip, pixels, task.prompts)
             own = (scale * student @ method.backbone.encode_texts(task.prompts).T).numpy()

@@ -51,7 +51,7 @@ def test_a_run_writes_the_documented_file(bench_cli, protocol, tmp_path):
     assert run.code == 0 and "diki-shrunk" in run.out
     result = json.loads((tmp_path / "out/toy/diki-shrunk/seed-3.json").read_text())
     assert [result[key] for key in ("protocol", "method", "variant")] == ["toy", "diki", "shrunk"]
-    assert result["tasks"] == ["warm", "cold"]
+    assert result["tasks"] == ["cold", "warm"]
     assert result["transfer"] == result["matrix"][0][1]
     assert result["trainable_parameters"] == 2 * 2 * 3 * 2 * 8 * 32
     assert {"splits", "templates", "seed", "precision"} <= result["settings"].keys()

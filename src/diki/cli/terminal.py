@@ -66,6 +66,8 @@ def progress_display() -> Iterator[Progress]:
         def update(stage: str, done: int, total: int) -> None:
             if stage not in stages:
                 stages[stage] = display.add_task(printable(stage).replace("[", "\\["))
+            elif done < display.tasks[stages[stage]].completed:  # the stage has come round again
+                display.reset(stages[stage])
             display.update(stages[stage], completed=done, total=total)
 
         yield update
@@ -74,14 +76,16 @@ def progress_display() -> Iterator[Progress]:
 class _ProgressLines:
     def __init__(self) -> None:
         self._stage: str | None = None
+        self._first = self._last = 0
         self._started = self._shown = time.monotonic()
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         now = time.monotonic()
-        if stage != self._stage or done == 1:
-            self._stage, self._started = stage, now
+        if stage != self._stage or done <= self._last:
+            self._stage, self._first, self._started = stage, done, now
         elif now - self._shown >= _LOG_SECONDS and not int(os.environ.get("RANK", 0)):
             self._shown = now
-            left = round((now - self._started) / max(done - 1, 1) * (total - done))
+            left = round((now - self._started) / (done - self._first) * (total - done))
             line = f"{printable(stage)}: {done}/{total}, {left // 60}:{left % 60:02} left"
             print(line, file=sys.stderr, flush=True)
+        self._last = done

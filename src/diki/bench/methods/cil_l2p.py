@@ -40,4 +40,5 @@ class CilL2p(Incremental):
             return self.read_class_token(pixels, branch), -cosines.sum()
         tower = self.backbone.image
         x = tower.run(insert(tower.embed(pixels), rows, 1))
-        return tower.norm(x[:, 1 : 1 + rows.shape[1]]).float().mean(1), -cosines.sum()
+        prompted = tower.project(tower.norm(x[:, 1 : 1 + rows.shape[1]]))
+        return prompted.float().mean(1), -cosines.sum()
