@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The release of torch that the figures in docs/ were measured with.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint install
+.PHONY: demo test lint wheel install
 
 demo: install
 	$(BIN)/diki demo
@@ -16,6 +16,11 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+wheel: install
+	rm -rf dist
+	$(BIN)/python -m build --outdir dist
+	$(BIN)/python tests/check_install.py "$(TORCH)" dist/*.whl
 
 install: .venv/.installed
 

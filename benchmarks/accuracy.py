@@ -1,242 +1,162 @@
-"""Accuracy, familiarity and calibration with default settings, on the real backbone.
+"""Accuracy, familiarity and calibration with default settings, through the command line.
 
-    python benchmarks/accuracy.py DATA WORK [CHECK...]
+    python benchmarks/accuracy.py DATA WORK [CHECK...] [--method M] [--task NAME ...]
 
-DATA holds mini/, eurosat-900/ and signs-more/, as docs/accuracy.md describes. Each finished
-command is kept in WORK, so a stopped run goes on where it was. Figures go to
-benchmarks/results/accuracy.json.
-
-Every task is learned by `diki learn`. Checks that would encode the same test images again and
-again (each gate on every task's images; heads without a branch) put the stored tasks to features
-that are encoded once.
+DATA holds mini/, eurosat-900/ and signs-more/, as docs/accuracy.md describes. WORK keeps what is
+finished, so a stopped run goes on where it was. Figures go to results/accuracy-METHOD.json.
 """
 
 import argparse
 import json
-import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+import shutil
 from pathlib import Path
 from statistics import mean
-from types import SimpleNamespace
 
 import numpy as np
-import torch
+from commands import Commands
 from PIL import Image, ImageChops
+from recording import record
 from sklearn.metrics import roc_auc_score
 
-from diki import defaults
-from diki.backbone.model import Backbone
-from diki.data.batches import batched, decode_all
-from diki.data.sources import read_labelled
-from diki.learning.answer import answer
-from diki.learning.encoding import Features, frozen_pass
-from diki.learning.question import Question
-from diki.store.atomic import write_whole
-from diki.store.folder import BankFolder
-from diki.store.task_file import read_task
+from diki.backbone.hardware import Hardware
+from diki.bench.protocol import load_protocol
+from diki.data.labels import DEFAULT_TEMPLATE
 
-TEMPLATES = dict.fromkeys(["caltech101", "cifar100", "sun", "signs", "steel"], "a photo of a {}.")
-TEMPLATES |= {
-    "dtd": "a photo of a {} texture.",
-    "eurosat": "a centered satellite photo of {}.",
-    "flowers": "a photo of a {}, a type of flower.",
-    "food": "a photo of a {}, a type of food.",
-    "mnist": 'a photo of the number: "{}".',
-    "pets": "a photo of a {}, a type of pet.",
-    "cars": "a photo of a {}, a type of car.",
-}
-TASKS = sorted(TEMPLATES)
-RESULTS = Path(__file__).parent / "results" / "accuracy.json"
+TEMPLATES = {task.name: task.template or DEFAULT_TEMPLATE for task in load_protocol("mini").tasks}
+CHECKS = ["named", "no_hint", "gates", "new_classes", "more_data", "few_shots", "duplicates"]
+CHECKS += ["precision", "paper_method"]
 
 
 class Checks:
-    def __init__(self, data, work):
-        self.data, self.work = data, work
+    def __init__(self, data, work, method, tasks):
+        self.data, self.work, self.method, self.tasks = data, work / method, method, tasks
+        self.run = Commands(work).run
 
-    def twelve_tasks(self):
-        """One bank of 12, asked with no hint."""
-        each(lambda task: self.learn("plus", task), TASKS)
-        answers = dict(zip(TASKS, each(self.no_hint, TASKS), strict=True))
-        right = {t: [is_right(row, t) for row in rows] for t, rows in answers.items()}
+    def named(self):
+        reports = self.learn("bank", self.tasks)
+        results = self.evaluate("bank", self.tasks)
+        return {t: results[t] | {"held_out": 100 * reports[t]["accuracy"]} for t in self.tasks}
+
+    def no_hint(self):
+        """All 12 tasks in one bank. An answer is right if both its task and its label are."""
+        self.learn("bank", TEMPLATES)
+        answers = self.predict(("bank", self.test(task)) for task in TEMPLATES)
+        right = {t: rightness(rows, t) for t, rows in zip(TEMPLATES, answers, strict=True)}
         outcomes = np.concatenate(list(right.values()))
-        scores = np.array([row["score"] for rows in answers.values() for row in rows])
-        named = dict(zip(TASKS, each(self.named, TASKS), strict=True))
+        scores = np.array([row["score"] for rows in answers for row in rows])
         return {
-            "named": with_mean(named),
-            "no_hint": with_mean({task: 100 * mean(found) for task, found in right.items()}),
+            "accuracy": with_mean({task: percent(found) for task, found in right.items()}),
             "calibration_error": calibration_error(scores, outcomes),
             "auroc": roc_auc_score(outcomes, scores),
         }
 
     def gates(self):
-        """Each task's gate on every task's test images."""
-        gates = {task: self.task("plus", task).gate for task in TASKS}
-        passed = {
-            (gate, images): gates[gate].closeness(self.features(images)) >= gates[gate].threshold
-            for gate in TASKS
-            for images in TASKS
-        }
-        others = {task: [other for other in TASKS if other != task] for task in TASKS}
-        by_any = [torch.stack([passed[gate, t] for gate in others[t]]).any(0) for t in TASKS]
+        """Each task's gate on every test image. `ridge` has the very gates of `diki-plus`."""
+        self.learn("bank", TEMPLATES)
+        tests = list(map(self.test, TEMPLATES))
+        answers = self.predict(("bank", *tests, "--task", task) for task in TEMPLATES)
+        passed = np.array([[row["familiar"] for row in rows] for rows in answers])
+        sources = np.array([Path(row["image"]).parts[-4] for row in answers[0]])
+        own = np.array(list(TEMPLATES))[:, None] == sources
+        gates = list(zip(TEMPLATES, passed, own, strict=True))
         return {
-            "own": with_mean({task: share(passed[task, task]) for task in TASKS}),
-            "foreign": with_mean({t: mean(share(passed[t, o]) for o in others[t]) for t in TASKS}),
-            "foreign_by_any_of_11": mean(map(share, by_any)),
+            "own": with_mean({task: percent(row[its]) for task, row, its in gates}),
+            "foreign": with_mean({task: percent(row[~its]) for task, row, its in gates}),
+            "foreign_by_any_of_11": percent((passed & ~own).any(0)),
         }
-
-    def ridge(self):
-        each(lambda task: self.learn("ridge", task, "--method", "ridge"), TASKS)
-        found = {task: self.from_features("ridge", task) for task in TASKS}
-        kinds = ("accuracy", "zero_shot")
-        return {kind: with_mean({task: found[task][kind] for task in TASKS}) for kind in kinds}
 
     def new_classes(self):
         """`signs`, then ten more signs as a task of their own, with no hint."""
-        self.learn("plus", "signs")
-        self.learn("signs", "signs-more", data=self.data / "signs-more/train")
-        copied = self.work / "signs/tasks/signs.safetensors"
-        copied.write_bytes((self.work / "plus/tasks/signs.safetensors").read_bytes())
-        tests = {"signs": self.test("signs"), "signs-more": self.data / "signs-more/test"}
-        right = [
-            is_right(row, task)
-            for task, test in tests.items()
-            for row in self.predict(f"signs-{task}", "signs", test)
-        ]
-        return {"no_hint": 100 * mean(right)}
+        self.learn("bank", ["signs"])
+        self.learn("signs", ["signs-more"], data=lambda _: self.data / "signs-more/train")
+        shutil.copy(self.work / "bank/tasks/signs.safetensors", self.work / "signs/tasks")
+        old, new = self.predict(
+            ("signs", test) for test in (self.test("signs"), self.data / "signs-more/test")
+        )
+        return {"no_hint": percent(rightness(old, "signs") + rightness(new, "signs-more"))}
 
     def more_data(self):
-        self.learn("more", "eurosat", data=self.data / "eurosat-900")
-        rows = self.predict("more", "more", self.test("eurosat"), "--task", "eurosat")
-        return {"named": 100 * mean(is_right(row, "eurosat") for row in rows)}
-
-    def paper_method(self):
-        options = ["--method", "diki", "--learning-rate", "1.25", "--images-per-step", "32"]
-        self.learn("paper", "eurosat", *options, "--epochs", "3", data=self.data / "eurosat-900")
-        rows = self.predict("paper", "paper", self.test("eurosat"))
-        return {
-            "no_hint": 100 * mean(is_right(row, "eurosat") for row in rows),
-            "familiar": 100 * mean(row["familiar"] for row in rows),
-        }
-
-    def precision(self):
-        """Learned in the machine's default precision, asked in that and in fp32."""
-        exact = self.predict("fp32", "plus", self.test("eurosat"), "--precision", "fp32")
-        pairs = zip(self.no_hint("eurosat"), exact, strict=True)
-        return {"same_label": 100 * mean(one["label"] == other["label"] for one, other in pairs)}
-
-    def duplicates(self):
-        """`ridge`, with every training image there three times."""
-
-        def check(task):
-            for file in (self.data / "mini" / task / "train").glob("*/*"):
-                folder = self.work / "tripled-images" / task / file.parent.name
-                folder.mkdir(parents=True, exist_ok=True)
-                for right, down in ((0, 0), (1, 0), (0, 1)):
-                    moved = ImageChops.offset(Image.open(file).convert("RGB"), right, down)
-                    moved.save(folder / f"{file.stem}-{right}{down}.jpg", quality=95)
-            report = self.learn("tripled", task, "--method", "ridge", data=folder.parent)
-            return {"reported": 100 * report["accuracy"]} | self.from_features("tripled", task)
-
-        tasks = ["eurosat", "food"]
-        return dict(zip(tasks, each(check, tasks), strict=True))
+        self.learn("more", ["eurosat"], data=lambda _: self.data / "eurosat-900")
+        return self.evaluate("more", ["eurosat"])
 
     def few_shots(self):
-        """Points gained over zero-shot. At 4 images a class this is `ridge`, without a branch."""
+        """Points gained over zero-shot."""
         gains = {}
-        for shots, method in ((1, "diki-plus"), (2, "diki-plus"), (4, "ridge")):
-            bank, options = f"shots-{shots}", ("--shots", shots, "--method", method)
-            each(lambda task, bank=bank, options=options: self.learn(bank, task, *options), TASKS)
-            found = {task: self.from_features(bank, task) for task in TASKS}
-            gains[shots] = with_mean({t: f["accuracy"] - f["zero_shot"] for t, f in found.items()})
+        for shots in (1, 2, 4):
+            self.learn(f"shots-{shots}", self.tasks, "--shots", shots)
+            results = self.evaluate(f"shots-{shots}", self.tasks).items()
+            gains[shots] = with_mean({t: r["accuracy"] - r["zero_shot"] for t, r in results})
         return gains
 
-    def no_hint(self, task):
-        return self.predict(f"no-hint-{task}", "plus", self.test(task))
+    def duplicates(self):
+        """Every training image three times: moved by a pixel, and saved again."""
 
-    def named(self, task):
-        """An image that went to its own task has that task's answer. The others are asked again."""
-        rows = self.no_hint(task)
-        classes = {folder.name for folder in self.test(task).iterdir()}
-        settled = [row for row in rows if row["task"] == task and row["label"] in classes]
-        if astray := [row["image"] for row in rows if row not in settled]:
-            settled += self.predict(f"named-{task}", "plus", *astray, "--task", task)
-        return 100 * mean(is_right(row, task) for row in settled)
+        def tripled(task):
+            root = self.work / "tripled-images" / task
+            for file in (self.data / "mini" / task / "train").glob("*/*"):
+                (root / file.parent.name).mkdir(parents=True, exist_ok=True)
+                for right, down in ((0, 0), (1, 0), (0, 1)):
+                    moved = ImageChops.offset(Image.open(file).convert("RGB"), right, down)
+                    name = f"{file.stem}-{right}{down}.jpg"
+                    moved.save(root / file.parent.name / name, quality=95)
+            return root
 
-    def from_features(self, bank, task):
-        stored, features = self.task(bank, task), self.features(task)
-        question = Question(backbone(), {task: stored}, named=True)
-        answers = answer(question, SimpleNamespace(frozen=features))
-        truths = torch.tensor(read_labelled(self.test(task)).targets)
-        guesses = torch.stack([found.probabilities.argmax() for found in answers])
-        return {
-            "accuracy": share(guesses == truths),
-            "zero_shot": share(question.zero_shot(features.embedding).argmax(1) == truths),
-            "familiar": 100 * mean(found.route.familiar for found in answers),
-        }
+        reports = self.learn("tripled", self.tasks, data=tripled)
+        results = self.evaluate("tripled", self.tasks)
+        return {t: results[t] | {"held_out": 100 * reports[t]["accuracy"]} for t in self.tasks}
 
-    def features(self, task):
-        file = self.work / f"features-{task}.pt"
-        if not file.exists():
-            images = decode_all(
-                read_labelled(self.test(task)).images, backbone().preprocessing, ahead=8
-            )
-            batches = (
-                torch.from_numpy(np.stack([i.pixels for i in b])) for b in batched(images, 8)
-            )
-            features = Features.join([frozen_pass(backbone().image, batch) for batch in batches])
-            torch.save([features.embedding, features.texture], file)
-        return Features(*torch.load(file))
+    def precision(self):
+        """Learned in bf16, and asked in both precisions."""
+        self.learn("bf16", ["eurosat"], "--precision", "bf16")
+        answers = self.predict(
+            ("bf16", self.test("eurosat"), "--precision", asked) for asked in ("bf16", "fp32")
+        )
+        pairs = zip(*answers, strict=True)
+        return {"same_label": percent([one["label"] == other["label"] for one, other in pairs])}
 
-    def task(self, bank, name):
-        folder = BankFolder(self.work / bank)
-        return read_task(folder.file(name), folder.backbone(), backbone().preprocessing)
+    def paper_method(self):
+        """`diki` on more images than the backbone has features, at a rate that converges."""
+        options = ["--method", "diki", "--learning-rate", 1.25, "--images-per-step", 32]
+        self.learn("paper", ["eurosat"], *options, data=lambda _: self.data / "eurosat-900")
+        (rows,) = self.predict([("paper", self.test("eurosat"))])
+        familiar = percent([row["familiar"] for row in rows])
+        return {"no_hint": percent(rightness(rows, "eurosat")), "familiar": familiar}
 
     def test(self, task):
         return self.data / "mini" / task / "test"
 
-    def learn(self, bank, task, *options, data=None):
-        data = data or self.data / "mini" / task / "train"
-        template = TEMPLATES[task.removesuffix("-more")]
-        arguments = [self.work / bank, data, "--task", task, "--template", template, *options]
-        return json.loads(
-            self.diki(f"learn-{bank}-{task}", "learn", *arguments, "--replace", "--json")
+    def learn(self, bank, tasks, *options, data=None):
+        def command(task):
+            train = data(task) if data else self.data / "mini" / task / "train"
+            template = TEMPLATES[task.removesuffix("-more")]
+            named = ["--task", task, "--template", template, "--method", self.method]
+            return ["learn", self.work / bank, train, *named, *options, "--replace", "--json"]
+
+        return dict(zip(tasks, map(json.loads, self.run(map(command, tasks))), strict=True))
+
+    def evaluate(self, bank, tasks):
+        commands = (["evaluate", self.work / bank, self.test(t), "--task", t] for t in tasks)
+        results = map(json.loads, self.run([*command, "--json"] for command in commands))
+        keys = {"accuracy": "accuracy", "zero_shot": "zero_shot_accuracy"}
+        keys["familiar"] = "familiar_share"
+        return {
+            task: {ours: 100 * result[key] for ours, key in keys.items()}
+            for task, result in zip(tasks, results, strict=True)
+        }
+
+    def predict(self, questions):
+        outputs = self.run(
+            ["predict", self.work / bank, *rest, "--format", "jsonl"] for bank, *rest in questions
         )
-
-    def predict(self, key, bank, *arguments):
-        output = self.diki(
-            f"predict-{key}", "predict", self.work / bank, *arguments, "--format", "jsonl"
-        )
-        return [json.loads(line) for line in output.splitlines()]
-
-    def diki(self, key, *arguments):
-        kept = self.work / "outputs" / key
-        if not kept.exists():
-            command = [sys.executable, "-m", "diki", *map(str, arguments)]
-            alone = os.environ | {"OMP_NUM_THREADS": "1"}  # `each` runs one command a core
-            done = subprocess.run(command, stdout=subprocess.PIPE, env=alone, check=True)
-            write_whole(kept, done.stdout)
-        return kept.read_text()
+        return [list(map(json.loads, output.splitlines())) for output in outputs]
 
 
-@cache
-def backbone():
-    return Backbone.load(defaults.BACKBONE)
+def rightness(rows, task):
+    return [row["task"] == task and row["label"] == Path(row["image"]).parent.name for row in rows]
 
 
-def each(function, items):
-    with ThreadPoolExecutor(min(os.cpu_count(), 8)) as pool:
-        return list(pool.map(function, items))
-
-
-def is_right(row, task):
-    return row["task"] == task and row["label"] == Path(row["image"]).parent.name
-
-
-def share(outcomes):
-    return 100 * outcomes.float().mean().item()
+def percent(outcomes):
+    return 100 * float(np.mean(outcomes))
 
 
 def with_mean(by_task):
@@ -249,19 +169,16 @@ def calibration_error(scores, outcomes, bins=15):
 
 
 def main():
-    names = ["twelve_tasks", "gates", "ridge", "new_classes", "more_data", "paper_method"]
-    names += ["precision", "duplicates", "few_shots"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("checks", nargs="*", help=f"any of: {', '.join(names)}")
+    parser.add_argument("checks", nargs="*", help=f"any of: {', '.join(CHECKS)}")
+    parser.add_argument("--method", default="diki-plus", choices=["diki-plus", "ridge"])
+    parser.add_argument("--task", action="append", help="for named, few_shots and duplicates")
     given = parser.parse_args()
-    for name in given.checks or names:
-        figures = json.dumps(getattr(Checks(given.data, given.work), name)())
-        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        results[name] = json.loads(figures, parse_float=lambda text: round(float(text), 3))
-        write_whole(RESULTS, json.dumps(results, indent=2).encode() + b"\n")
-        print(name, json.dumps(results[name]), flush=True)
+    checks = Checks(given.data, given.work, given.method, given.task or list(TEMPLATES))
+    for name in given.checks or CHECKS:
+        record(f"accuracy-{given.method}", name, getattr(checks, name)(), Hardware.choose())
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ DOMAINS = {
 }
 
 
-def save_siglip(folder, seed=0):
+def save_siglip(folder, seed=0, size=SIZE):
     from tokenizers import Regex, Tokenizer, models, normalizers, processors
     from transformers import PreTrainedTokenizerFast, SiglipConfig, SiglipModel
 
@@ -39,8 +39,9 @@ def save_siglip(folder, seed=0):
     tokenizer.save_pretrained(folder)
     text = TOWER | {"vocab_size": len(pieces), "max_position_embeddings": 48}
     text |= {"bos_token_id": None, "eos_token_id": 1}
-    _save(SiglipModel, SiglipConfig(text_config=text, vision_config=VISION), folder, seed)
-    _save_processor("SiglipImageProcessor", folder, size={"height": SIZE, "width": SIZE})
+    vision = VISION | {"image_size": size, "patch_size": size // 4}
+    _save(SiglipModel, SiglipConfig(text_config=text, vision_config=vision), folder, seed)
+    _save_processor("SiglipImageProcessor", folder, size={"height": size, "width": size})
     return folder
 
 

@@ -1,0 +1,110 @@
+"""One pass and one training step of ViT-B/16: ours, `transformers`, PEFT's LoRA, and the limit."""
+
+import time
+from statistics import median
+
+import torch
+import torch.nn.functional as F
+
+from diki.backbone.linear import Linear, can_pack
+from diki.learning.branch import Branch
+from diki.learning.encoding import adapted_pass, frozen_pass
+from diki.learning.settings import Settings
+from diki.learning.training import train
+
+GFLOP_FORWARD = 35
+GFLOP_TRAINING = 72
+CLASSES = 100
+
+
+def median_seconds(jobs, rounds):
+    """The jobs take turns, so that a change in the machine's speed touches them alike."""
+    taken = {name: [] for name in jobs}
+    for _ in range(rounds + 1):
+        for name, job in jobs.items():
+            started = time.perf_counter()
+            job()
+            if torch.accelerator.is_available():
+                torch.accelerator.synchronize()
+            taken[name].append(time.perf_counter() - started)
+    return {name: median(seconds[1:]) for name, seconds in taken.items()}
+
+
+def one_pass(backbone, rounds):
+    hardware, pixels = backbone.hardware, random_pixels(backbone)
+
+    def peer(dtype):
+        model, values = _reference(backbone, dtype), _normalised(pixels, hardware.device, dtype)
+        return torch.no_grad()(lambda: _features(model, values))
+
+    jobs = {"diki": lambda: frozen_pass(backbone.image, pixels)}
+    jobs["transformers fp32"] = peer(torch.float32)
+    if hardware.precision != "fp32":
+        jobs[f"transformers {hardware.precision}"] = peer(hardware.dtype)
+    return _rates(jobs, rounds, hardware, GFLOP_FORWARD)
+
+
+def training_step(backbone, rounds):
+    """Both train the first 8 blocks against fixed class features, with Adam."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    hardware, tower, pixels = backbone.hardware, backbone.image, random_pixels(backbone)
+    texts = torch.randn(CLASSES, tower.features, device=hardware.device)
+    targets = torch.arange(len(pixels), device=hardware.device) % CLASSES
+    branch = Branch.new(tower, Settings.of("diki-plus"), torch.Generator())
+    ours = torch.optim.Adam(branch.parameters, 1e-3)
+
+    def losses(step, rows):
+        yield F.cross_entropy(adapted_pass(tower, pixels, branch.rows()) @ texts.T, targets)
+
+    lora = LoraConfig(r=8, target_modules=r"vision_model.*layers\.[0-7]\..*[qv]_proj")
+    model = inject_adapter_in_model(lora, _reference(backbone, hardware.dtype))
+    values = _normalised(pixels, hardware.device, hardware.dtype)
+    theirs = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-3)
+
+    def peer():
+        theirs.zero_grad()
+        F.cross_entropy(F.normalize(_features(model, values).float()) @ texts.T, targets).backward()
+        theirs.step()
+
+    steps = [torch.arange(len(pixels))]
+    jobs = {"diki": lambda: train(ours, losses, steps, hardware, schedule=lambda _: 1.0)}
+    jobs[f"PEFT LoRA {hardware.precision}"] = peer
+    return _rates(jobs, rounds, hardware, GFLOP_TRAINING)
+
+
+def random_pixels(backbone):
+    size = backbone.preprocessing.size
+    return torch.randint(256, (backbone.hardware.batch_size, size, size, 3), dtype=torch.uint8)
+
+
+def _rates(jobs, rounds, hardware, gflop):
+    """Images a second. The limit is the best rate of the MLP's product, plain or packed."""
+    kind = {"device": hardware.device, "dtype": hardware.dtype}
+    x = torch.randn(hardware.batch_size * 196, 768, **kind)
+    layer = Linear(768, 3072).requires_grad_(False).to(**kind)
+    layer.weight.normal_()
+    layer.bias.zero_()
+    if can_pack(hardware.device, hardware.dtype):
+        layer.pack()
+    products = {"plain": lambda: F.linear(x, layer.weight), "packed": lambda: layer(x)}
+    gflops = 2e-9 * x.numel() * 3072 / min(median_seconds(products, 20).values())
+    rates = {name: hardware.batch_size / s for name, s in median_seconds(jobs, rounds).items()}
+    rates["limit"] = gflops / gflop
+    ratios = {name: rates["diki"] / rate for name, rate in rates.items() if name != "diki"}
+    return {"batch": hardware.batch_size, "gflops": gflops, "rates": rates, "diki_over": ratios}
+
+
+def _reference(backbone, dtype):
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained(backbone.checkpoint.folder, dtype=dtype)
+    return model.to(backbone.hardware.device)
+
+
+def _normalised(pixels, device, dtype):
+    return (pixels.permute(0, 3, 1, 2) / 127.5 - 1).contiguous().to(device, dtype)
+
+
+def _features(model, values):
+    return model.get_image_features(pixel_values=values).pooler_output

@@ -1,0 +1,97 @@
+"""Time and peak memory at ten times the size, on a tiny backbone.
+
+    python benchmarks/scale.py WORK [CHECK...]
+
+The images are 64 pixels a side, so 100,000 of them overflow the cache of decoded images onto the
+disk. Figures go to results/scale.json.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+from recording import alone, record
+
+from diki import Bank
+from diki.backbone.hardware import Hardware
+from diki.bench.machine import peak_memory_mb
+
+CLASSES = 1000
+SIDE = 64
+HARDWARE = {"device": "cpu", "precision": "fp32", "batch_size": 256}
+
+
+class Mosaics:
+    """Labelled pairs that are drawn when asked for: a class's own tiles, under noise."""
+
+    def __init__(self, count):
+        self.count = count
+        self.tiles = np.random.default_rng(0).integers(128, size=(CLASSES, 8, 8, 3), dtype=np.uint8)
+        self.noise = np.random.default_rng(1).integers(128, size=(count, 8, 8, 3), dtype=np.uint8)
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, row):
+        return self.tiles[row % CLASSES] + self.noise[row], f"class {row % CLASSES}"
+
+
+def learn(work, method, images):
+    bank = Bank.open(work / "bank", **HARDWARE)
+    options = {"method": method, "epochs": 1, "images_per_step": 4096, "replace": True}
+    report = bank.learn(Mosaics(images), task="mosaics", **options)
+    return {
+        "seconds": report.seconds,
+        "peak_memory_mb": peak_memory_mb(Hardware.choose(**HARDWARE)),
+        "task_mb": (bank.path / "tasks/mosaics.safetensors").stat().st_size / 2**20,
+    }
+
+
+def predict(work, paths):
+    """The command's time and memory as it passes a tenth of the paths, and all of them."""
+    mosaics = Mosaics(2 * CLASSES)
+    pairs = [mosaics[row] for row in (0, 1, CLASSES, CLASSES + 1)]
+    Bank.open(work / "bank").learn(pairs, task="two", method="ridge", replace=True)
+    Image.fromarray(pairs[0][0]).save(work / "image.png")
+    (work / "paths.txt").write_text(f"{work / 'image.png'}\n" * (paths + 10_000))
+    command = [sys.executable, "-m", "diki", "predict", work / "bank", "-", "--task", "two"]
+    command += ["--format", "csv", "--batch-size", "256"]
+    figures, started = {}, time.perf_counter()
+    with (work / "paths.txt").open() as listed:
+        process = psutil.Popen(command, stdin=listed, stdout=subprocess.PIPE)
+    for done, _ in enumerate(process.stdout):
+        if done in (paths // 10, paths):
+            memory = process.memory_info().rss // 2**20
+            figures[done] = {"seconds": time.perf_counter() - started, "memory_mb": memory}
+    return figures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("work", type=Path)
+    parser.add_argument("checks", nargs="*", default=["diki-plus", "diki", "predict"])
+    parser.add_argument("--images", type=int, default=100_000)
+    parser.add_argument("--paths", type=int, default=1_000_000)
+    given = parser.parse_args()
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import tiny
+
+    shutil.rmtree(given.work / "bank", ignore_errors=True)
+    Bank.create(given.work / "bank", backbone=tiny.save_siglip(given.work / "model", size=SIDE))
+    for name in given.checks:
+        if name == "predict":
+            figures = predict(given.work, given.paths)
+        else:
+            sizes = (given.images // 10, given.images)
+            figures = {images: alone(learn, given.work, name, images) for images in sizes}
+        record("scale", name, figures, Hardware.choose(**HARDWARE))
+
+
+if __name__ == "__main__":
+    main()
