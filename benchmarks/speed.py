@@ -61,7 +61,7 @@ class Checks:
         pixels = peers.random_pixels(backbone)
         timed = peers.median_seconds({"pass": lambda: frozen_pass(backbone.image, pixels)}, 3)
         passes = report.seconds / (timed["pass"] / len(pixels) * report.images)
-        return {"seconds": report.seconds, "passes": passes, "peak_memory_mb": peak}
+        return report.to_dict() | {"passes": passes, "peak_memory_mb": peak}
 
     def start(self):
         """Seconds, each in a new process."""

@@ -147,6 +147,12 @@ def test_labels_stay_text_in_csv_and_in_the_terminal(cli, bank, data):
     assert "[red]x\\x1b[2J" in cli(*asked, "[red]x\x1b[2J").out
 
 
+def test_a_label_that_the_console_cannot_encode_is_spelled_out(cli, bank, data, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert cli("predict", bank.path, data / "warm/test/red", "--label", "猫").code == 0
+    assert b"\\u732b" in console.buffer.getvalue()
+
+
 def test_a_missing_extra_prints_its_install_line(cli, bank, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     run = cli("serve", bank.path)

@@ -67,6 +67,7 @@ def test_a_class_may_be_called_train(tmp_path):
         ("a.tsv", "utf-16", "PATH\tnote\tCLASS\n{4}\t\t{5}\n{0}\tx\t{1}\n{2}\t\t{3}"),
         ("a.csv", "utf-8", 'Photos, May\n\npath, label\n"{0}", {1} \n{2},{3}\n{4},{5}\n'),
         ("a.csv", "utf-8", "sep=;\npath;label\nimg\\a.png;{1}\n.\\img\\b.png;{3}\n{4};{5}\n"),
+        ("a.csv", "utf-8", "path,label\n{0},{1}\xa0\n{2},{3}\0\n{4},{5}\n"),
         ("a.csv", "utf-8", "{0},{1}\n{2},{3}\n{4},{5}\n"),
     ],
 )

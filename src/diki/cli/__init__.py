@@ -1,5 +1,6 @@
 """The command line: parse, call, show. Each command imports torch only once it runs."""
 
+import io
 import logging
 import os
 import sys
@@ -52,6 +53,8 @@ def _options(
 def main() -> None:
     logger, handler = logging.getLogger("diki"), WarningHandler()
     logger.addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the console's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     if int(os.environ.get("RANK", 0)) and "LOCAL_RANK" in os.environ:
         # Under torchrun every process has the same things to say.
         sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115

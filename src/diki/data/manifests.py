@@ -65,7 +65,7 @@ def _read_descriptions(file: Path, known: set[str]) -> dict[str, str]:
     )
     descriptions: dict[str, str] = {}
     for line, cells in rows:
-        label, text = cells["label"], cells["description"]
+        label, text = _as_seen(cells["label"]), _as_seen(cells["description"])
         if descriptions.setdefault(label_key(label), text) != text:
             raise DikiError(f"{file}, line {line}: {label!r} is described twice. Keep one row.")
     return descriptions
@@ -74,16 +74,22 @@ def _read_descriptions(file: Path, known: set[str]) -> dict[str, str]:
 def _labelled(file: Path, rows: list[Row]) -> LabelledSet:
     labels: dict[Path, str] = {}
     for line, cells in rows:
-        first = labels.setdefault(_locate(file, cells["path"]), cells["label"])
-        if label_key(first) != label_key(cells["label"]):
+        label = _as_seen(cells["label"])
+        first = labels.setdefault(_locate(file, cells["path"]), label)
+        if label_key(first) != label_key(label):
             raise DikiError(
                 f"{file}, line {line}: {cells['path']} is labelled both {first!r} and "
-                f"{cells['label']!r}. Keep one row."
+                f"{label!r}. Keep one row."
             )
     listed = LabelledSet.of(str(file), list(labels), list(labels.values()))
     paths = list(labels)
     # Sorting the sheet must not change what is learned from it.
     return listed.take(sorted(range(len(paths)), key=lambda row: (listed.targets[row], paths[row])))
+
+
+def _as_seen(cell: str) -> str:
+    """No-break, doubled and padding spaces are not seen in a sheet, so they must not count."""
+    return " ".join(cell.replace("\0", " ").split())
 
 
 def _locate(file: Path, written: str) -> Path:
