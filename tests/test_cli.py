@@ -84,9 +84,11 @@ def test_learn_names_every_unreadable_file_at_once_or_skips_them(cli, bank, spoi
 
 
 def test_predict_gives_each_unreadable_file_its_own_row(cli, bank, spoiled):
-    run = cli("predict", bank.path, spoiled / "lime", spoiled / "gone.png", "--format", "jsonl")
+    (spoiled / "none").mkdir()
+    given = (spoiled / name for name in ("lime", "none", "gone.png"))
+    run = cli("predict", bank.path, *given, "--format", "jsonl")
     assert run.code == 1
-    assert [list(row) for row in run.rows[10:]] == [["image", "error"]] * 4
+    assert [list(row) for row in run.rows[10:]] == [["image", "error"]] * 5
     assert all(row["label"] for row in run.rows[:10])
 
 

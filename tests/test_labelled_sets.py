@@ -55,6 +55,16 @@ def test_train_val_and_test_are_splits_not_classes(tmp_path):
     assert default_name(root) == default_name(root / "train") == "pets"
 
 
+def test_unlabelled_test_images_beside_train_are_no_class(tmp_path):
+    put(tmp_path, "train/a/1.png", "train/b/2.png", "test/3.png", "masks/1.png")
+    assert read_labelled(tmp_path, "train").classes == ("a", "b")
+
+
+def test_a_missing_label_among_pairs_is_refused():
+    with pytest.raises(DikiError, match="Pair 1 has no label"):
+        read_labelled([(PICTURE, "a"), (PICTURE, float("nan"))])
+
+
 def test_a_class_may_be_called_train(tmp_path):
     assert read_labelled(put(tmp_path, "train/1.png", "bus/2.png")).classes == ("bus", "train")
 
@@ -68,6 +78,7 @@ def test_a_class_may_be_called_train(tmp_path):
         ("a.csv", "utf-8", 'Photos, May\n\npath, label\n"{0}", {1} \n{2},{3}\n{4},{5}\n'),
         ("a.csv", "utf-8", "sep=;\npath;label\nimg\\a.png;{1}\n.\\img\\b.png;{3}\n{4};{5}\n"),
         ("a.csv", "utf-8", "path,label\n{0},{1}\xa0\n{2},{3}\0\n{4},{5}\n"),
+        ("a.csv", "utf-8", 'path,label,note\n{0},{1},"dim,\nbut fine, ok"\n{2},{3},\n{4},{5},\n'),
         ("a.csv", "utf-8", "{0},{1}\n{2},{3}\n{4},{5}\n"),
     ],
 )

@@ -8,6 +8,8 @@ from PIL import ImageChops
 
 from diki import Bank, DikiError
 from diki.learning import encoding
+from diki.learning.duplicates import THUMBNAIL, find_groups
+from diki.learning.encoding import Features
 from diki.learning.head import fit_sharpness
 from diki.learning.ridge import PENALTY, Ridge
 
@@ -43,6 +45,31 @@ def test_among_mixed_labels_a_task_keeps_its_images_and_leaves_the_others(bank):
     test = tiny.pairs("warm", 10, seed=1)
     assert accuracy(bank.predict([image for image, _ in test], labels=labels), test) >= 0.85
     assert {found.task for found in bank.predict(tiny.images("plants"), labels=labels)} == {None}
+
+
+def test_another_tasks_label_takes_its_share_of_the_score(bank):
+    between = [tiny.picture((20 + 10 * n, 40, 220 - 10 * n), 0) for n in range(20)]
+    found = bank.predict(between, labels=["red", "blue"])
+    assert (found[0].label, found[-1].label) == ("blue", "red")
+    assert all(one.score < 0.99 for one in found if not one.familiar)
+
+
+def test_a_small_diki_task_is_reached_beside_a_calibrated_one(empty_bank):
+    empty_bank.learn(tiny.pairs("cold"), task="cold", method="ridge")
+    empty_bank.learn(tiny.pairs("warm", 4), task="warm", method="diki", epochs=1)
+    images = tiny.images("warm")
+    frozen = empty_bank.predict(images, labels=[*tiny.DOMAINS["warm"], *tiny.DOMAINS["cold"]])
+    wanted = [one.label in tiny.DOMAINS["warm"] for one in frozen]
+    assert any(wanted)
+    assert [one.task == "warm" for one in empty_bank.predict(images)] == wanted
+
+
+def test_a_class_with_several_looks_is_no_set_of_duplicates():
+    torch.manual_seed(0)
+    x = F.normalize(torch.eye(64)[torch.arange(30) % 3] + 0.04 * torch.randn(30, 64))
+    thumbnails = torch.randint(256, (30, THUMBNAIL, THUMBNAIL))
+    groups = find_groups(Features(x, x), thumbnails, torch.zeros(30).long(), torch.arange(30))
+    assert len(groups.unique()) == 30
 
 
 def test_new_classes_of_a_known_domain_are_told_from_the_old(empty_bank):

@@ -3,16 +3,26 @@
 from typing import TYPE_CHECKING, Any
 
 from diki.errors import DikiError
-from diki.results import Evaluation, Explanation, LearnReport, Prediction, TaskInfo
+from diki.results import (
+    ClassResult,
+    Evaluation,
+    Explanation,
+    LabelScore,
+    LearnReport,
+    Prediction,
+    TaskInfo,
+)
 
 if TYPE_CHECKING:
     from diki.bank import Bank
 
 __all__ = [
     "Bank",
+    "ClassResult",
     "DikiError",
     "Evaluation",
     "Explanation",
+    "LabelScore",
     "LearnReport",
     "Prediction",
     "TaskInfo",

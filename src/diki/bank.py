@@ -27,6 +27,7 @@ from diki.learning.stream import answer_stream
 from diki.learning.task import Task
 from diki.prediction import prediction_of
 from diki.results import Evaluation, Explanation, LearnReport, Prediction, TaskInfo
+from diki.store.atomic import write_whole
 from diki.store.folder import BackboneRecord, BankFolder
 from diki.store.names import checked_name
 from diki.store.shelf import Shelf
@@ -214,9 +215,8 @@ class Bank:
         _log(evaluation.warnings)
         if report is not None:
             from diki.pages.evaluation import evaluation_page
-            from diki.pages.html import write_file
 
-            write_file(Path(report), evaluation_page(evaluation, verdicts, test, task))
+            write_whole(Path(report), evaluation_page(evaluation, verdicts, test, task))
         return evaluation
 
     def explain(
@@ -230,13 +230,12 @@ class Bank:
     ) -> list[Explanation]:
         """Attention maps for up to 64 images, asked as in `predict`. `out` names a PNG to draw."""
         from diki.explanation import draw, explain  # matplotlib would slow every cold start
-        from diki.pages.html import write_file
 
         if out is not None and Path(out).suffix.lower() != ".png":
             raise UsageError(f"The picture is a PNG. Give it a name that ends in .png, not {out}.")
         explanations = explain(self._ask(task, labels, template), each_image(images))
         if out is not None:
-            write_file(Path(out), draw(explanations))
+            write_whole(Path(out), draw(explanations))
         return explanations
 
     def _ask(
@@ -246,14 +245,14 @@ class Bank:
             raise UsageError("Give either a task or labels, not both.")
         if template is not None and labels is None:
             raise UsageError("A template makes prompts of labels. Give labels with it.")
-        if isinstance(labels, str):
-            raise UsageError(f"Give the labels as a list, like [{labels!r}, 'something else'].")
+        asked = None if labels is None else tuple(labels)
+        if isinstance(labels, str) or asked == ():
+            raise UsageError("Give the labels as a list of at least one, like ['cat', 'dog'].")
         tasks = self._shelf.all() if task is None else {task: self._shelf.one(task)}
         if not tasks and labels is None:
             raise DikiError(
                 f"{self.path} has no tasks yet. Learn one, or give labels to pick from."
             )
-        asked = None if labels is None else tuple(labels)
         return self._remembered(tuple(tasks.items()), task is not None, asked, template)
 
 

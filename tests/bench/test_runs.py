@@ -6,11 +6,14 @@ import re
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from diki.bench import images
+from diki.bench.cache import set_key
 from diki.bench.metrics import summarise
 from diki.bench.protocol import built_in_protocols, load_protocol
 from diki.bench.registry import METHODS, choose
+from diki.data.sources import read_labelled
 from diki.learning import encoding, examples
 
 
@@ -82,6 +85,19 @@ def test_frozen_methods_encode_no_image_twice_in_the_same_way(new_bench, monkeyp
         bench.run(choose(name))
     assert passes["frozen"] == 2 * (30 + 15)
     assert passes["adapted"] <= 2 * 15
+
+
+def test_sets_that_differ_only_in_their_pixels_share_no_cache(tmp_path):
+    for split, colour in (("train", "red"), ("test", "blue")):
+        (tmp_path / split / "a").mkdir(parents=True)
+        Image.new("RGB", (8, 8), colour).save(tmp_path / split / "a/0.bmp")
+    assert set_key(read_labelled(tmp_path, "train")) != set_key(read_labelled(tmp_path, "test"))
+
+
+def test_an_out_that_cannot_be_written_is_named(bench_cli, protocol, tmp_path):
+    (tmp_path / "out").touch()
+    run = bench_cli("run", protocol, "--method", "rail")
+    assert run.code == 1 and f"Cannot write {tmp_path / 'out'}" in run.err
 
 
 def test_validation_never_reads_the_test_images(new_bench):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -70,12 +71,17 @@ def tensor_key(tensors: Iterable[Tensor]) -> str:
 
 
 def set_key(data: LabelledSet) -> str:
-    """Names a split wherever it lies: by each image's class, and its name and size or its bytes."""
+    """Names a split wherever it lies: by each image's bytes and class."""
     digest = xxhash.xxh3_64()
     for image, target in zip(data.images, data.targets, strict=True):
         if path := path_of(image):
-            digest.update(ascii((Path(path).parts[-2:], Path(path).stat().st_size)).encode())
+            digest.update(_file_digest(path, Path(path).stat().st_mtime_ns))
         else:
             digest.update(np.asarray(image).tobytes())
         digest.update(data.classes[target].encode())
     return digest.hexdigest()
+
+
+@cache
+def _file_digest(path: str, modified: int) -> bytes:
+    return xxhash.xxh3_64_digest(Path(path).read_bytes())

@@ -102,7 +102,7 @@ class Bench:
             "identity": identity,
         }
         write_json(file, result)
-        parallel.once(lambda: shutil.rmtree(work))
+        parallel.once(lambda: shutil.rmtree(work, ignore_errors=True))
         return result
 
     def method(self, choice: Choice, seed: int) -> Method:
@@ -200,7 +200,6 @@ def _save(work: Path, reached: Reached, state: Mapping[str, torch.Tensor] | None
     """The state first, then the checkpoint that points to it: a kill leaves a matching pair."""
 
     def write() -> None:
-        work.mkdir(parents=True, exist_ok=True)
         if state is not None:
             stage = len(reached.matrix)
             tensors = {name: t.detach().cpu().contiguous().clone() for name, t in state.items()}

@@ -54,8 +54,9 @@ def learn(
     from diki.backbone.hardware import Hardware
     from diki.bank import bank_at
 
-    opened = bank_at(BankFolder(bank), backbone, Hardware.choose(device, precision, batch_size))
-    with parallel.joined(), progress_display() as progress:
+    hardware = Hardware.choose(device, precision, batch_size)
+    opened = bank_at(BankFolder(bank), backbone, hardware)
+    with parallel.joined(hardware.device), progress_display() as progress:
         report = opened.learn(
             data,
             task=task,

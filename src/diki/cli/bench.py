@@ -149,9 +149,11 @@ def _bench(
     from diki.bench.protocol import load_protocol
     from diki.bench.runner import Bench
 
-    chosen = load_protocol(protocol), root, out, Hardware.choose(*hardware)
-    with parallel.joined(), progress_display() as progress:
-        yield Bench(*chosen, backbone=backbone, validate=validate, progress=progress)
+    loaded, chosen = load_protocol(protocol), Hardware.choose(*hardware)
+    with parallel.joined(chosen.device), progress_display() as progress:
+        yield Bench(
+            loaded, root, out, chosen, backbone=backbone, validate=validate, progress=progress
+        )
 
 
 def _setting(text: str) -> tuple[str, Any]:

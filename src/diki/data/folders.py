@@ -1,5 +1,6 @@
 """Images in folders, as people keep them."""
 
+import io
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -40,19 +41,26 @@ def read_class_folders(root: Path) -> LabelledSet:
 
 def each_image(sources: ImageSource | Iterable[ImageSource]) -> Iterator[ImageSource]:
     """One image or many, with each folder replaced by the images below it."""
-    many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes | Image.Image)
+    single = str | bytes | bytearray | io.IOBase | Image.Image
+    many = isinstance(sources, Iterable) and not isinstance(sources, single)
     if not many or (isinstance(sources, np.ndarray) and sources.ndim < 4):
         sources = [cast(ImageSource, sources)]
     for source in cast(Iterable[ImageSource], sources):
         path = path_of(source)
         if path and os.path.isdir(path):  # noqa: PTH112 (false for impossible names too)
-            found = images_below(Path(path))
-            if (first := next(found, None)) is None:
-                raise DikiError(f"No images were found in {path}. Check the path.")
-            yield first
-            yield from found
+            yield from _images_or_folder(Path(path))
         else:
             yield source
+
+
+def _images_or_folder(folder: Path) -> Iterator[Path]:
+    """A folder that is empty or cannot be listed stands for itself, and so gets an error row."""
+    found = images_below(folder)
+    try:
+        yield next(found, folder)
+        yield from found
+    except DikiError:
+        yield folder
 
 
 def subfolders(folder: Path) -> list[Path]:

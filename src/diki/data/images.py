@@ -75,6 +75,8 @@ def _open(source: str | os.PathLike[str] | bytes) -> Image.Image:
             f"a {type(source).__name__} is no image; pass a path, bytes, a uint8 array "
             "or a PIL image"
         )
+    if Path(source).is_dir():
+        raise UnreadableImageError("this folder has no images, or not all of it can be listed")
     if not Path(source).is_file():
         raise UnreadableImageError("no such file; check the path")
     if Path(source).stat().st_size == 0:

@@ -1,5 +1,6 @@
 """Labelled sets that are already in Python: Hugging Face datasets and (image, label) pairs."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ def read_pairs(pairs: Iterable[Any]) -> LabelledSet:
             f"A {type(pairs).__name__} of this kind is no labelled set. Pass a folder, a table, "
             "a Hugging Face dataset, or a sequence of (image, label) pairs."
         ) from error
+    if "" in labels:
+        raise DikiError(f"Pair {labels.index('')} has no label. Filter such pairs out.")
     images = LazyImages(lambda row: rows[row][0], range(len(labels)))
     return LabelledSet.of("the given pairs", images, labels)
 
@@ -57,8 +60,10 @@ def read_dataset(
 
 def _label_of(pair: Any) -> str:
     _, label = pair
-    if label is None or isinstance(pair, str | dict):
+    if isinstance(pair, str | dict):
         raise TypeError
+    if label is None or (isinstance(label, float) and math.isnan(label)):
+        return ""
     return str(label.item() if hasattr(label, "item") else label)
 
 

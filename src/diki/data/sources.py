@@ -80,8 +80,8 @@ def _path_readers(path: Path) -> Readers:
     folders = {folder.name: folder for folder in subfolders(path)}
     splits = {name: folder for name, folder in folders.items() if name.lower() in _SPLITS}
     # A class may be called "train", but then it holds images, not classes, beside other classes.
-    nested = [folder for folder in splits.values() if _holds_classes(folder)]
-    if len(nested) > 1 or (nested and len(splits) == len(folders)):
+    nested = any(map(_holds_classes, splits.values()))
+    if nested and (len(splits) > 1 or len(splits) == len(folders)):
         return _by_split(path, {name: partial(read_labelled, at) for name, at in splits.items()})
     if len(splits) == len(folders) > 1:
         raise DikiError(

@@ -91,7 +91,8 @@ def _lines(text: str, delimiter: str, strict: bool = True) -> Iterator[tuple[int
     stream = io.StringIO(text, newline=None)
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
-        if strict and any("\n" in cell.strip() and delimiter in cell for cell in cells):
+        inner = (line for cell in cells for line in cell.split("\n")[1:])
+        if strict and any(line.count(delimiter) >= max(len(cells) - 1, 1) for line in inner):
             raise csv.Error(f"a quoted cell swallows the rows before line {reader.line_num}")
         stripped = [" ".join(cell.strip().splitlines()) for cell in cells]
         if any(stripped):

@@ -12,6 +12,8 @@ from diki.learning.question import Question
 from diki.learning.routing import Route, route
 from diki.learning.task import PaperTask, PlusTask, gated_cosines
 
+_RUNNER_UP = 0.99  # the most odds that another label gets against the answer of a task
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -82,13 +84,14 @@ def _of_plus_task(
             found = (1 - chosen.rival_scores.sum()) * found + theirs
         rows.append(found / found.sum().clamp(min=1e-30))
     taught = torch.stack(rows)
-    if not question.untaught.any():
+    others = question.overlaps[name].others
+    if not question.open or not others.any():
         return taught
-    # The best taught label stands at the best taught zero-shot logit, among the untaught ones.
+    # The task's best label stands at its best zero-shot logit, among the other labels.
     logits = question.zero_shot(features.embedding)
     handicaps = torch.tensor([chosen.handicap for chosen in routes])[:, None]
-    leads = logits - handicaps - logits[:, ~question.untaught].amax(1, keepdim=True)
-    odds = torch.where(question.untaught, leads.clamp(max=0).exp(), taught / taught.amax(1, True))
+    leads = logits - handicaps - logits[:, ~others].amax(1, keepdim=True)
+    odds = torch.maximum(taught / taught.amax(1, True), others * leads.exp().clamp(max=_RUNNER_UP))
     return odds / odds.sum(1, keepdim=True)
 
 

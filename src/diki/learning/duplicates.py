@@ -16,6 +16,7 @@ THUMBNAIL = 56
 _SHIFT = 4  # thumbnails are compared at every offset up to this, then pooled by as much
 _THUMBNAIL_GAP = 0.03  # 1 − correlation; a copy moved by a pixel is nearly always below it
 _SHARE_OF_USUAL_GAP = 0.2
+_LEAST_COSINE = 0.98  # or each look of a class with several would pass for one image
 _WINDOW = 512
 
 
@@ -53,7 +54,8 @@ def find_groups(features: Features, thumbnails: Tensor, targets: Tensor, rows: T
 def _close(features: Features) -> Tensor:
     both = torch.cat([features.embedding, features.texture], dim=1).double()
     gaps = torch.cdist(both, both).square()
-    return gaps <= _SHARE_OF_USUAL_GAP * gaps.median() + 1e-9
+    alike = features.embedding @ features.embedding.T > _LEAST_COSINE
+    return alike & (gaps <= _SHARE_OF_USUAL_GAP * gaps.median() + 1e-9)
 
 
 def _thumbnail_limit(thumbnails: Tensor, targets: Tensor, rows: Tensor) -> float:

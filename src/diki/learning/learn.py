@@ -60,7 +60,7 @@ def learn_task(
     task, guesses = learn(examples, lesson, split, settings, progress)
 
     accuracy = zero_shot = None
-    warnings = [*intake.warnings, *_warnings_of_size(examples, split)]
+    warnings = [*intake.warnings, *_warnings_of_size(examples, split, settings.method)]
     if len(split.held_out):
         truths = examples.targets[split.held_out]
         logits = scale * examples.features.embedding[split.held_out] @ lesson.texts.T
@@ -82,15 +82,17 @@ def learn_task(
     return Outcome(task, len(split.held_out), accuracy, zero_shot, tuple(warnings))
 
 
-def _warnings_of_size(examples: Examples, split: Split) -> list[str]:
+def _warnings_of_size(examples: Examples, split: Split, method: str) -> list[str]:
     pairs = torch.stack([examples.targets[split.all], split.groups[split.all]])
     distinct = pairs.unique(dim=1)[0].bincount().tolist()
     classes = examples.intake.data.classes
     few = [name for name, n in zip(classes, distinct, strict=True) if n < LEAST_TO_HOLD_OUT]
     if not len(split.held_out):
+        unbranched = " No branch was trained." if method == "diki-plus" else ""
         return [
             "There are too few images to hold any out, so accuracy was not measured and the gate "
-            f"is rough. Give a class at least {LEAST_TO_HOLD_OUT} distinct images, or pass --val."
+            f"is rough.{unbranched} Give a class at least {LEAST_TO_HOLD_OUT} distinct images, "
+            "or pass --val."
         ]
     if few:
         return [

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from diki.backbone.model import Backbone
 from diki.data.labels import DEFAULT_TEMPLATE, check_template, distinct_labels, label_key, prompt
-from diki.errors import UsageError
 from diki.learning.paper import gated_texts
 from diki.learning.task import PaperTask, PlusTask, Task
 
@@ -22,6 +21,7 @@ class Overlap:
 
     classes: Tensor  # their positions in the task
     labels: Tensor  # and in the question
+    others: Tensor  # true for each of the question's labels that the task did not teach
 
 
 class Question:
@@ -50,8 +50,6 @@ class Question:
                 self._taught.setdefault(key, (task, position))
         if labels is None:
             self.labels = tuple(task.lesson.classes[at] for task, at in self._taught.values())
-        elif isinstance(labels, str) or not labels:
-            raise UsageError("Give the labels as a list of at least one, like ['cat', 'dog'].")
         else:
             self.labels = distinct_labels(labels)
         self._keys = [label_key(label) for label in self.labels]
@@ -79,14 +77,14 @@ class Question:
         return self.backbone.scale * embeddings @ self.texts.T
 
     def handicap(self, name: str, task: PlusTask) -> float:
-        """How far untaught labels lead the task's in zero-shot, even on the task's own images."""
+        """How far other labels lead the task's in zero-shot, even on the task's own images."""
         if name not in self._handicaps:
             overlap = self.overlaps[name]
             own = task.gate.anchors.embedding[torch.isin(task.gate.anchor_targets, overlap.classes)]
             self._handicaps[name] = 0.0
-            if len(own) and self.untaught.any():
+            if len(own) and overlap.others.any():
                 logits = self.zero_shot(own)
-                leads = logits[:, self.untaught].amax(1) - logits[:, overlap.labels].amax(1)
+                leads = logits[:, overlap.others].amax(1) - logits[:, overlap.labels].amax(1)
                 self._handicaps[name] = max(float(leads.quantile(_LEAD_QUANTILE)), 0.0)
         return self._handicaps[name]
 
@@ -124,5 +122,7 @@ class Question:
                 (own, asked[key]) for key, own in task.lesson.positions.items() if key in asked
             ]
             if pairs:
-                overlaps[name] = Overlap(*torch.tensor(pairs).T)
+                classes, labels = torch.tensor(pairs).T
+                others = torch.ones(len(asked), dtype=torch.bool).index_fill(0, labels, False)
+                overlaps[name] = Overlap(classes, labels, others)
         return overlaps

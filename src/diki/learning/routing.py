@@ -20,7 +20,7 @@ class Route:
     familiar: bool
     gate: float = 1.0  # the weight of the task's branch
     text_gate: float | None = None  # and of its text branch, if that differs
-    handicap: float = 0.0  # taken off the zero-shot logits of untaught labels
+    handicap: float = 0.0  # taken off the zero-shot logits of labels that the task did not teach
     rival: str | None = None  # a task that nearly won
     rival_scores: Tensor | None = None  # the probability of each of its classes
 
@@ -41,13 +41,22 @@ def route(question: Question, features: Features) -> list[Route]:
         familiar = accepted or any(values[row] >= OPEN for values in weights.values())
         own_logits = None if logits is None else logits[row]
         chosen = _among_plus(question, plus, near, features[[row]], own_logits, familiar)
-        if paper and (chosen is None or (familiar and not accepted and not question.open)):
+        if paper and (chosen is None or not (accepted or question.open)):
             name = max(paper, key=lambda name: densities[name][row])
             weight = 1.0 if question.named else weights[name][row]
-            if weight >= SHUT or not question.open:
+            if chosen is None:
+                claims = weight >= SHUT or not question.open
+            else:  # where no gate accepts the image, zero-shot breaks the tie
+                claims = familiar or _names_fit_better(question, name, chosen, features[[row]])
+            if claims:
                 chosen = Route(name, familiar, gate=weight if weight >= SHUT else 0.0)
         routes.append(chosen or Route(None, familiar, gate=0.0))
     return routes
+
+
+def _names_fit_better(question: Question, name: str, other: Route, features: Features) -> bool:
+    ours, theirs = (question.tasks[each].lesson.texts for each in (name, other.task or name))
+    return bool((features.embedding @ ours.T).max() > (features.embedding @ theirs.T).max())
 
 
 def _among_plus(

@@ -2,13 +2,10 @@
 
 import base64
 import io
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
-
-from diki.errors import DikiError
 
 _templates = Environment(
     loader=PackageLoader("diki.pages"),
@@ -31,11 +28,3 @@ def inline_picture(picture: Image.Image) -> str:
     encoded = io.BytesIO()
     picture.save(encoded, "JPEG", quality=88)
     return inline(encoded.getvalue(), "jpeg")
-
-
-def write_file(file: Path, content: bytes) -> None:
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(content)
-    except OSError as error:
-        raise DikiError(f"Cannot write {file} ({error.strerror}). Give another path.") from error

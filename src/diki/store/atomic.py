@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from diki.errors import DikiError
+
 DRAFT_PREFIX = ".diki-draft-"
 _ABANDONED_SECONDS = 3600
 
@@ -46,9 +48,14 @@ def publish(drafted: Path, target: Path, *, replace: bool) -> None:
 
 
 def write_whole(target: Path, content: bytes) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with draft(target.parent, content) as drafted:
-        publish(drafted, target, replace=True)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with draft(target.parent, content) as drafted:
+            publish(drafted, target, replace=True)
+    except OSError as error:
+        raise DikiError(
+            f"Cannot write {target} ({error.strerror}). Give another path, or free some space."
+        ) from error
 
 
 def _sweep(folder: Path) -> None:

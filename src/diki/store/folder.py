@@ -61,7 +61,7 @@ class BankFolder:
 
     def files(self) -> dict[str, Path]:
         """Each task's file, by the task's name."""
-        found = sorted(self._tasks.glob(f"[!.]*{_SUFFIX}"))
+        found = sorted(filter(Path.is_file, self._tasks.glob(f"[!.]*{_SUFFIX}")))
         return {unicodedata.normalize("NFC", file.stem): file for file in found}
 
     def file(self, name: str) -> Path:

@@ -12,7 +12,8 @@ from diki.bench.report.entries import Entry, differences, entries_of, read_json,
 from diki.bench.report.published import PUBLISHED
 from diki.bench.report.tables import markdown_text, results_csv, results_table, study_table
 from diki.errors import DikiError
-from diki.pages.html import inline, render, write_file
+from diki.pages.html import inline, render
+from diki.store.atomic import write_whole
 
 
 def write_report(folder: Path) -> list[Path]:
@@ -39,7 +40,7 @@ def write_report(folder: Path) -> list[Path]:
         "tex": "\n".join(table.latex() for table in tables).encode(),
     }
     for suffix, content in contents.items():
-        write_file(folder / f"report.{suffix}", content)
+        write_whole(folder / f"report.{suffix}", content)
     for warning in warnings:
         logging.getLogger("diki").warning("%s", warning)
     return [folder / f"report.{suffix}" for suffix in contents]
