@@ -51,6 +51,7 @@ def test_another_tasks_label_takes_its_share_of_the_score(bank):
     between = [tiny.picture((20 + 10 * n, 40, 220 - 10 * n), 0) for n in range(20)]
     found = bank.predict(between, labels=["red", "blue"])
     assert (found[0].label, found[-1].label) == ("blue", "red")
+    assert bank.predict(tiny.images("warm")[0], labels=["red", "blue"])[0].score > 0.95
     assert all(one.score < 0.99 for one in found if not one.familiar)
 
 

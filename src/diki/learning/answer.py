@@ -80,18 +80,35 @@ def _of_plus_task(
     rows = []
     for chosen, found in zip(routes, own, strict=True):
         if chosen.rival is not None and chosen.rival_scores is not None:
-            theirs = _placed(question, chosen.rival, chosen.rival_scores[None])[0]
-            found = (1 - chosen.rival_scores.sum()) * found + theirs
+            rivals = _placed(question, chosen.rival, chosen.rival_scores[None])[0]
+            found = (1 - chosen.rival_scores.sum()) * found + rivals
         rows.append(found / found.sum().clamp(min=1e-30))
     taught = torch.stack(rows)
+    if question.open and question.overlaps[name].others.any():
+        return _among_other_labels(question, name, routes, features, taught, own.sum(1, True))
+    return taught
+
+
+def _among_other_labels(
+    question: Question,
+    name: str,
+    routes: Sequence[Route],
+    features: Features,
+    taught: Tensor,
+    asked_share: Tensor,
+) -> Tensor:
+    """The task's best label stands at its best zero-shot logit, and the others at their own.
+
+    `asked_share` is the task's probability for those of its classes that are in the question.
+    """
     others = question.overlaps[name].others
-    if not question.open or not others.any():
-        return taught
-    # The task's best label stands at its best zero-shot logit, among the other labels.
     logits = question.zero_shot(features.embedding)
     handicaps = torch.tensor([chosen.handicap for chosen in routes])[:, None]
     leads = logits - handicaps - logits[:, ~others].amax(1, keepdim=True)
-    odds = torch.maximum(taught / taught.amax(1, True), others * leads.exp().clamp(max=_RUNNER_UP))
+    # Other tasks have lost at the gate, unless the image is unfamiliar or of a class not asked for.
+    settled = torch.tensor([chosen.familiar for chosen in routes])[:, None] * asked_share
+    theirs = torch.where(question.untaught, 1, others * (1 - settled))
+    odds = torch.maximum(taught / taught.amax(1, True), theirs * leads.exp().clamp(max=_RUNNER_UP))
     return odds / odds.sum(1, keepdim=True)
 
 
