@@ -88,8 +88,9 @@ def _rates(jobs, rounds, hardware, gflop):
     if can_pack(hardware.device, hardware.dtype):
         layer.pack()
     products = {"plain": lambda: F.linear(x, layer.weight), "packed": lambda: layer(x)}
-    gflops = 2e-9 * x.numel() * 3072 / min(median_seconds(products, 20).values())
     rates = {name: hardware.batch_size / s for name, s in median_seconds(jobs, rounds).items()}
+    # Timed last, since a new process's threads take some seconds to spread over the cores.
+    gflops = 2e-9 * x.numel() * 3072 / min(median_seconds(products, 20).values())
     rates["limit"] = gflops / gflop
     ratios = {name: rates["diki"] / rate for name, rate in rates.items() if name != "diki"}
     return {"batch": hardware.batch_size, "gflops": gflops, "rates": rates, "diki_over": ratios}
