@@ -1,7 +1,8 @@
-"""Grad-CAM on the image tower's last attention, after ALBEF (Li et al., arXiv 2107.07651)."""
+"""Grad-CAM on the image tower's attention, after ALBEF (Li et al., arXiv 2107.07651)."""
 
 import torch
 import torch.nn.functional as F
+from scipy.ndimage import median_filter
 from torch import Tensor
 
 from diki.backbone.tower import ImageTower, RowsByBlock
@@ -19,21 +20,31 @@ def attention_map(
     branch: RowsByBlock | None = None,
     prefix: RowsByBlock | None = None,
 ) -> Tensor:
-    """mean over heads of A ⊙ max(∂score/∂A, 0), for the score f(x)·direction: (grid, grid).
+    """Where one image speaks for the score f(x)·direction: (grid, grid).
 
-    A is how the token that becomes the embedding attends to the patches: CLIP's class token in
-    the last block, or the probe of SigLIP's pooling. `pixels` is one image.
+    Each attention A gives R = Σ over heads and queries of A ⊙ max(∂score/∂A, 0). The last R is that
+    of CLIP's class token or SigLIP's pooling probe, and tells one label from another. But late
+    blocks park what they know in empty patches, so it counts only as far as the sum of all R
+    rises above its median, which happens on objects.
     """
-    last = tower.shape.depth - 1
-    with torch.no_grad():
-        x = tower.run(tower.embed(pixels[None]), stop=last, branch=branch, prefix=prefix)
     maps: list[Tensor] = []
     with torch.enable_grad():
-        x = tower.run(x.requires_grad_(), start=last, branch=branch, prefix=prefix, maps=maps)
+        x = tower.embed(pixels[None]).requires_grad_()
+        x = tower.run(x, branch=branch, prefix=prefix, maps=maps)
         embedding = F.normalize(tower.pool(x, maps))[0]
-        (gradient,) = torch.autograd.grad(embedding @ direction.to(embedding), maps[-1])
-    relevance = maps[-1].detach().float() * gradient.float().clamp(min=0)
-    return relevance[0, :, 0, -(tower.grid**2) :].mean(0).view(tower.grid, tower.grid).cpu()
+        gradients = torch.autograd.grad(embedding @ direction.to(embedding), maps)
+    relevances = [
+        (weights.detach().float() * gradient.clamp(min=0)).sum((0, 1, 2))[-(tower.grid**2) :]
+        for weights, gradient in zip(maps, gradients, strict=True)
+    ]
+    grids = torch.stack(relevances).view(-1, tower.grid, tower.grid).cpu()
+    last, overall = _without_spikes(grids[-1]), _without_spikes(grids.sum(0))
+    return last * (overall - overall.median()).clamp(min=0)
+
+
+def _without_spikes(grid: Tensor) -> Tensor:
+    """A few patches, most of them at the edge, draw attention whatever they show."""
+    return torch.from_numpy(median_filter(grid.numpy(), size=3, mode="constant"))
 
 
 def map_of_answer(question: Question, found: Answer, pixels: Tensor) -> Tensor:
