@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from PIL import ImageChops
 
 from diki import Bank, DikiError
-from diki.learning import encoding
+from diki.learning import encoding, routing
 from diki.learning.duplicates import THUMBNAIL, find_groups
 from diki.learning.encoding import Features
 from diki.learning.head import fit_sharpness
@@ -81,6 +81,17 @@ def test_new_classes_of_a_known_domain_are_told_from_the_old(empty_bank):
     empty_bank.learn(shades([155, 245], 0), task="new", method="ridge")
     test = shades([110, 155, 200, 245], 100)
     assert accuracy(empty_bank.predict([image for image, _ in test]), test) >= 0.85
+
+
+def test_the_task_of_a_contested_image_is_the_one_that_taught_its_label(bank, monkeypatch):
+    def narrowly(first, second, features):
+        return torch.full((1, 3), 0.17), torch.tensor([[0.49, 0.0, 0.0]])
+
+    monkeypatch.setattr(routing, "CONTESTED", 10)
+    monkeypatch.setattr(routing, "referee", narrowly)
+    found = bank.predict(tiny.images("plants") + tiny.images("cold"))
+    assert {one.task for one in found} == {"warm", "cold"}
+    assert all(one.label in tiny.DOMAINS[one.task] for one in found)
 
 
 def test_a_prediction_takes_a_second_pass_only_where_a_branch_applies(bank, monkeypatch):

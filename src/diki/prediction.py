@@ -15,5 +15,7 @@ def prediction_of(question: Question, found: Answered, top: int) -> Prediction:
         for position, score in zip(positions[:top].tolist(), scores[:top].tolist(), strict=True)
         if score > 0 or question.open  # with no hint, other tasks' labels were never in the running
     )
-    best = ranked[0]
-    return Prediction(found.image.path, route.task, best.label, best.score, route.familiar, ranked)
+    best, task = ranked[0], route.task
+    if task and route.rival and positions[0] not in question.overlaps[task].labels:
+        task = route.rival  # it lost as a whole, but has the likeliest label
+    return Prediction(found.image.path, task, best.label, best.score, route.familiar, ranked)
