@@ -40,6 +40,11 @@ def test_the_table_shows_a_foreign_image_as_unknown(cli, bank, data):
     assert cli("predict", bank.path, data / "plants/test/lime").out.count("unknown") == 5
 
 
+def test_the_table_gives_a_zero_shot_answer_as_the_label(cli, bank, data):
+    run = cli("predict", bank.path, data / "plants/test/lime", "--label", "zebra")
+    assert run.out.splitlines()[1].split()[1:] == ["unknown", "(zero-shot)", "zebra", "1.00"]
+
+
 def test_predict_reads_paths_from_standard_input(cli, bank, data, monkeypatch):
     paths = [str(path) for path in (data / "cold/test/blue").iterdir()]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\r\n".join(paths)))

@@ -35,9 +35,13 @@ def _table_row(found: Prediction, runners_up: bool) -> list[str]:
     image = found.image or ""
     if found.error is not None:
         return [image, "-", "error", "-", found.error]
-    label = f"{found.label}" if found.familiar else f"unknown (best guess: {found.label})"
+    task, label = found.task or "zero-shot", f"{found.label}"
+    if not found.familiar and found.task:
+        label = f"unknown (best guess: {label})"
+    elif not found.familiar:  # the bank does not know the image, but the asker named its labels
+        task = "unknown (zero-shot)"
     others = ", ".join(f"{entry.label} {entry.score:.2f}" for entry in found.top[1:])
-    return [image, found.task or "-", label, f"{found.score:.2f}", others if runners_up else ""]
+    return [image, task, label, f"{found.score:.2f}", others if runners_up else ""]
 
 
 def _show_csv(predictions: Iterable[Prediction]) -> None:
