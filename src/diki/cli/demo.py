@@ -1,4 +1,4 @@
-"""A tour of the promises, on real handwritten digits and on dials that are drawn here."""
+"""A tour of the promises, on real handwritten digits and on washers that are drawn here."""
 
 import tempfile
 from pathlib import Path
@@ -41,27 +41,28 @@ def _tour(bank: "Bank") -> None:
     from diki.data import samples
 
     photos = samples.photos()
-    digits, test_digits = samples.digits(6), samples.digits(2, skip=6)
-    dials, test_dials = samples.dials(10, seed=0), samples.dials(4, seed=1)
-    asked = [image for image, _ in test_digits]
+    digits, new_digits = samples.digits(6), samples.digits(3, skip=10)
+    washers, new_washers = samples.washers(8, seed=0), samples.washers(4, seed=1)
+    asked = [image for image, _ in new_digits]
     zero_shot = bank.predict(photos.values(), labels=_NEW_LABELS)
 
+    def learn(task: str, train: samples.Pairs, val: samples.Pairs, template: str) -> None:
+        with progress_display() as progress:
+            report = bank.learn(train, val=val, task=task, template=template, progress=progress)
+        show_report(report)
+
     print("1. Learn handwritten digits.", flush=True)
-    with progress_display() as progress:
-        template = 'a photo of the number: "{}".'
-        show_report(bank.learn(digits, task="digits", template=template, progress=progress))
+    learn("digits", digits, new_digits, 'a photo of the number: "{}".')
     first_answers = bank.predict(asked, task="digits")
 
-    print("\n2. Learn to read a dial.", flush=True)
-    with progress_display() as progress:
-        template = "a dial that reads {}."
-        show_report(bank.learn(dials, task="dials", template=template, progress=progress))
+    print("\n2. Learn to grade washers.", flush=True)
+    learn("washers", washers, new_washers, "a washer that is graded {}.")
 
     print("\n3. The first task is intact.", flush=True)
     _check(bank.predict(asked, task="digits"), first_answers, f"{len(asked)} new digits get")
-    mixed = bank.evaluate(test_digits + test_dials)
+    mixed = bank.evaluate(new_digits + new_washers)
     print(
-        f"With no hint, on {mixed.images} new digits and dials: {percent(mixed.accuracy)} "
+        f"With no hint, on {mixed.images} new digits and washers: {percent(mixed.accuracy)} "
         f"(zero-shot: {percent(mixed.zero_shot_accuracy)})."
     )
 

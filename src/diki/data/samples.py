@@ -1,4 +1,4 @@
-"""The demo's images. The digits and photos ship with scikit-learn; the dials are drawn."""
+"""The demo's images. The digits and photos ship with scikit-learn; the washers are drawn."""
 
 import math
 import random
@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from sklearn.datasets import load_digits, load_sample_image
 
 Pairs = list[tuple[Image.Image, str]]
-_READINGS = {"low": (200, 235), "normal": (255, 285), "high": (305, 340)}  # degrees, clockwise
+_WRITER_APART = 20  # neighbouring scans are by one hand, and look alike
 
 
 def digits(per_class: int, *, skip: int = 0) -> Pairs:
@@ -16,7 +16,7 @@ def digits(per_class: int, *, skip: int = 0) -> Pairs:
     scans = load_digits()
     pairs = []
     for digit in range(10):
-        for ink in scans.images[scans.target == digit][skip : skip + per_class]:
+        for ink in scans.images[scans.target == digit][skip::_WRITER_APART][:per_class]:
             page = 255 - np.pad(ink, 2) * 255 / 16
             pairs.append((Image.fromarray(page.astype(np.uint8)), str(digit)))
     return pairs
@@ -26,27 +26,28 @@ def photos() -> dict[str, np.ndarray]:
     return {name: load_sample_image(name) for name in ("china.jpg", "flower.jpg")}
 
 
-def dials(per_class: int, *, seed: int) -> Pairs:
+def washers(per_class: int, *, seed: int) -> Pairs:
+    """A factory's own grades, which no model could guess: rust is rework, and a crack is scrap."""
     draw = random.Random(seed)
-    return [
-        (_dial(draw.uniform(*angles), draw), reading)
-        for reading, angles in _READINGS.items()
-        for _ in range(per_class)
-    ]
+    grades = ("pass", "rework", "scrap")
+    return [(_washer(grade, draw), grade) for grade in grades for _ in range(per_class)]
 
 
-def _dial(angle: float, draw: random.Random) -> Image.Image:
-    image = Image.new("RGB", (224, 224), tuple(draw.randint(40, 200) for _ in range(3)))
+def _washer(grade: str, draw: random.Random) -> Image.Image:
+    belt = tuple(draw.randint(20, 70) for _ in range(3))
+    image = Image.new("RGB", (224, 224), belt)
     pen = ImageDraw.Draw(image)
-    x, y, radius = draw.randint(90, 134), draw.randint(90, 134), draw.randint(60, 88)
+    x, y, radius = draw.randint(95, 129), draw.randint(95, 129), draw.randint(65, 90)
 
-    def at(degrees: float, reach: float) -> tuple[float, float]:
-        turn = math.radians(degrees)
+    def at(turn: float, reach: float) -> tuple[float, float]:
         return x + reach * radius * math.cos(turn), y + reach * radius * math.sin(turn)
 
-    pen.circle((x, y), radius, fill="ivory", outline="black", width=4)
-    for tick in range(180, 361, 20):
-        pen.line([at(tick, 0.8), at(tick, 0.95)], fill="black", width=2)
-    pen.line([(x, y), at(angle, 0.8)], fill="firebrick", width=5)
-    pen.circle((x, y), 6, fill="black")
+    pen.circle((x, y), radius, fill=(draw.randint(160, 220),) * 3)
+    pen.circle((x, y), 0.4 * radius, fill=belt)
+    turn = draw.uniform(0, math.tau)
+    if grade == "rework":
+        for _ in range(12):
+            pen.circle(at(draw.gauss(turn, 0.4), draw.uniform(0.5, 0.9)), 4, fill="sienna")
+    elif grade == "scrap":
+        pen.line([at(draw.gauss(turn, 0.1), step / 10) for step in range(3, 12)], belt, width=3)
     return image
