@@ -200,3 +200,9 @@ def test_a_backbone_that_is_not_cached_says_so_offline(data, tmp_path):
     assert done.returncode == 1
     assert "is not cached" in done.stderr and "Traceback" not in done.stderr
     assert not (tmp_path / "bank").exists()
+
+
+def test_a_report_never_overwrites_a_table(cli, bank, data, tmp_path):
+    (table := tmp_path / "labels.csv").write_text("path,label")
+    run = cli("evaluate", bank.path, data / "warm", "--report", table)
+    assert run.code == 2 and table.read_text() == "path,label"

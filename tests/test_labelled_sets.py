@@ -180,3 +180,32 @@ def test_decoded_images_spill_to_disk_and_come_back(monkeypatch):
     kept, rows = spool.Spool(), torch.arange(240, dtype=torch.uint8).view(6, 5, 8)
     kept.put([9, 7, 5, 3, 1, 0], rows)
     assert kept[torch.tensor([3, 9])].equal(rows[[3, 0]])
+
+
+@pytest.mark.parametrize(
+    ("files", "warning"),
+    [
+        (["train/cat/1.png", "train/dog/1.png", "unsorted/1.png"], "train is read as one class"),
+        (["cat/1.png", "dog/1.png", "stray.png"], "left out: 'stray.png'"),
+    ],
+)
+def test_a_doubtful_layout_is_warned_of(tmp_path, caplog, files, warning):
+    assert len(read_labelled(put(tmp_path, *files), "train").classes) == 2
+    assert warning in caplog.text
+
+
+def test_a_mistyped_label_among_descriptions_is_warned_of(tmp_path, caplog):
+    data = read_labelled(put(tmp_path, "n01/1.png", "n02/1.png"), "train")
+    describe(data, {"n01": "cat", "no2": "dog"})
+    assert "leave out 'n02'" in caplog.text
+
+
+def test_a_blank_split_is_named_by_its_line(tmp_path):
+    (table := tmp_path / "labels.csv").write_text("path,label,split\na.png,a,train\nb.png,b,\n")
+    with pytest.raises(DikiError, match="line 3: the split is missing"):
+        read_labelled(table, "train")
+
+
+def test_one_image_is_no_labelled_set(tmp_path):
+    with pytest.raises(DikiError, match="is one image"):
+        read_labelled(put(tmp_path, "a.png") / "a.png", "train")

@@ -166,6 +166,11 @@ def test_it_says_when_learning_did_not_help(empty_bank):
     assert any("did not help" in warning for warning in report.warnings)
 
 
+def test_it_says_when_the_validation_set_is_of_no_use(empty_bank):
+    report = empty_bank.learn(tiny.pairs("warm"), task="t", val=tiny.pairs("cold"), method="ridge")
+    assert any("training images are held out" in warning for warning in report.warnings)
+
+
 def test_a_loss_that_is_not_finite_stops_learning_and_writes_nothing(empty_bank):
     with pytest.raises(DikiError, match=r"not finite.*--learning-rate"):
         empty_bank.learn(tiny.pairs("warm"), task="t", method="diki", learning_rate=1e38)

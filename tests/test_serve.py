@@ -69,6 +69,7 @@ def test_a_path_is_never_read(client, data):
         (65, {}, "limit of 64"),
         (1, {"label": [str(n) for n in range(1001)]}, "1000"),
         (1, {"label": "x" * 501}, "limit is 500"),
+        (1, {"labels": "red"}, "`label`"),
         (1, {"task": "hot"}, "no task 'hot'"),
         (1, {"task": "warm", "label": "red"}, "not both"),
     ],

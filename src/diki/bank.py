@@ -207,6 +207,7 @@ class Bank:
 
         `report` names an HTML file to write, with the confusion matrix and the worst mistakes.
         """
+        _check_output(report, ".html", ".htm")
         question = self._ask(task, None, None)
         test = read_labelled(data, "test", "val")
         evaluation, verdicts = evaluate(
@@ -231,8 +232,7 @@ class Bank:
         """Attention maps for up to 64 images, asked as in `predict`. `out` names a PNG to draw."""
         from diki.explanation import draw, explain  # matplotlib would slow every cold start
 
-        if out is not None and Path(out).suffix.lower() != ".png":
-            raise UsageError(f"The picture is a PNG. Give it a name that ends in .png, not {out}.")
+        _check_output(out, ".png")
         explanations = explain(self._ask(task, labels, template), each_image(images))
         if out is not None:
             write_whole(Path(out), draw(explanations))
@@ -299,6 +299,12 @@ def _question(
     template: str | None,
 ) -> Question:
     return Question(backbone, dict(tasks), named=named, labels=labels, template=template)
+
+
+def _check_output(file: PathLike | None, *suffixes: str) -> None:
+    """Before the work is done, and so that a slip cannot overwrite a table or a task."""
+    if file is not None and Path(file).suffix.lower() not in suffixes:
+        raise UsageError(f"Cannot write to {file}. Give a name that ends in {suffixes[0]}.")
 
 
 def _log(warnings: Iterable[str]) -> None:

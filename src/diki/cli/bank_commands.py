@@ -1,5 +1,6 @@
 """learn, predict, evaluate, tasks and remove."""
 
+import logging
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -36,12 +37,16 @@ def learn(
         Option(metavar="FILE", help="A table of label and description, for opaque class names."),
     ] = None,
     shots: Annotated[int | None, Option(min=1, help="Use at most so many images a class.")] = None,
-    epochs: Annotated[int | None, Option(min=1, help="[default: 5; for diki, 10]")] = None,
-    learning_rate: Annotated[float | None, Option(help="[default: 0.01; for diki, 5]")] = None,
+    epochs: Annotated[
+        int | None, Option(min=1, help="Not for ridge. [default: 5; for diki, 10]")
+    ] = None,
+    learning_rate: Annotated[
+        float | None, Option(help="Not for ridge. [default: 0.01; for diki, 5]")
+    ] = None,
     images_per_step: Annotated[
         int | None, Option(min=1, help="[default: 16 to 128, by the data's size; for diki, 128]")
     ] = None,
-    seed: Annotated[int, Option(min=0, help="One seed gives one task.")] = 0,
+    seed: Annotated[int, Option(min=0, help="The same seed gives the same result.")] = 0,
     replace: Annotated[bool, Option("--replace", help="Replace a task of that name.")] = False,
     skip_unreadable: options.SkipUnreadable = False,
     json: options.Json = False,
@@ -114,6 +119,8 @@ def predict(
     """Label images. With no hint, the bank picks the task too."""
     from diki.bank import Bank
 
+    if label and len(label) == 1:
+        logging.getLogger("diki").warning("A lone label always wins. Repeat --label for each one.")
     opened = Bank.open(bank, device=device, precision=precision, batch_size=batch_size)
     predictions = opened.iter_predict(
         _paths(images), task=task, labels=label or None, template=template, top=top or defaults.TOP

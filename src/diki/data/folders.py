@@ -1,6 +1,7 @@
 """Images in folders, as people keep them."""
 
 import io
+import logging
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -12,8 +13,9 @@ from PIL import Image
 
 from diki.data.images import ImageSource, is_image_file, path_of
 from diki.data.labelled import LabelledSet
-from diki.errors import DikiError
+from diki.errors import DikiError, listed
 
+logger = logging.getLogger("diki")
 _CLUTTER = {
     "__macosx",
     "__pycache__",
@@ -36,6 +38,9 @@ def read_class_folders(root: Path) -> LabelledSet:
         found = list(images_below(folder, frozenset([root.resolve()])))
         images += found
         labels += [name] * len(found)
+    beside = (root / name for name in _visible(root))
+    if images and (loose := [p.name for p in beside if p.is_file() and is_image_file(p)]):
+        logger.warning("Images in no class folder of %s are left out: %s.", root, listed(loose, 3))
     return LabelledSet.of(str(root), images, labels, empty=names)
 
 

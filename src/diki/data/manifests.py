@@ -1,6 +1,7 @@
 """Labelled sets listed in a table, and tables that describe classes."""
 
 import json
+import logging
 import os
 import unicodedata
 from collections import defaultdict
@@ -11,8 +12,9 @@ from pathlib import Path
 from diki.data.labelled import LabelledSet
 from diki.data.labels import label_key
 from diki.data.tables import Row, read_table, read_text
-from diki.errors import DikiError
+from diki.errors import DikiError, listed
 
+logger = logging.getLogger("diki")
 _LABEL = ["label", "class", "classname", "category", "labelname", "labels", "target"]
 _IMAGE_COLUMNS = {
     "path": ["path", "filepath", "imagepath", "filename", "file", "image", "imagefile", "img"],
@@ -33,6 +35,9 @@ def read_manifest(file: Path) -> dict[str, LabelledSet]:
     by_split = defaultdict(list)
     for row in rows:
         by_split[row.cells.get("split", "")].append(row)
+    if len(by_split) > 1 and "" in by_split:
+        line = by_split[""][0].line
+        raise DikiError(f"{file}, line {line}: the split is missing. Give train, val or test.")
     return {split: _labelled(file, rows) for split, rows in by_split.items()}
 
 
@@ -51,6 +56,9 @@ def describe(
             f"{source} name no class of {data.source}, such as {data.classes[0]!r}. "
             "Use the same labels in both."
         )
+    missing = [name for name in data.classes if label_key(name) not in by_key]
+    if missing and by_key.keys() - known:  # together, they suggest a slip of spelling
+        logger.warning("%s name unknown labels, and leave out %s.", source, listed(missing))
     return replace(data, descriptions={key: by_key[key] for key in known & by_key.keys()})
 
 

@@ -1,5 +1,6 @@
 """Whatever a user calls a labelled set, as its training, validation and test parts."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from diki.data.folders import read_class_folders, subfolders
+from diki.data.images import is_image_file
 from diki.data.labelled import LabelledSet
 from diki.data.manifests import read_manifest
 from diki.data.pairs import is_dataset, read_dataset, read_pairs
@@ -14,6 +16,7 @@ from diki.errors import DikiError
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any] | LabelledSet
 
+logger = logging.getLogger("diki")
 _SPLITS = {
     "train": "train",
     "training": "train",
@@ -72,6 +75,8 @@ def _readers(data: Data) -> Readers:
 def _path_readers(path: Path) -> Readers:
     if not path.exists():
         raise DikiError(f"{path} does not exist. Give a folder of class folders, or a CSV file.")
+    if path.is_file() and is_image_file(path):
+        raise DikiError(f"{path} is one image. Give a folder of class folders, or a CSV file.")
     tables = [path] if path.is_file() else [path / name for name in _METADATA]
     for table in filter(Path.is_file, tables):
         sets = read_manifest(table) or {"": LabelledSet.of(str(table), [], [])}
@@ -88,7 +93,17 @@ def _path_readers(path: Path) -> Readers:
             f"{path} holds the splits {', '.join(splits)}, but no class folders in them. "
             "Put each class's images in a folder of its own, such as train/cat/."
         )
-    return {"": partial(read_class_folders, path)}
+    return {"": partial(_read_classes, path, list(splits.values()) if nested else [])}
+
+
+def _read_classes(root: Path, doubtful: list[Path]) -> LabelledSet:
+    for folder in doubtful:
+        logger.warning(
+            "%s is read as one class. If its folders are the classes, give it in place of %s.",
+            folder,
+            root,
+        )
+    return read_class_folders(root)
 
 
 def _holds_classes(folder: Path) -> bool:
@@ -103,6 +118,7 @@ def _by_split(data: Data, readers: Readers) -> Readers:
             raise DikiError(
                 f"{_name(data)} has the splits {list(readers)}. "
                 "Call them train, val and test, once each."
+                + (" Give classes as (image, label) pairs." if isinstance(data, Mapping) else "")
             )
         known[split] = reader
     return known

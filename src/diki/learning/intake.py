@@ -63,6 +63,10 @@ def take_in(
             f"{int(seen.sum())} validation images are also training images, and are not counted."
         )
     usable &= ~seen
+    if val is not None and not (usable & ~in_train).any():
+        warnings.append(
+            f"No image of {val.source} can be used to validate, so training images are held out."
+        )
 
     targets = torch.where(usable, torch.searchsorted(taught, given), -1)
     return Intake(

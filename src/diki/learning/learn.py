@@ -19,6 +19,7 @@ from diki.learning.split import LEAST_TO_HOLD_OUT, Split
 from diki.learning.task import Lesson, Task
 
 _DIGESTS = 65_536
+_ENOUGH_TO_TELL = 10
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,7 @@ def learn_task(
             int((guessed == truths).sum()) / len(truths) for guessed in (guesses, logits.argmax(1))
         )
         if accuracy <= zero_shot:
-            warnings.append(
-                f"Learning did not help: {accuracy:.1%} on the held-out images, against "
-                f"{zero_shot:.1%} zero-shot."
-                + (" Check the labels, or add images." if zero_shot < 0.9 else "")
-            )
+            warnings.append(_no_gain(accuracy, zero_shot, len(truths)))
     if settings.method == "diki" and (weight := gate_on_new_images(examples, split)) < OPEN:
         warnings.append(
             f"The gate is shut on held-out images (mean weight {weight:.2f}), so unless the task "
@@ -80,6 +77,16 @@ def learn_task(
             f"the backbone has features ({lesson.texts.shape[1]}); use diki-plus."
         )
     return Outcome(task, len(split.held_out), accuracy, zero_shot, tuple(warnings))
+
+
+def _no_gain(accuracy: float, zero_shot: float, images: int) -> str:
+    found = (
+        f"Learning did not help on the {images} held-out images: {accuracy:.1%}, against "
+        f"{zero_shot:.1%} zero-shot."
+    )
+    if images < _ENOUGH_TO_TELL:
+        return f"{found} So few prove little; evaluate the task on more."
+    return found if zero_shot >= 0.9 else f"{found} Check the labels, or add images."
 
 
 def _warnings_of_size(examples: Examples, split: Split, method: str) -> list[str]:

@@ -24,7 +24,8 @@ _POLICY = (
 )
 
 
-def _hint(
+async def _hint(
+    request: Request,
     task: Annotated[str | None, Form(description="Ask this task alone.")] = None,
     label: Annotated[
         list[str] | None, Form(description="A label to choose from. Repeat it.")
@@ -32,6 +33,8 @@ def _hint(
     template: Annotated[str | None, Form(description="The prompt for each label, with {}.")] = None,
     top: Annotated[int, Form(ge=1, description="How many labels to list.")] = TOP,
 ) -> Hint:
+    if "labels" in await request.form():  # Python's spelling; ignored, it gives a wrong answer
+        raise UsageError("The form field is `label`. Repeat it for each label.")
     if label and len(label) > MAX_LABELS:
         raise UsageError(f"{len(label)} labels are over the limit of {MAX_LABELS}. Send fewer.")
     labels = tuple(text for text in label or () if text)  # a form sends its empty fields too
@@ -105,6 +108,7 @@ def _refuse(request: Request, error: Exception) -> JSONResponse:
     """Every refusal is one sentence in `detail`. It is 503 when the fault is the bank's."""
     if isinstance(error, RequestValidationError):
         faults = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        return JSONResponse({"detail": f"{faults}. Upload files in the form field `images`."}, 422)
+        remedy = " Upload files in the form field `images`." if "body.images" in faults else ""
+        return JSONResponse({"detail": f"{faults}.{remedy}"}, 422)
     status = 503 if isinstance(error, DamagedBankError) else 422
     return JSONResponse({"detail": getattr(error, "detail", str(error))}, status)
