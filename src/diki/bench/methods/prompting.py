@@ -115,8 +115,8 @@ class Prompting(Method):
             extra = prompts.get("text.tokens", x[0, :0])
             if tower.causal:  # after the start token; the end token moves back
                 x, ends = insert(x, extra, 1), ends + len(extra)
-            else:  # in place of padding, since SigLIP reads the last of a fixed length
-                x = insert(torch.cat([x[:, : -1 - len(extra)], x[:, -1:]], dim=1), extra, 0)
+            else:  # SigLIP's zero-shot falls to chance without its padding, so they add to it
+                x = x + F.pad(extra.to(x), (0, 0, x.shape[1] - len(extra) - 1, 1))
             return F.normalize(tower.pool(tower.run(x, prefix=prefix_of(prompts, "text")), ends))
 
         return self.backbone.in_text_batches(encode, tokens)
