@@ -48,6 +48,9 @@ def study_chart(study: Mapping[str, Any]) -> bytes:
         for kind in ("coded", "shrunk"):
             grid[-1].plot([p["images"] for p in curve], [p[kind] for p in curve], "o-", label=kind)
         grid[-1].set(xscale="log", xlabel="training images", ylim=(-0.05, 1.05))
+        sizes = [point["images"] for point in curve[::3]]
+        grid[-1].set_xticks(sizes, map(str, sizes))
+        grid[-1].minorticks_off()
         grid[-1].set_title("Gate on its own test images", fontsize=10)
         grid[-1].legend(title="covariance", frameon=False)
         _tidy(grid[-1])
