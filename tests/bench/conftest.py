@@ -12,8 +12,8 @@ tasks = [{ name = "cold", data = "cold" }, { name = "warm", data = "warm" }]
 diki = { epochs = 3, images_per_step = 8, learning_rate = 10 }
 diki-plus = { epochs = 2 }
 prompts = { epochs = 3, images_per_step = 8, learning_rate = 0.03 }
-l2p = { length = 4 }
-s-prompts = { length = 4 }
+l2p = { length = 16, epochs = 6, learning_rate = 0.01 }
+s-prompts = { length = 16, epochs = 6, learning_rate = 0.01 }
 cil = { epochs = 4, images_per_step = 8, learning_rate = 0.03 }
 rail = { hidden = 200 }
 lwf-vr = { sentences = 6 }
