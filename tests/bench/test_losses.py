@@ -209,7 +209,7 @@ def test_a_prompt_method_has_cross_entropy_and_a_key_loss_if_it_learns_a_key(
     words = text.embed(method.backbone.tokenize(task.prompts).ids)
     if "image.tokens" in prompts:
         x = torch.cat([prompts["image.tokens"].expand(4, -1, -1), x], 1)
-        words[:, 43:47] += prompts["text.tokens"]
+        words[:, 31:47] += prompts["text.tokens"]
     images = F.normalize(image.pool(prompted_features(image, x, prompts, "image")[:, -16:]))
     texts = text.project(text.norm(prompted_features(text, words, prompts, "text")[:, -1]))
     logits = method.backbone.scale * images @ F.normalize(texts).T
