@@ -172,3 +172,13 @@ def test_the_report_warns_when_runs_differ(cli, bench_cli, protocol, tmp_path):
     bench_cli("run", protocol, "--method", "ridge")
     warnings = cli("bench", "report", tmp_path / "out").err
     assert "differ in protocol" in warnings and "differ in splits: rail against ridge" in warnings
+
+
+def test_the_report_names_every_machine_that_ran(cli, bench_cli, protocol, tmp_path):
+    bench_cli("run", protocol, "--method", "rail", "--method", "ridge")
+    for number, file in enumerate((tmp_path / "out/toy").glob("*/seed-0.json")):
+        run = json.loads(file.read_text())
+        file.write_text(json.dumps(run | {"hardware": {"device": f"machine {number}"}}))
+    cli("bench", "report", tmp_path / "out")
+    page = (tmp_path / "out/report.html").read_text()
+    assert "on machine 0" in page and "on machine 1" in page

@@ -47,10 +47,9 @@ def write_report(folder: Path) -> list[Path]:
 
 
 def _section(protocol: str, entries: Sequence[Entry]) -> dict[str, Any]:
-    run = entries[0].runs[0]
-    device = run.get("hardware", {}).get("device", "unknown hardware")
-    about = f"{run['backbone']} in {run['settings'].get('precision')}, on {device}."
-    if differing := run["settings"].get("splits_differ"):
+    runs = [run for entry in entries for run in entry.runs]
+    about = "; ".join(dict.fromkeys(map(_conditions, runs))) + "."
+    if differing := runs[0]["settings"].get("splits_differ"):
         about += f" The splits of {', '.join(differing)} differ from the published ones."
     return {
         "protocol": protocol,
@@ -59,6 +58,11 @@ def _section(protocol: str, entries: Sequence[Entry]) -> dict[str, Any]:
         "table": results_table(entries, f"Measured: {protocol}"),
         "figure": inline(protocol_chart(entries)),
     }
+
+
+def _conditions(run: dict[str, Any]) -> str:
+    device = run.get("hardware", {}).get("device", "unknown hardware")
+    return f"{run['backbone']} in {run['settings'].get('precision')}, on {device}"
 
 
 def _study(file: Path) -> dict[str, Any]:
