@@ -10,6 +10,7 @@ from diki import Bank, DikiError
 from diki.learning import encoding, routing
 from diki.learning.duplicates import THUMBNAIL, find_groups
 from diki.learning.encoding import Features
+from diki.learning.gate import fit_gate
 from diki.learning.head import fit_sharpness
 from diki.learning.ridge import PENALTY, Ridge
 
@@ -118,6 +119,18 @@ def test_near_duplicates_neither_shut_the_gate_nor_flatter_the_accuracy(empty_ba
     assert empty_bank.evaluate(tiny.pairs("warm", 20, seed=1)).familiar_share >= 0.85
     coin_flips = [(tiny.picture((90, 90, 90), seed), "ab"[seed % 2]) for seed in range(60)]
     assert empty_bank.learn(tripled(coin_flips), task="noise", method="ridge").accuracy < 0.8
+
+
+def test_copies_of_every_image_leave_the_gate_as_it_was():
+    generator = torch.Generator().manual_seed(0)
+    embedding, texture, texts = F.normalize(torch.randn(3, 60, 8, generator=generator), dim=2)
+    features = Features(embedding, texture)
+    once, thrice = (
+        fit_gate(features[rows], rows % 2, rows, texts[:2], generator)
+        for rows in (torch.arange(40), torch.arange(40).repeat(3))
+    )
+    torch.testing.assert_close(thrice.closeness(features), once.closeness(features))
+    assert thrice.threshold == pytest.approx(once.threshold, abs=0.05)
 
 
 @pytest.mark.parametrize("shots", [1, 2, 3])

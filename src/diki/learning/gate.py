@@ -64,7 +64,10 @@ def fit_gate(
     room = min(max(512, 16 * len(texts)), _ANCHOR_BYTES // row_bytes)
     chosen = _class_by_class(order, targets)[:room]
     anchors = Features(*(x[chosen].half().float() for x in (features.embedding, features.texture)))
-    neighbours = int((targets[chosen].bincount().median() // 2).clamp(1, _NEIGHBOURS))
+    # Copies of one picture would fill every neighbour's place, so the places grow with the copies.
+    copies = groups[chosen].unique(return_counts=True)[1].median()
+    pictures = targets[chosen].bincount().median() // copies
+    neighbours = int(copies * (pictures // 2).clamp(1, _NEIGHBOURS))
     gate = NeighbourGate(anchors, targets[chosen], texts, neighbours, _FLOOR)
 
     sample = order[:_CALIBRATION_IMAGES]
