@@ -117,7 +117,7 @@ class Checks:
     def paper_method(self):
         """`diki` on more images than the backbone has features, at a rate that converges."""
         options = ["--method", "diki", "--learning-rate", 1.25, "--images-per-step", 16]
-        options += ["--epochs", 2]
+        options += ["--epochs", 4]
         self.learn("paper", ["eurosat"], *options, data=lambda _: self.data / "eurosat-900")
         (rows,) = self.predict([("paper", self.test("eurosat"))])
         familiar = percent([row["familiar"] for row in rows])
