@@ -6,7 +6,8 @@ They are read without `transformers`, whose import alone takes longer than a pre
 import json
 import os
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,10 @@ from torch import Tensor
 
 from diki.errors import DikiError
 
-_SMALL_FILES = ["*.json", "*.model", "*.txt"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+_TOKENIZER_FILES += ["added_tokens.json", "spiece.model", "tokenizer.model"]
+_TOKENIZER_FILES += ["vocab.json", "vocab.txt", "merges.txt"]
+_PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
 MODEL_TYPES = ("siglip", "clip", "vit")
 
@@ -95,31 +99,51 @@ def _weight_files(folder: Path) -> list[Path]:
 def _cached(name: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    try:
-        found = try_to_load_from_cache(name, "preprocessor_config.json", revision=revision)
-    except ValueError:  # not the form of a hub id; the download says so
-        return None
-    if isinstance(found, str) and _weight_files(Path(found).parent):
-        return Path(found).parent
+    for file in _PROCESSOR_FILES:
+        try:
+            found = try_to_load_from_cache(name, file, revision=revision)
+        except ValueError:  # not the form of a hub id; the download says so
+            return None
+        if isinstance(found, str) and _weight_files(Path(found).parent):
+            return Path(found).parent
     return None
 
 
 def _download(name: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
+    """Files are asked for by name, because a mirror of the hub may not list them."""
+    config = _fetch(name, revision, "config.json")
+    if config is None:
+        raise _not_downloaded(name, "no such model")
+    checkpoint = Checkpoint(name, config.parent.name, config.parent)
+    _ = checkpoint.config  # refuse a foreign model before its weights come
+    fetch = partial(_fetch, name, checkpoint.revision)
+    for weights in (pattern.replace("*", "") for pattern in _WEIGHT_FILES):
+        if fetch(weights):
+            break
+        if index := fetch(f"{weights}.index.json"):
+            for shard in sorted(set(checkpoint.read_json(index.name)["weight_map"].values())):
+                fetch(shard)
+            break
+    for file in _TOKENIZER_FILES + _PROCESSOR_FILES:  # the processor last: it marks a whole copy
+        fetch(file)
+    return checkpoint.folder
 
-    def fetch(patterns: list[str]) -> Path:
-        try:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-        except Exception as error:  # the hub's errors and its HTTP client's share no base class
-            raise DikiError(
-                f"The backbone {name} is not cached and could not be downloaded "
-                f"({type(error).__name__}). Check its name, go online once (with HF_HUB_OFFLINE "
-                "unset), or give --backbone a local folder."
-            ) from error
 
-    folder = fetch(_SMALL_FILES)
-    _ = Checkpoint(name, revision, folder).config  # refuse a foreign model before its weights come
-    for pattern in _WEIGHT_FILES:
-        if not _weight_files(folder):
-            fetch([pattern])
-    return folder
+def _fetch(name: str, revision: str | None, file: str) -> Path | None:
+    """None if the hub has no such file."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file, revision=revision))
+    except Exception as error:  # the hub's errors and its HTTP client's share no base class
+        answer = getattr(error.__cause__ or error, "response", None)
+        if answer is not None and answer.status_code == HTTPStatus.NOT_FOUND:
+            return None
+        raise _not_downloaded(name, type(error).__name__) from error
+
+
+def _not_downloaded(name: str, cause: str) -> DikiError:
+    return DikiError(
+        f"The backbone {name} is not cached and could not be downloaded ({cause}). Check its "
+        "name, go online once (with HF_HUB_OFFLINE unset), or give --backbone a local folder."
+    )
