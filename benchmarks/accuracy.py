@@ -28,9 +28,9 @@ CHECKS += ["precision", "paper_method"]
 
 
 class Checks:
-    def __init__(self, data, work, method, tasks):
+    def __init__(self, run, data, work, method, tasks):
         self.data, self.work, self.method, self.tasks = data, work / method, method, tasks
-        self.run = Commands(work).run
+        self.run = run
 
     def named(self):
         reports = self.learn("bank", self.tasks)
@@ -177,9 +177,12 @@ def main():
     parser.add_argument("--method", default="diki-plus", choices=["diki-plus", "ridge"])
     parser.add_argument("--task", action="append", help="for named, few_shots and duplicates")
     given = parser.parse_args()
-    checks = Checks(given.data, given.work, given.method, given.task or list(TEMPLATES))
-    for name in given.checks or CHECKS:
-        record(f"accuracy-{given.method}", name, getattr(checks, name)(), Hardware.choose())
+    commands = Commands(given.work)
+    tasks = given.task or list(TEMPLATES)
+    checks = Checks(commands.run, given.data, given.work, given.method, tasks)
+    with commands.pool:
+        for name in given.checks or CHECKS:
+            record(f"accuracy-{given.method}", name, getattr(checks, name)(), Hardware.choose())
 
 
 if __name__ == "__main__":
