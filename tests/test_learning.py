@@ -130,7 +130,19 @@ def test_copies_of_every_image_leave_the_gate_as_it_was():
         for rows in (torch.arange(40), torch.arange(40).repeat(3))
     )
     torch.testing.assert_close(thrice.closeness(features), once.closeness(features))
-    assert thrice.threshold == pytest.approx(once.threshold, abs=0.05)
+    assert thrice.threshold == pytest.approx(once.threshold, abs=1e-4)
+
+
+def test_a_burst_of_one_odd_picture_does_not_open_the_gate():
+    generator = torch.Generator().manual_seed(0)
+    x = F.normalize(1 + torch.randn(60, 16, generator=generator))
+    x[0] = -x[1:].mean(0)
+    features = Features(x, x)
+    once, burst = (
+        fit_gate(features[rows], rows % 2, rows, x[1:3], generator)
+        for rows in (torch.arange(60), torch.cat([torch.arange(60), torch.zeros(10).long()]))
+    )
+    assert burst.threshold > once.threshold - 0.1
 
 
 @pytest.mark.parametrize("shots", [1, 2, 3])

@@ -58,7 +58,11 @@ class NeighbourGate:
 def fit_gate(
     features: Features, targets: Tensor, groups: Tensor, texts: Tensor, generator: torch.Generator
 ) -> NeighbourGate:
-    """The threshold is a low quantile of each image's closeness without its own group."""
+    """The threshold is a low quantile of each picture's closeness without its own copies.
+
+    A picture counts once, by its least close copy: copies that were all moved or saved alike
+    resemble those of other pictures more than a new image will.
+    """
     order = torch.randperm(len(targets), generator=generator)
     row_bytes = 2 * (features.embedding.shape[1] + features.texture.shape[1])
     room = min(max(512, 16 * len(texts)), _ANCHOR_BYTES // row_bytes)
@@ -72,6 +76,8 @@ def fit_gate(
 
     sample = order[:_CALIBRATION_IMAGES]
     own = gate.closeness(features[sample], groups[sample, None] == groups[chosen])
+    by_group = torch.full((int(groups.max()) + 1,), torch.inf)
+    own = by_group.scatter_reduce(0, groups[sample], own, "amin")
     own = own[own.isfinite()]
     threshold = float(own.quantile(_MISSED)) if len(own) else _FLOOR
     distinct = torch.stack([targets, groups]).unique(dim=1)[0].bincount()
