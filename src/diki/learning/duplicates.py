@@ -51,6 +51,11 @@ def find_groups(features: Features, thumbnails: Tensor, targets: Tensor, rows: T
     return torch.from_numpy(connected_components(graph, directed=False)[1]).long()
 
 
+def groups_per_class(targets: Tensor, groups: Tensor) -> Tensor:
+    """How many distinct pictures each class has."""
+    return torch.stack([targets, groups]).unique(dim=1)[0].bincount()
+
+
 def _close(features: Features) -> Tensor:
     both = torch.cat([features.embedding, features.texture], dim=1).double()
     gaps = torch.cdist(both, both).square()

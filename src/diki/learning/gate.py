@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from diki.learning.duplicates import groups_per_class
 from diki.learning.encoding import Features
 from diki.learning.head import FROZEN_SHARES
 
@@ -80,8 +81,7 @@ def fit_gate(
     own = by_group.scatter_reduce(0, groups[sample], own, "amin")
     own = own[own.isfinite()]
     threshold = float(own.quantile(_MISSED)) if len(own) else _FLOOR
-    distinct = torch.stack([targets, groups]).unique(dim=1)[0].bincount()
-    if distinct.median() < _ENOUGH_IMAGES:
+    if groups_per_class(targets, groups).median() < _ENOUGH_IMAGES:
         threshold = max(threshold, _FLOOR)
     return replace(gate, threshold=threshold - 1e-3)  # rounding must not turn a tie away
 

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from diki.backbone.model import Backbone
 from diki.data.labelled import LabelledSet
 from diki.errors import listed
+from diki.learning.duplicates import groups_per_class
 from diki.learning.encoding import Features
 from diki.learning.examples import Examples
 from diki.learning.gaussian import OPEN
@@ -90,8 +89,7 @@ def _no_gain(accuracy: float, zero_shot: float, images: int) -> str:
 
 
 def _warnings_of_size(examples: Examples, split: Split, method: str) -> list[str]:
-    pairs = torch.stack([examples.targets[split.all], split.groups[split.all]])
-    distinct = pairs.unique(dim=1)[0].bincount().tolist()
+    distinct = groups_per_class(examples.targets[split.all], split.groups[split.all]).tolist()
     classes = examples.intake.data.classes
     few = [name for name, n in zip(classes, distinct, strict=True) if n < LEAST_TO_HOLD_OUT]
     if not len(split.held_out):
