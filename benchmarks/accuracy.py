@@ -2,7 +2,7 @@
 
     python benchmarks/accuracy.py DATA WORK [CHECK...] [--method M] [--task NAME ...]
 
-DATA holds mini/, eurosat-900/ and signs-more/, as docs/accuracy.md describes. WORK keeps what is
+DATA holds the folders that docs/accuracy.md describes. WORK keeps what this version of the code has
 finished, so a stopped run goes on where it was. Figures go to results/accuracy-METHOD.json.
 """
 
@@ -19,23 +19,27 @@ from recording import record
 from sklearn.metrics import roc_auc_score
 
 from diki.backbone.hardware import Hardware
+from diki.bench.cache import code_key
 from diki.bench.protocol import load_protocol
 from diki.data.labels import DEFAULT_TEMPLATE
 
 TEMPLATES = {task.name: task.template or DEFAULT_TEMPLATE for task in load_protocol("mini").tasks}
 CHECKS = ["named", "no_hint", "gates", "new_classes", "more_data", "few_shots", "duplicates"]
-CHECKS += ["precision", "paper_method"]
+CHECKS += ["precision", "paper_method", "hard", "in_steps"]
 
 
 class Checks:
     def __init__(self, run, data, work, method, tasks):
-        self.data, self.work, self.method, self.tasks = data, work / method, method, tasks
+        self.data, self.work, self.method, self.tasks = (
+            data,
+            work / code_key() / method,
+            method,
+            tasks,
+        )
         self.run = run
 
     def named(self):
-        reports = self.learn("bank", self.tasks)
-        results = self.evaluate("bank", self.tasks)
-        return {t: results[t] | {"held_out": 100 * reports[t]["accuracy"]} for t in self.tasks}
+        return self.beside_test("bank", self.learn("bank", self.tasks))
 
     def no_hint(self):
         """All 12 tasks in one bank. An answer is right if both its task and its label are."""
@@ -93,7 +97,7 @@ class Checks:
 
         def tripled(task):
             root = self.work / "tripled-images" / task
-            for file in (self.data / "mini" / task / "train").glob("*/*"):
+            for file in self.train(task).glob("*/*"):
                 (root / file.parent.name).mkdir(parents=True, exist_ok=True)
                 for right, down in ((0, 0), (1, 0), (0, 1)):
                     moved = ImageChops.offset(Image.open(file).convert("RGB"), right, down)
@@ -101,9 +105,7 @@ class Checks:
                     moved.save(root / file.parent.name / name, quality=95)
             return root
 
-        reports = self.learn("tripled", self.tasks, data=tripled)
-        results = self.evaluate("tripled", self.tasks)
-        return {t: results[t] | {"held_out": 100 * reports[t]["accuracy"]} for t in self.tasks}
+        return self.beside_test("tripled", self.learn("tripled", self.tasks, data=tripled))
 
     def precision(self):
         """Learned in bf16, and asked in both precisions."""
@@ -123,13 +125,43 @@ class Checks:
         familiar = percent([row["familiar"] for row in rows])
         return {"no_hint": percent(rightness(rows, "eurosat")), "familiar": familiar}
 
+    def hard(self):
+        tasks = sorted(folder.name for folder in (self.data / "hard").iterdir())
+        return self.beside_test("hard", self.learn("hard", tasks))
+
+    def in_steps(self):
+        """Every other class first. Its images are then deleted, and an update adds the rest."""
+        tasks = ["signs", "eurosat", "pcb"]
+
+        def half(task, first):
+            root = self.work / f"half-{first}" / task
+            for folder in sorted(self.train(task).iterdir())[first::2]:
+                shutil.copytree(folder, root / folder.name, dirs_exist_ok=True)
+            for folder in root.iterdir():
+                folder.chmod(0o755)
+            return root
+
+        self.learn("steps", tasks, data=lambda task: half(task, 0))
+        shutil.rmtree(self.work / "half-0")
+        updates = (["update", self.work / "steps", t, half(t, 1), "--json"] for t in tasks)
+        reports = dict(zip(tasks, map(json.loads, self.run(updates)), strict=True))
+        return self.beside_test("steps", reports)
+
+    def beside_test(self, bank, reports):
+        """Each task's figures on its test images, with the accuracy that its report gave."""
+        results = self.evaluate(bank, list(reports))
+        return {t: results[t] | {"held_out": 100 * reports[t]["accuracy"]} for t in reports}
+
+    def train(self, task):
+        return self.data / ("mini" if task in TEMPLATES else "hard") / task / "train"
+
     def test(self, task):
-        return self.data / "mini" / task / "test"
+        return self.train(task).with_name("test")
 
     def learn(self, bank, tasks, *options, data=None):
         def command(task):
-            train = data(task) if data else self.data / "mini" / task / "train"
-            template = TEMPLATES[task.removesuffix("-more")]
+            train = data(task) if data else self.train(task)
+            template = TEMPLATES.get(task.removesuffix("-more"), DEFAULT_TEMPLATE)
             named = ["--task", task, "--template", template, "--method", self.method]
             return ["learn", self.work / bank, train, *named, *options, "--replace", "--json"]
 

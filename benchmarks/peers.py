@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from diki.backbone.linear import Linear, can_pack
-from diki.learning.branch import Branch
-from diki.learning.encoding import adapted_pass, frozen_pass
-from diki.learning.settings import Settings
-from diki.learning.training import train
+from diki.encode.passes import adapted_pass, frozen_pass
+from diki.fit.settings import Settings
+from diki.fit.training import train
 
 GFLOP_FORWARD = 35
 GFLOP_TRAINING = 72
@@ -51,7 +50,7 @@ def training_step(backbone, rounds):
     hardware, tower, pixels = backbone.hardware, backbone.image, random_pixels(backbone)
     texts = torch.randn(CLASSES, tower.features, device=hardware.device)
     targets = torch.arange(len(pixels), device=hardware.device) % CLASSES
-    branch = Branch.new(tower, Settings.of("diki-plus"), torch.Generator())
+    branch = Settings.of("diki-plus").new_branch(tower, torch.Generator())
     ours = torch.optim.Adam(branch.parameters, 1e-3)
 
     def losses(step, rows):

@@ -27,7 +27,7 @@ from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
 from diki.bench.machine import peak_memory_mb
 from diki.defaults import BACKBONE
-from diki.learning.encoding import frozen_pass
+from diki.encode.passes import frozen_pass
 
 CHECKS = ["one_pass", "training_step", "learn_ridge", "learn", "start", "many_tasks", "serve"]
 DIKI = [sys.executable, "-m", "diki"]

@@ -14,7 +14,7 @@ from diki.backbone.checkpoint import Checkpoint
 from diki.backbone.families import load_image_tower
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
-from diki.learning.encoding import frozen_pass
+from diki.encode.passes import frozen_pass
 
 TEXTS = ["a photo of a cat.", "dog", 'a photo of the number: "7", written by hand.']
 PICTURES = [tiny.picture((200, 80, 30), 0, 90).crop((0, 0, *size)) for size in [(90, 60), (45, 90)]]

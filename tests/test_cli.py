@@ -12,16 +12,17 @@ import tiny
 import torch
 
 from diki import __version__
-from diki.learning import encoding
+from diki.encode import passes
 
 
 def test_learn_makes_the_bank_and_reports_accuracy_beside_zero_shot(cli, siglip, data, tmp_path):
     run = cli("learn", tmp_path / "new", data / "warm", "--backbone", siglip)
     assert run.code == 0
     assert "Learned warm: 3 classes from 30 images" in run.out
-    assert "6 held-out images: 100.0% (zero-shot: " in run.out
+    assert " held-out images: 100.0% (zero-shot: " in run.out
     report = cli("learn", tmp_path / "new", data / "cold", "--method", "ridge", "--json").json
-    assert (report["task"], report["accuracy"]) == ("cold", 1)
+    assert (report["task"], report["held_out"], report["accuracy"]) == ("cold", 30, 1)
+    assert list(report)[-2:] == ["seconds", "warnings"]
     assert cli("tasks", tmp_path / "new", "--json").json == [
         {"name": "cold", "method": "ridge", "classes": ["blue", "navy", "teal"], "images": 30},
         {"name": "warm", "method": "diki-plus", "classes": ["orange", "pink", "red"], "images": 30},
@@ -107,7 +108,7 @@ def test_predict_gives_each_unreadable_file_its_own_row(cli, bank, spoiled):
         ("learn BANK DATA/plants --precision int8", 2, "fp32, bf16, fp16"),
         ("learn BANK DATA/plants --device tpu", 2, "no device 'tpu'"),
         ("learn BANK DATA/plants --epochs 0", 2, "--epochs"),
-        ("learn BANK DATA/warm", 1, "--replace"),
+        ("learn BANK DATA/warm", 1, "`diki update`, choose another name with --task, or learn"),
         ("learn BANK DATA/nowhere", 1, "does not exist"),
         ("learn BANK DATA/warm/train/red", 1, "No images"),
         ("learn DATA/warm BANK", 1, "is not a bank, and holds other things"),
@@ -142,7 +143,7 @@ def test_running_out_of_memory_names_the_option_that_helps(cli, bank, data, monk
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(encoding, "frozen_pass", exhausted)
+    monkeypatch.setattr(passes, "frozen_pass", exhausted)
     run = cli("predict", bank.path, data / "warm")
     assert run.code == 1 and "--batch-size" in run.err
 

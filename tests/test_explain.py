@@ -7,8 +7,8 @@ from PIL import Image
 from diki import Bank, DikiError
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
-from diki.learning.attention import attention_map
-from diki.learning.encoding import frozen_pass
+from diki.encode.passes import frozen_pass
+from diki.review.attention import attention_map
 
 CORNERS = [(0, 0), (0, 1), (1, 0), (1, 1)]
 

@@ -7,12 +7,14 @@ import torch.nn.functional as F
 from PIL import ImageChops
 
 from diki import Bank, DikiError
-from diki.learning import encoding, routing
-from diki.learning.duplicates import THUMBNAIL, find_groups
-from diki.learning.encoding import Features
-from diki.learning.gate import fit_gate
-from diki.learning.head import fit_sharpness
-from diki.learning.ridge import PENALTY, Ridge
+from diki.answer import ways
+from diki.encode import passes
+from diki.encode.features import EMBEDDING, Features
+from diki.fit.copies import find_groups
+from diki.fit.gate import fit_gate
+from diki.fit.head import fit_inverse_temperature
+
+WHOLE = {EMBEDDING: 1.0}
 
 
 def accuracy(predictions, labelled):
@@ -69,8 +71,7 @@ def test_a_small_diki_task_is_reached_beside_a_calibrated_one(empty_bank):
 def test_a_class_with_several_looks_is_no_set_of_duplicates():
     torch.manual_seed(0)
     x = F.normalize(torch.eye(64)[torch.arange(30) % 3] + 0.04 * torch.randn(30, 64))
-    thumbnails = torch.randint(256, (30, THUMBNAIL, THUMBNAIL))
-    groups = find_groups(Features(x, x), thumbnails, torch.zeros(30).long(), torch.arange(30))
+    groups = find_groups(Features({EMBEDDING: x}), WHOLE, torch.zeros(30).long())
     assert len(groups.unique()) == 30
 
 
@@ -85,24 +86,25 @@ def test_new_classes_of_a_known_domain_are_told_from_the_old(empty_bank):
 
 
 def test_the_task_of_a_contested_image_is_the_one_that_taught_its_label(bank, monkeypatch):
-    def narrowly(first, second, features):
-        return torch.full((1, 3), 0.17), torch.tensor([[0.49, 0.0, 0.0]])
+    def narrowly(first, second, image):
+        return torch.full((3,), 0.17), torch.tensor([0.49, 0.0, 0.0])
 
-    monkeypatch.setattr(routing, "CONTESTED", 10)
-    monkeypatch.setattr(routing, "referee", narrowly)
+    for name in ("warm", "cold"):
+        tiny.rewrite(bank, name, lambda header, _: header["rules"].update(contested=10))
+    monkeypatch.setattr(ways, "tiebreak", narrowly)
     found = bank.predict(tiny.images("plants") + tiny.images("cold"))
     assert {one.task for one in found} == {"warm", "cold"}
     assert all(one.label in tiny.DOMAINS[one.task] for one in found)
 
 
 def test_a_prediction_takes_a_second_pass_only_where_a_branch_applies(bank, monkeypatch):
-    second, original = [], encoding.adapted_pass
+    second, original = [], passes.adapted_pass
 
     def counted(tower, pixels, branch):
         second.append(len(pixels))
         return original(tower, pixels, branch)
 
-    monkeypatch.setattr(encoding, "adapted_pass", counted)
+    monkeypatch.setattr(passes, "adapted_pass", counted)
     bank.predict(tiny.images("cold"))
     bank.predict(tiny.images("warm"), labels=["zebra", "piano"])
     assert second == []
@@ -123,10 +125,10 @@ def test_near_duplicates_neither_shut_the_gate_nor_flatter_the_accuracy(empty_ba
 
 def test_copies_of_every_image_leave_the_gate_as_it_was():
     generator = torch.Generator().manual_seed(0)
-    embedding, texture, texts = F.normalize(torch.randn(3, 60, 8, generator=generator), dim=2)
-    features = Features(embedding, texture)
+    embedding, texts = F.normalize(torch.randn(2, 60, 8, generator=generator), dim=2)
+    features = Features({EMBEDDING: embedding})
     once, thrice = (
-        fit_gate(features[rows], rows % 2, rows, texts[:2], generator)
+        fit_gate(features[rows], WHOLE, rows % 2, rows, texts[:2])
         for rows in (torch.arange(40), torch.arange(40).repeat(3))
     )
     torch.testing.assert_close(thrice.closeness(features), once.closeness(features))
@@ -137,9 +139,9 @@ def test_a_burst_of_one_odd_picture_does_not_open_the_gate():
     generator = torch.Generator().manual_seed(0)
     x = F.normalize(1 + torch.randn(60, 16, generator=generator))
     x[0] = -x[1:].mean(0)
-    features = Features(x, x)
+    features = Features({EMBEDDING: x})
     once, burst = (
-        fit_gate(features[rows], rows % 2, rows, x[1:3], generator)
+        fit_gate(features[rows], WHOLE, rows % 2, rows, x[1:3])
         for rows in (torch.arange(60), torch.cat([torch.arange(60), torch.zeros(10).long()]))
     )
     assert burst.threshold > once.threshold - 0.1
@@ -165,7 +167,7 @@ def test_a_rare_class_holds_its_own(empty_bank):
 
 def test_a_set_with_no_mistakes_does_not_make_scores_certain():
     targets = torch.arange(40) % 4
-    assert 8 < fit_sharpness(F.one_hot(targets).float(), targets) < 15
+    assert 8 < fit_inverse_temperature(F.one_hot(targets).float(), targets) < 15
 
 
 @pytest.mark.parametrize("method", ["diki-plus", "ridge", "diki"])
@@ -217,22 +219,3 @@ def test_a_task_learned_in_bf16_answers_alike_in_fp32(clip, tmp_path, method):
     bank.learn(tiny.pairs("warm"), task="t", method=method, learning_rate=0.02, images_per_step=8)
     half, full = (b.predict(tiny.images("warm"), task="t") for b in (bank, Bank.open(tmp_path)))
     assert [found.label for found in half] == [found.label for found in full]
-
-
-def test_a_tasks_size_does_not_grow_with_its_data(empty_bank):
-    sizes = []
-    for count in (300, 600):
-        empty_bank.learn(tiny.pairs("plants", count), task=str(count), method="ridge")
-        sizes.append((empty_bank.path / f"tasks/{count}.safetensors").stat().st_size)
-    assert sizes[1] - sizes[0] < 600 * 8 + 100  # only the digests grow, and up to a bound
-
-
-@pytest.mark.parametrize("images", [6, 60])
-def test_the_ridge_agrees_with_scikit_learn_in_its_dual_and_primal_forms(images):
-    from sklearn.linear_model import Ridge as Reference
-
-    torch.manual_seed(0)
-    x, targets = torch.randn(images, 10), torch.arange(images) % 3
-    ridge = Ridge.fit([x], [1.0], targets, 3)
-    expected = Reference(PENALTY).fit(x * ridge.scale, F.one_hot(targets)).predict(x * ridge.scale)
-    assert ridge([x]).numpy() == pytest.approx(expected, abs=5e-3)

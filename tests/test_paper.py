@@ -10,20 +10,20 @@ from safetensors.torch import load_file
 from scipy.stats import multivariate_normal
 
 from diki.backbone.block import Block, Rows, Shape
+from diki.backbone.branch import side_by_side
 from diki.backbone.tower import Tower
-from diki.learning.branch import Branch, side_by_side
-from diki.learning.encoding import adapted_pass, frozen_pass
-from diki.learning.gaussian import Gaussian
-from diki.learning.settings import Settings
-from diki.learning.task import gated_cosines
-from diki.learning.two_towers import image_text_losses
+from diki.bench.methods.banked import StudySettings
+from diki.encode.passes import adapted_pass, frozen_pass
+from diki.fit.two_towers import image_text_losses
+from diki.paper.gaussian import Gaussian
+from diki.paper.task import TEXT_WEIGHTS, interpolated_cosines
 
 PIXELS = torch.randint(256, (3, 32, 32, 3), generator=torch.Generator().manual_seed(0)).byte()
 
 
 def new_branch(tower, seed=0, **changes):
     generator = torch.Generator().manual_seed(seed)
-    return Branch.new(tower, Settings.of("diki", **changes), generator)
+    return StudySettings.of("diki", **changes).new_branch(tower, generator)
 
 
 def by_the_formula(block, x, keys, values, gate):
@@ -106,7 +106,8 @@ def test_text_features_are_interpolated_between_the_stored_gate_values():
     torch.manual_seed(0)
     texts, image = F.normalize(torch.randn(5, 2, 7), dim=2), F.normalize(torch.randn(1, 7))
     between = F.normalize(0.6 * texts[2] + 0.4 * texts[3])
-    torch.testing.assert_close(gated_cosines(image, texts, torch.tensor([0.6])), image @ between.T)
+    found = interpolated_cosines(image, texts, TEXT_WEIGHTS, torch.tensor([0.6]))
+    torch.testing.assert_close(found, image @ between.T)
 
 
 def test_the_texts_gradient_collects_over_the_batches_of_a_step():

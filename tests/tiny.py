@@ -1,5 +1,6 @@
 """Tiny real models, saved as `transformers` saves them, and drawn images to teach them."""
 
+import json
 import string
 from pathlib import Path
 
@@ -7,6 +8,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+from diki.store.format2 import checksums
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the real images are not here")
@@ -123,3 +128,20 @@ def assert_same_answers(found, expected, tolerance=1e-3):
         assert (one.error, other.error) == (None, None)
         assert (one.task, one.label, one.familiar) == (other.task, other.label, other.familiar)
         assert one.score == pytest.approx(other.score, abs=tolerance)
+
+
+def rewrite(bank, task, edit, *, sign=True):
+    """Change a stored task by `edit(header, arrays)`. With `sign`, its checksums follow."""
+    file = bank.path / "tasks" / f"{task}.safetensors"
+    header, arrays = stored(bank, task)
+    edit(header, arrays)
+    if sign:
+        header["checksums"] = checksums(header, arrays)
+    file.unlink()
+    save_file(arrays, file, {"diki": json.dumps(header)})
+
+
+def stored(bank, task):
+    with safe_open(bank.path / "tasks" / f"{task}.safetensors", "numpy") as opened:
+        arrays = {name: opened.get_tensor(name) for name in opened.offset_keys()}
+        return json.loads(opened.metadata()["diki"]), arrays

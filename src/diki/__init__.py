@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from diki.errors import DikiError
 from diki.results import (
+    Changes,
     ClassResult,
     Evaluation,
     Explanation,
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Bank",
+    "Changes",
     "ClassResult",
     "DikiError",
     "Evaluation",

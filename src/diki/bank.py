@@ -7,31 +7,42 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 
+import numpy as np
+from torch import Tensor
+
 from diki import parallel
-from diki.backbone.checkpoint import Checkpoint
+from diki.answer.question import Question
+from diki.answer.stream import answer_stream, prediction_of
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
+from diki.data.batches import Decoded, decode_all
 from diki.data.folders import each_image
 from diki.data.images import ImageSource
 from diki.data.labels import DEFAULT_TEMPLATE
 from diki.data.manifests import describe
 from diki.data.sources import Data, default_name, read_labelled, read_split
 from diki.defaults import BACKBONE, METHOD, TOP
-from diki.errors import DikiError, UsageError
-from diki.evaluation import evaluate
-from diki.learning.learn import learn_task
-from diki.learning.progress import Progress, silent
-from diki.learning.question import Question
-from diki.learning.settings import Settings
-from diki.learning.stream import answer_stream
-from diki.learning.task import Task
-from diki.prediction import prediction_of
-from diki.results import Evaluation, Explanation, LearnReport, Prediction, TaskInfo
+from diki.encode.batching import each_result
+from diki.encode.cache import FeatureCache
+from diki.encode.encoder import Encoder
+from diki.errors import DikiError, UnreadableImageError, UsageError, listed
+from diki.fit.derive import derive
+from diki.fit.learn import learn_task
+from diki.fit.outcome import Outcome
+from diki.fit.relabelling import Relabelling
+from diki.fit.settings import Settings
+from diki.fit.update import Update
+from diki.progress import Progress, silent
+from diki.results import Changes, Evaluation, Explanation, LearnReport, Prediction, TaskInfo
+from diki.review.evaluation import evaluate
 from diki.store.atomic import write_whole
+from diki.store.backbones import backbone_for, recorded_backbone
 from diki.store.folder import BackboneRecord, BankFolder
 from diki.store.names import checked_name
-from diki.store.shelf import Shelf
-from diki.store.task_file import task_bytes
+from diki.store.reading import read_examples
+from diki.store.task_cache import TaskCache
+from diki.store.writing import task_bytes
+from diki.task.base import Task
 
 logger = logging.getLogger("diki")
 PathLike = str | os.PathLike[str]
@@ -44,11 +55,12 @@ class Bank:
     Any number of threads may share it, and it sees what other processes learn or remove.
     """
 
-    def __init__(self, folder: BankFolder, backbone: Backbone):
+    def __init__(self, folder: BankFolder, backbone: Backbone, cache: PathLike | None = None):
         self._folder = folder
         self._backbone = backbone
         self._record = BackboneRecord.of(backbone.checkpoint)
-        self._shelf = Shelf(folder, self._record, backbone.preprocessing)
+        self._encoder = Encoder(backbone, FeatureCache(cache, backbone) if cache else None)
+        self._tasks = TaskCache(folder, backbone)
         self._remembered = lru_cache(maxsize=8)(partial(_question, backbone))
 
     @classmethod
@@ -60,12 +72,13 @@ class Bank:
         device: str | None = None,
         precision: str | None = None,
         batch_size: int | None = None,
+        cache: PathLike | None = None,
     ) -> "Bank":
         """Make an empty bank in a new or empty folder, on a hub id or a local model folder."""
         folder = BankFolder(path)
         if folder.exists():
             raise DikiError(f"{path} is already a bank. Use Bank.open.")
-        bank = bank_at(folder, backbone, Hardware.choose(device, precision, batch_size))
+        bank = bank_at(folder, backbone, Hardware.choose(device, precision, batch_size), cache)
         folder.create(bank._record)
         return bank
 
@@ -77,10 +90,12 @@ class Bank:
         device: str | None = None,
         precision: str | None = None,
         batch_size: int | None = None,
+        cache: PathLike | None = None,
     ) -> "Bank":
+        """With `cache`, a folder, no image goes through the model twice."""
         hardware = Hardware.choose(device, precision, batch_size)
         folder = BankFolder(path)
-        return cls(folder, _recorded_backbone(folder, hardware))
+        return cls(folder, recorded_backbone(folder, hardware), cache)
 
     @property
     def path(self) -> Path:
@@ -115,8 +130,8 @@ class Bank:
     ) -> LearnReport:
         """Learn one task and store it. Nothing is written unless all of it succeeds.
 
-        `data` is a folder of class folders, a table, a Hugging Face dataset, or (image, label)
-        pairs. Without `val`, a fifth of it is held out to measure the accuracy.
+        `data` is a folder of class folders, a table, a DataFrame, a Hugging Face dataset, or
+        (image, label) pairs. Without `val`, the accuracy is measured on images left out of it.
         """
         started = time.perf_counter()
         settings = Settings.of(
@@ -140,27 +155,54 @@ class Bank:
 
         with self._backbone.hardware.explaining_memory():
             outcome = learn_task(
-                self._backbone,
+                self._encoder,
                 train,
                 held_out,
                 settings,
                 skip_unreadable=skip_unreadable,
                 progress=progress,
             )
-        content = task_bytes(outcome.task, self._record, self._backbone.preprocessing)
+        content = task_bytes(outcome.task, outcome.examples, self._backbone)
         parallel.once(lambda: self._folder.write(name, content, self._record, replace=replace))
-        _log(outcome.warnings)
-        return LearnReport(
-            task=name,
-            method=method,
-            classes=list(outcome.task.lesson.classes),
-            images=outcome.task.lesson.images,
-            held_out=outcome.held_out,
-            accuracy=outcome.accuracy,
-            zero_shot_accuracy=outcome.zero_shot_accuracy,
-            seconds=round(time.perf_counter() - started, 2),
-            warnings=list(outcome.warnings),
+        return _report(name, outcome, outcome.warnings, started)
+
+    def update(
+        self,
+        task: str,
+        data: Data | None = None,
+        *,
+        rename: Mapping[str, str] | None = None,
+        drop: str | Iterable[str] = (),
+        forget: Images = (),
+        descriptions: Mapping[str, str] | PathLike | None = None,
+        skip_unreadable: bool = False,
+        progress: Progress = silent,
+    ) -> LearnReport:
+        """Teach a task more, without its old images. Nothing is written unless all succeeds.
+
+        `data` adds images and classes, and an image that the task has takes its new label.
+        `rename` maps old class names to new ones, and merges classes that end up with one name.
+        `forget` takes images, the paths that they were learned under, or their ids.
+        """
+        started = time.perf_counter()
+        examples, _ = read_examples(self._folder.file(task), self._backbone)
+        update = Update(
+            self._encoder,
+            None if data is None else read_labelled(data, "train"),
+            relabelling=Relabelling(rename or {}, [drop] if isinstance(drop, str) else drop),
+            forget=forget,
+            descriptions=descriptions,
+            skip_unreadable=skip_unreadable,
+            progress=progress,
         )
+        update.applied(examples)  # the slow part, which keeps no other writer waiting
+        with self._folder.locked():
+            file = self._folder.file(task)
+            examples, losses = read_examples(file, self._backbone)
+            examples, changes, warnings = update.applied(examples)
+            outcome = derive(examples, self._backbone)
+            self._folder.rewrite(file, task_bytes(outcome.task, outcome.examples, self._backbone))
+        return _report(task, outcome, [*losses, *warnings, *outcome.warnings], started, changes)
 
     def predict(
         self,
@@ -191,8 +233,34 @@ class Bank:
         if top < 1:
             raise UsageError(f"The number of top labels must be at least 1, not {top}.")
         question = self._ask(task, labels, template)
-        answers = answer_stream(question, each_image(images))
-        return (prediction_of(question, found, top) for found in answers)
+        answers = answer_stream(self._encoder, question, each_image(images))
+        return (prediction_of(question, image, found, top) for image, found in answers)
+
+    def predict_proba(self, images: Images, *, task: str | None = None) -> np.ndarray:
+        """One task's probabilities: a row an image, and a column for each of its classes in order.
+
+        `task` may be left out if the bank has only one.
+        """
+        names = list(self._folder.files())
+        if task is None and len(names) > 1:
+            raise UsageError(f"Say whose classes you mean with task=, one of {listed(names)}.")
+        question = self._ask(task or next(iter(names), None), None, None)
+        answers = answer_stream(self._encoder, question, each_image(images))
+        rows = ((image, found and found.probabilities) for image, found in answers)
+        return _array(rows, len(question.labels))
+
+    def embed(self, images: Images) -> np.ndarray:
+        """The frozen model's embeddings, a row of unit length an image. No task changes them."""
+        encoder, backbone = self._encoder, self._backbone
+
+        def work(pixels: Tensor, rows: list[int]) -> Tensor:
+            return encoder.named(encoder.frozen(pixels)).embedding.clone()
+
+        ahead = backbone.hardware.batch_size
+        decoded = decode_all(each_image(images), backbone.preprocessing, ahead=ahead)
+        return _array(
+            each_result(work, enumerate(decoded), backbone.hardware), backbone.image.features
+        )
 
     def evaluate(
         self,
@@ -211,11 +279,11 @@ class Bank:
         question = self._ask(task, None, None)
         test = read_labelled(data, "test", "val")
         evaluation, verdicts = evaluate(
-            question, test, skip_unreadable=skip_unreadable, progress=progress
+            self._encoder, question, test, skip_unreadable=skip_unreadable, progress=progress
         )
         _log(evaluation.warnings)
         if report is not None:
-            from diki.pages.evaluation import evaluation_page
+            from diki.review.evaluation_page import evaluation_page
 
             write_whole(Path(report), evaluation_page(evaluation, verdicts, test, task))
         return evaluation
@@ -230,10 +298,10 @@ class Bank:
         out: PathLike | None = None,
     ) -> list[Explanation]:
         """Attention maps for up to 64 images, asked as in `predict`. `out` names a PNG to draw."""
-        from diki.explanation import draw, explain  # matplotlib would slow every cold start
+        from diki.review.explanation import draw, explain  # matplotlib would slow every cold start
 
         _check_output(out, ".png")
-        explanations = explain(self._ask(task, labels, template), each_image(images))
+        explanations = explain(self._encoder, self._ask(task, labels, template), each_image(images))
         if out is not None:
             write_whole(Path(out), draw(explanations))
         return explanations
@@ -248,7 +316,7 @@ class Bank:
         asked = None if labels is None else tuple(labels)
         if isinstance(labels, str) or asked == ():
             raise UsageError("Give the labels as a list of at least one, like ['cat', 'dog'].")
-        tasks = self._shelf.all() if task is None else {task: self._shelf.one(task)}
+        tasks = self._tasks.all() if task is None else {task: self._tasks.one(task)}
         if not tasks and labels is None:
             raise DikiError(
                 f"{self.path} has no tasks yet. Learn one, or give labels to pick from."
@@ -256,39 +324,11 @@ class Bank:
         return self._remembered(tuple(tasks.items()), task is not None, asked, template)
 
 
-def bank_at(folder: BankFolder, backbone: PathLike | None, hardware: Hardware) -> Bank:
+def bank_at(
+    folder: BankFolder, backbone: PathLike | None, hardware: Hardware, cache: PathLike | None = None
+) -> Bank:
     """The bank in `folder`, or else one that will appear there with its first task."""
-    folder.check_vacant()
-    if not folder.exists():
-        model = Backbone.load(backbone or BACKBONE, hardware)
-        _ = model.scale  # refuses a model that has no text tower
-        return Bank(folder, model)
-    record = folder.backbone()
-    if backbone not in (None, record.id):
-        other = Checkpoint.find(backbone)
-        if other.fingerprint != record.fingerprint:
-            raise DikiError(
-                f"{folder.path} is a bank on {record.id}, and {backbone} has other weights. "
-                "Leave --backbone out, or use another bank."
-            )
-    return Bank(folder, _recorded_backbone(folder, hardware))
-
-
-def _recorded_backbone(folder: BankFolder, hardware: Hardware) -> Backbone:
-    record = folder.backbone()
-    remedy = f'or set "id" in {folder.path / "bank.json"} to a folder that holds the original.'
-    try:
-        checkpoint = Checkpoint.find(record.id, record.revision)
-    except DikiError as error:
-        raise DikiError(
-            f"{error} This bank needs that very backbone: restore it, {remedy}"
-        ) from error
-    if checkpoint.fingerprint != record.fingerprint:
-        raise DikiError(
-            f"The weights of {record.id} have changed since {folder.path} was made. "
-            f"Restore them, {remedy}"
-        )
-    return Backbone(checkpoint, hardware)
+    return Bank(folder, backbone_for(folder, backbone, hardware), cache)
 
 
 def _question(
@@ -299,6 +339,35 @@ def _question(
     template: str | None,
 ) -> Question:
     return Question(backbone, dict(tasks), named=named, labels=labels, template=template)
+
+
+def _report(
+    name: str, outcome: Outcome, warnings: list[str], started: float, changes: Changes | None = None
+) -> LearnReport:
+    _log(warnings)
+    held_out, accuracy, zero_shot_accuracy = outcome.accuracy or (0, None, None)
+    return LearnReport(
+        task=name,
+        method=outcome.task.method,
+        classes=list(outcome.task.classes.names),
+        images=outcome.task.images,
+        held_out=held_out,
+        accuracy=accuracy,
+        zero_shot_accuracy=zero_shot_accuracy,
+        seconds=round(time.perf_counter() - started, 2),
+        warnings=warnings,
+        changes=changes,
+    )
+
+
+def _array(rows: Iterable[tuple[Decoded, Tensor | None]], width: int) -> np.ndarray:
+    """An array has no place for an error, so an unreadable image raises one."""
+    found = []
+    for row, (image, values) in enumerate(rows):
+        if values is None:
+            raise UnreadableImageError(f"Cannot read {image.problem(row, 'those given')}.")
+        found.append(values.numpy())
+    return np.array(found, dtype=np.float32).reshape(-1, width)
 
 
 def _check_output(file: PathLike | None, *suffixes: str) -> None:

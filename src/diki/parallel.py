@@ -44,6 +44,17 @@ def own(rows: Tensor) -> Tensor:
     return rows[rows % count() == rank()]
 
 
+def by_rows(work: Callable[[list[int]], Tensor], rows: Sequence[int]) -> Tensor:
+    """`work` gives a result for each of this process's rows. Returns those of all `rows`."""
+    if count() == 1:
+        return work(list(rows))
+    share = [row for row in rows if row % count() == rank()]
+    everywhere: dict[int, Tensor] = {}
+    for its_rows, results in gather((share, work(share) if share else torch.empty(0))):
+        everywhere.update(zip(its_rows, results, strict=True))
+    return torch.stack([everywhere[row] for row in rows])
+
+
 def add_up(tensors: Sequence[Tensor]) -> None:
     """Replace each tensor by its sum over the processes."""
     if count() > 1:

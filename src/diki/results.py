@@ -55,6 +55,18 @@ class TaskInfo(_Result):
 
 
 @dataclass(frozen=True)
+class Changes:
+    """What an update did. The first three count images."""
+
+    added: int
+    relabelled: int
+    removed: int  # forgotten, or dropped with their class
+    new_classes: list[str]
+    removed_classes: list[str]  # dropped, or left with no image
+    renamed: dict[str, str]  # from old name to new; a merge too
+
+
+@dataclass(frozen=True)
 class LearnReport(_Result):
     """Both accuracies are on the held-out images, and None if there were too few to hold out."""
 
@@ -67,6 +79,10 @@ class LearnReport(_Result):
     zero_shot_accuracy: float | None
     seconds: float
     warnings: list[str]
+    changes: Changes | None = None  # from an update
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "changes" or value}
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from diki.bench.methods.icarl import herd
 from diki.bench.methods.tunable import distillation
 from diki.bench.registry import choose
 from diki.data.sources import read_labelled
-from diki.learning import plus, two_towers
+from diki.fit import tuning, two_towers
 
 
 def soft_cross_entropy(teacher, student):
@@ -60,7 +60,7 @@ def first_loss(monkeypatch):
             raise Measured(total / len(rows))
 
         with monkeypatch.context() as patch:
-            for module in (finetune, incremental, plus, two_towers):
+            for module in (finetune, incremental, tuning, two_towers):
                 patch.setattr(module, "train", train)
             for module in (finetune, incremental):
                 patch.setattr(module, "crop_and_flip", lambda pixels, *_, **__: pixels)

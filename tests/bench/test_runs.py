@@ -3,18 +3,22 @@
 import csv
 import json
 import re
+import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
-from diki.bench import images
+import diki
+from diki.bench import cache
 from diki.bench.cache import set_key
 from diki.bench.metrics import summarise
 from diki.bench.protocol import built_in_protocols, load_protocol
 from diki.bench.registry import METHODS, choose
 from diki.data.sources import read_labelled
-from diki.learning import encoding, examples
+from diki.encode import passes
+from diki.fit import head
 
 
 def test_the_metrics_of_a_matrix_worked_out_on_paper():
@@ -68,23 +72,52 @@ def test_a_finished_run_is_not_passed_off_as_one_with_other_settings(bench_cli, 
 
 
 def test_frozen_methods_encode_no_image_twice_in_the_same_way(new_bench, monkeypatch):
-    passes = {"frozen": 0, "adapted": 0}
+    encoded = Counter()
+    frozen_pass, adapted_passes = passes.frozen_pass, passes.adapted_passes
 
-    def counting(kind, function):
-        def counted(tower, pixels, *rest):
-            passes[kind] += len(rest[0]) if rest else len(pixels)
-            return function(tower, pixels, *rest)
+    def frozen(tower, pixels, parts):
+        encoded["frozen"] += len(pixels)
+        return frozen_pass(tower, pixels, parts)
 
-        return counted
+    def adapted(tower, pixels, requests):
+        encoded["adapted"] += len(requests)
+        return adapted_passes(tower, pixels, requests)
 
-    for module in (images, examples):
-        monkeypatch.setattr(module, "frozen_pass", counting("frozen", encoding.frozen_pass))
-    monkeypatch.setattr(images, "adapted_passes", counting("adapted", encoding.adapted_passes))
+    monkeypatch.setattr(passes, "frozen_pass", frozen)
+    monkeypatch.setattr(passes, "adapted_passes", adapted)
     bench = new_bench()
     for name in ("zero-shot", "rail", "ridge", "diki-plus", "diki-plus-no-lookup"):
         bench.run(choose(name))
-    assert passes["frozen"] == 2 * (30 + 15)
-    assert passes["adapted"] <= 2 * 15
+    assert encoded["frozen"] == 2 * (30 + 15)
+    assert 2 * 30 < encoded["adapted"] <= 2 * (30 + 15)
+
+
+def test_a_run_is_charged_for_the_work_that_it_reuses(new_bench):
+    first, second = (new_bench().run(choose(name)) for name in ("zero-shot", "rail"))
+    assert first["reused_seconds"] == 0
+    method = new_bench().method(choose("rail"), 0)
+    assert len(new_bench().training_task(0, method).images.frozen) == 30
+    assert 0 < method.setup.cache.borrowed_seconds <= second["seconds"] + 0.1
+
+
+def test_after_an_edit_of_diki_no_result_of_the_old_code_is_reported(new_bench, monkeypatch):
+    before = new_bench().run(choose("ridge"))
+    monkeypatch.setattr(head, "_worth_of_names", lambda *_: 1e3)  # as zero-shot, whatever it learns
+    monkeypatch.setattr(head, "_NAME_WEIGHT", 1e3)
+    assert new_bench().run(choose("ridge")) == before
+    monkeypatch.setattr(cache, "_own_code_key", lambda root: "edited")
+    assert new_bench().run(choose("ridge"))["last"] < before["last"]
+
+
+def test_the_code_key_follows_the_source_that_can_change_a_result(tmp_path):
+    def key(edited):
+        root = shutil.copytree(Path(diki.__file__).parent, tmp_path / edited)
+        with (root / edited).open("a") as file:
+            file.write("EDITED = True")
+        return cache._own_code_key(root)
+
+    assert key("cli/demo.py") == cache._own_code_key(Path(diki.__file__).parent)
+    assert key("fit/solve.py") != cache._own_code_key(Path(diki.__file__).parent)
 
 
 def test_sets_that_differ_only_in_their_pixels_share_no_cache(tmp_path):
@@ -119,6 +152,9 @@ def test_the_manuals_method_plugs_in(bench_cli, protocol, tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(tmp_path)
     assert bench_cli("run", protocol, "--method", "nearest:NearestMean").code == 0
     assert json.loads((tmp_path / "out/toy/nearestmean/seed-0.json").read_text())["last"] > 90
+    assert "other code" not in bench_cli("run", protocol, "--method", "nearest:NearestMean").err
+    (tmp_path / "nearest.py").write_text("# edited")
+    assert "other code" in bench_cli("run", protocol, "--method", "nearest:NearestMean").err
 
 
 @pytest.mark.parametrize(

@@ -1,47 +1,63 @@
-"""Work that runs on one backbone share, kept on disk with the time that it took."""
+"""The feature cache as runs share it: keyed by the code too, and counting the time it saves."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-import torch
 import xxhash
-from safetensors.torch import load_file, save
 from torch import Tensor
 
-from diki import __version__, parallel
+import diki
 from diki.backbone.model import Backbone
 from diki.backbone.tower import RowsByBlock
 from diki.data.images import path_of
 from diki.data.labelled import LabelledSet
-from diki.store.atomic import write_whole
+from diki.encode.cache import FeatureCache
+
+_ONLY_SHOW_RESULTS = ("cli", "pages", "review", "serve", "bench/report")
 
 
-class Cache:
+class Cache(FeatureCache):
     """One a run. `borrowed_seconds` is the time that the work it reused took in earlier runs."""
 
-    def __init__(self, folder: Path, backbone: Backbone):
-        identity = key_of(__version__, backbone.checkpoint.fingerprint, backbone.hardware.precision)
-        self.folder = folder / key_of(identity, repr(backbone.preprocessing))
+    def __init__(self, folder: Path, backbone: Backbone, code: str):
+        """`code` belongs in the key of whatever a method's own code decides."""
+        super().__init__(folder, backbone)
+        self.code = code
         self.borrowed_seconds = 0.0
-        self.paid: set[str] = set()  # the keys that this run made, or has been charged for
+        self.paid: set[str] = set()  # the entries that this run made, or has been charged for
 
-    def read(self, key: str) -> dict[str, Tensor] | None:
-        file = self.folder / f"{key}.safetensors"
-        if not file.exists():
-            return None
-        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-        if key not in self.paid:
-            self.paid.add(key)
-            self.borrowed_seconds += float(tensors["seconds"])
-        return tensors
+    def write(self, key: str, content: bytes, seconds: float) -> None:
+        self.paid.add(key_of(key))
+        super().write(key, content, seconds)
 
-    def write(self, key: str, tensors: dict[str, Tensor], seconds: float) -> None:
-        self.paid.add(key)
-        content = save(tensors | {"seconds": torch.tensor(seconds)})
-        parallel.once(lambda: write_whole(self.folder / f"{key}.safetensors", content))
+    def on_reuse(self, key: str, seconds: float) -> None:
+        if (entry := key_of(key)) not in self.paid:
+            self.paid.add(entry)
+            self.borrowed_seconds += seconds
+
+
+def code_key(method: type | None = None) -> str:
+    """A hash of the source that can change a result: diki's, and an outside method's file."""
+    root = Path(diki.__file__).parent
+    file = method and getattr(sys.modules.get(method.__module__), "__file__", None)
+    is_foreign = file and not Path(file).is_relative_to(root)
+    return key_of(_own_code_key(root), _source_key(Path(file)) if file and is_foreign else None)
+
+
+@cache
+def _own_code_key(root: Path) -> str:
+    """Read once, since a running process keeps the code that it started with."""
+    shown = [root / folder for folder in _ONLY_SHOW_RESULTS]
+    files = [file for file in root.rglob("*.py") if not any(map(file.is_relative_to, shown))]
+    return key_of(sorted(map(_source_key, files)))
+
+
+def _source_key(file: Path) -> str:
+    return key_of(file.read_text("utf-8", "replace"))
 
 
 class RememberingBackbone(Backbone):

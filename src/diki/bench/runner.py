@@ -1,6 +1,7 @@
 """One method through one protocol: learn each task in turn, and test on all after each."""
 
 import json
+import logging
 import shutil
 import time
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from safetensors.torch import load_file, save
 from diki import parallel
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
-from diki.bench.cache import Cache, RememberingBackbone, key_of, set_key
+from diki.bench.cache import Cache, RememberingBackbone, code_key, key_of, set_key
 from diki.bench.datasets.tasks import data_root, load_tasks
 from diki.bench.images import Images
 from diki.bench.machine import describe_machine, peak_memory_mb
@@ -24,8 +25,10 @@ from diki.bench.protocol import Protocol
 from diki.bench.registry import Choice
 from diki.data.labels import DEFAULT_TEMPLATE, distinct_labels
 from diki.errors import DikiError, UsageError
-from diki.learning.progress import Progress, silent
+from diki.progress import Progress, silent
 from diki.store.atomic import write_whole
+
+logger = logging.getLogger("diki")
 
 
 @dataclass
@@ -78,10 +81,11 @@ class Bench:
         method = self.method(choice, seed)
         settings = self._settings(method, seed, stop_after)
         identity = key_of(choice.name, settings)
-        if file.exists():
-            return _finished(file, identity)
+        code = method.setup.cache.code
+        if file.exists() and (finished := _finished(file, identity, code)):
+            return finished
         work = file.with_name(f".seed-{seed}")
-        reached = self._resume(method, work, identity)
+        reached = self._resume(method, work, key_of(identity, code))
         with self.backbone.hardware.explaining_memory():
             self._go_on(method, reached, work, stop_after or len(self.tasks))
         result = {
@@ -100,6 +104,7 @@ class Bench:
             "settings": settings,
             "hardware": describe_machine(self.backbone.hardware),
             "identity": identity,
+            "code": code,
         }
         write_json(file, result)
         parallel.once(lambda: shutil.rmtree(work, ignore_errors=True))
@@ -107,10 +112,10 @@ class Bench:
 
     def method(self, choice: Choice, seed: int) -> Method:
         torch.manual_seed(seed)  # for methods from elsewhere; ours carry their own generators
-        return choice.kind(self.setup(seed), choice.options(self.protocol))
+        return choice.kind(self.setup(seed, choice.kind), choice.options(self.protocol))
 
-    def setup(self, seed: int) -> Setup:
-        cache = Cache(self.out / ".cache", self.backbone)
+    def setup(self, seed: int, kind: type[Method] | None = None) -> Setup:
+        cache = Cache(self.out / ".cache", self.backbone, code_key(kind))
         return Setup(self.backbone, cache, self.root, seed, self.progress)
 
     def training_task(self, index: int, method: Method) -> TrainingTask:
@@ -187,12 +192,15 @@ def write_json(file: Path, content: Mapping[str, Any]) -> None:
     parallel.once(lambda: write_whole(file, json.dumps(content, indent=1).encode() + b"\n"))
 
 
-def _finished(file: Path, identity: str) -> dict[str, Any]:
+def _finished(file: Path, identity: str, code: str) -> dict[str, Any] | None:
     result = json.loads(file.read_bytes())
     if result.get("identity") != identity:
         raise UsageError(
             f"{file} holds a run with other data or settings. Delete it, or give another --out."
         )
+    if result.get("code") != code:
+        logger.warning("%s is the result of other code, so the run is made again.", file)
+        return None
     return dict(result)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from diki import __version__
-from diki.cli import bank_commands, bench, demo, explain, serve
+from diki.cli import bank_commands, bench, demo, explain, serve, update
 from diki.cli.terminal import WarningHandler, show_error
 from diki.errors import DikiError, UsageError
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 for command in (
     bank_commands.learn,
+    update.update,
     bank_commands.predict,
     bank_commands.evaluate,
     bank_commands.tasks,

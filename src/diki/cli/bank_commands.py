@@ -11,10 +11,11 @@ from typer import Argument, Option
 from diki import defaults
 from diki.cli import options
 from diki.cli.predictions import Format, show_predictions
+from diki.cli.reports import show_report
 from diki.cli.terminal import percent, printable, progress_display, show_json, show_table
 from diki.data.labels import DEFAULT_TEMPLATE
 from diki.errors import DikiError, listed
-from diki.results import LearnReport, Prediction
+from diki.results import Prediction
 from diki.store.folder import BankFolder
 
 
@@ -25,17 +26,14 @@ def learn(
         str | None, Option(metavar="NAME", help="The task's name. [default: the data's name]")
     ] = None,
     val: Annotated[
-        Path | None, Option(metavar="DATA", help="Measure on these images, not on a fifth of DATA.")
+        Path | None, Option(metavar="DATA", help="Measure on these images, not on those of DATA.")
     ] = None,
     method: Annotated[str, Option(help="diki-plus, ridge (fastest) or diki.")] = defaults.METHOD,
     backbone: options.BackboneName = None,
     template: Annotated[
         str, Option(metavar="T", help="The prompt, with {} for the class name.")
     ] = DEFAULT_TEMPLATE,
-    descriptions: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="A table of label and description, for opaque class names."),
-    ] = None,
+    descriptions: options.Descriptions = None,
     shots: Annotated[int | None, Option(min=1, help="Use at most so many images a class.")] = None,
     epochs: Annotated[
         int | None, Option(min=1, help="Not for ridge. [default: 5; for diki, 10]")
@@ -53,6 +51,7 @@ def learn(
     device: options.Device = None,
     precision: options.Precision = None,
     batch_size: options.BatchSize = None,
+    cache: options.Cache = None,
 ) -> None:
     """Learn a task from labelled images. The bank is made if it is new."""
     from diki import parallel
@@ -60,7 +59,7 @@ def learn(
     from diki.bank import bank_at
 
     hardware = Hardware.choose(device, precision, batch_size)
-    opened = bank_at(BankFolder(bank), backbone, hardware)
+    opened = bank_at(BankFolder(bank), backbone, hardware, cache)
     with parallel.joined(hardware.device), progress_display() as progress:
         report = opened.learn(
             data,
@@ -84,18 +83,6 @@ def learn(
         show_report(report)
 
 
-def show_report(report: LearnReport) -> None:
-    print(
-        f"Learned {printable(report.task)}: {len(report.classes)} classes from "
-        f"{report.images} images in {report.seconds:.0f} s, with {report.method}."
-    )
-    if report.accuracy is not None and report.zero_shot_accuracy is not None:
-        print(
-            f"Accuracy on {report.held_out} held-out images: {percent(report.accuracy)} "
-            f"(zero-shot: {percent(report.zero_shot_accuracy)})."
-        )
-
-
 def predict(
     bank: options.BankPath,
     images: Annotated[
@@ -115,13 +102,14 @@ def predict(
     device: options.Device = None,
     precision: options.Precision = None,
     batch_size: options.BatchSize = None,
+    cache: options.Cache = None,
 ) -> None:
     """Label images. With no hint, the bank picks the task too."""
     from diki.bank import Bank
 
     if label and len(label) == 1:
         logging.getLogger("diki").warning("A lone label always wins. Repeat --label for each one.")
-    opened = Bank.open(bank, device=device, precision=precision, batch_size=batch_size)
+    opened = Bank.open(bank, device=device, precision=precision, batch_size=batch_size, cache=cache)
     predictions = opened.iter_predict(
         _paths(images), task=task, labels=label or None, template=template, top=top or defaults.TOP
     )
@@ -159,11 +147,12 @@ def evaluate(
     device: options.Device = None,
     precision: options.Precision = None,
     batch_size: options.BatchSize = None,
+    cache: options.Cache = None,
 ) -> None:
     """Measure accuracy on labelled images, beside zero-shot."""
     from diki.bank import Bank
 
-    opened = Bank.open(bank, device=device, precision=precision, batch_size=batch_size)
+    opened = Bank.open(bank, device=device, precision=precision, batch_size=batch_size, cache=cache)
     with progress_display() as progress:
         result = opened.evaluate(
             data, task=task, report=report, skip_unreadable=skip_unreadable, progress=progress

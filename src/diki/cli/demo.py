@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from diki import defaults
 from diki.cli import options
-from diki.cli.bank_commands import show_report
+from diki.cli.reports import show_report
 from diki.cli.terminal import percent, progress_display
 from diki.errors import DikiError
 from diki.results import Prediction

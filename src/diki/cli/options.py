@@ -24,6 +24,18 @@ BackboneName = Annotated[
     str | None,
     Option("--backbone", metavar="ID_OR_FOLDER", help="A SigLIP or CLIP model: hub id or folder."),
 ]
+Descriptions = Annotated[
+    Path | None,
+    Option(
+        "--descriptions",
+        metavar="FILE",
+        help="A table of label and description, for opaque class names.",
+    ),
+]
+Cache = Annotated[
+    Path | None,
+    Option("--cache", metavar="FOLDER", help="Keep features here, so no image is encoded twice."),
+]
 SkipUnreadable = Annotated[
     bool, Option("--skip-unreadable", help="Go on without images that cannot be read.")
 ]

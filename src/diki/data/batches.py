@@ -8,6 +8,7 @@ from itertools import islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import xxhash
 
 from diki.data.images import ImageSource, path_of, read_picture
 from diki.data.preprocessing import Preprocessing
@@ -25,6 +26,11 @@ class Decoded(NamedTuple):
 
     def problem(self, row: int, source: str) -> str:
         return f"{self.path or f'image {row} of {source}'}: {self.error}"
+
+
+def digest(pixels: np.ndarray) -> int:
+    """Names a picture whatever its file is called. It fits a signed 64-bit integer."""
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(pixels).data) >> 1
 
 
 def decode(source: ImageSource, preprocessing: Preprocessing) -> Decoded:

@@ -1,14 +1,13 @@
 """Images with their class names, wherever they came from."""
 
 import random
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from diki.data.images import ImageSource
-from diki.data.labels import distinct_labels, label_key, prompt
+from diki.data.labels import distinct_labels, label_key, prompt, tidy_label
 from diki.errors import DikiError, UsageError
 
 
@@ -46,7 +45,7 @@ class LabelledSet:
         empty: Iterable[str] = (),
     ) -> "LabelledSet":
         """Classes in order of name. Labels that match are one class."""
-        spellings = {label: unicodedata.normalize("NFC", label).strip() for label in labels}
+        spellings = {label: tidy_label(label) for label in labels}
         try:
             names = distinct_labels([*spellings.values(), *empty])
         except UsageError as error:

@@ -15,6 +15,10 @@ def label_key(label: str) -> str:
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", label).casefold()).strip()
 
 
+def tidy_label(label: str) -> str:
+    return unicodedata.normalize("NFC", label).strip()
+
+
 def distinct_labels(labels: Iterable[str]) -> tuple[str, ...]:
     """The first spelling of each label, in order, within the limits."""
     spellings: dict[str, str] = {}

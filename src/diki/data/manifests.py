@@ -14,9 +14,11 @@ from diki.data.labels import label_key
 from diki.data.tables import Row, read_table, read_text
 from diki.errors import DikiError, listed
 
+Descriptions = Mapping[str, str] | str | os.PathLike[str]
+
 logger = logging.getLogger("diki")
 _LABEL = ["label", "class", "classname", "category", "labelname", "labels", "target"]
-_IMAGE_COLUMNS = {
+IMAGE_COLUMNS = {
     "path": ["path", "filepath", "imagepath", "filename", "file", "image", "imagefile", "img"],
     "label": _LABEL,
     "split": ["split"],
@@ -30,7 +32,7 @@ _DESCRIPTION_COLUMNS = {
 def read_manifest(file: Path) -> dict[str, LabelledSet]:
     """The set for each value of the `split` column; without one, the only key is empty."""
     rows = read_table(
-        file, _IMAGE_COLUMNS, is_first_row=lambda cells: _locate(file, cells[0]).is_file()
+        file, IMAGE_COLUMNS, is_first_row=lambda cells: _locate(file, cells[0]).is_file()
     )
     by_split = defaultdict(list)
     for row in rows:
@@ -41,9 +43,7 @@ def read_manifest(file: Path) -> dict[str, LabelledSet]:
     return {split: _labelled(file, rows) for split, rows in by_split.items()}
 
 
-def describe(
-    data: LabelledSet, descriptions: Mapping[str, str] | str | os.PathLike[str]
-) -> LabelledSet:
+def describe(data: LabelledSet, descriptions: Descriptions) -> LabelledSet:
     """The set with descriptions, from a mapping or a file, to stand for class names in prompts."""
     known = {label_key(name) for name in data.classes}
     source = "The descriptions"
@@ -73,7 +73,7 @@ def _read_descriptions(file: Path, known: set[str]) -> dict[str, str]:
     )
     descriptions: dict[str, str] = {}
     for line, cells in rows:
-        label, text = _as_seen(cells["label"]), _as_seen(cells["description"])
+        label, text = as_seen(cells["label"]), as_seen(cells["description"])
         if descriptions.setdefault(label_key(label), text) != text:
             raise DikiError(f"{file}, line {line}: {label!r} is described twice. Keep one row.")
     return descriptions
@@ -82,7 +82,7 @@ def _read_descriptions(file: Path, known: set[str]) -> dict[str, str]:
 def _labelled(file: Path, rows: list[Row]) -> LabelledSet:
     labels: dict[Path, str] = {}
     for line, cells in rows:
-        label = _as_seen(cells["label"])
+        label = as_seen(cells["label"])
         first = labels.setdefault(_locate(file, cells["path"]), label)
         if label_key(first) != label_key(label):
             raise DikiError(
@@ -95,7 +95,7 @@ def _labelled(file: Path, rows: list[Row]) -> LabelledSet:
     return listed.take(sorted(range(len(paths)), key=lambda row: (listed.targets[row], paths[row])))
 
 
-def _as_seen(cell: str) -> str:
+def as_seen(cell: str) -> str:
     """No-break, doubled and padding spaces are not seen in a sheet, so they must not count."""
     return " ".join(cell.replace("\0", " ").split())
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from diki.data.folders import read_class_folders, subfolders
+from diki.data.frames import is_frame, read_frame
 from diki.data.images import is_image_file
 from diki.data.labelled import LabelledSet
 from diki.data.manifests import read_manifest
@@ -45,7 +46,7 @@ def read_labelled(data: Data, *splits: str) -> LabelledSet:
 
 def read_split(data: Data, split: str) -> LabelledSet | None:
     """That very split, if the data has it."""
-    if not isinstance(data, str | os.PathLike | Mapping):
+    if not isinstance(data, str | os.PathLike | Mapping) and not is_frame(data):
         return None
     reader = _readers(data).get(split)
     return reader() if reader else None
@@ -65,6 +66,8 @@ def _readers(data: Data) -> Readers:
         return {"": lambda: data}
     if isinstance(data, str | os.PathLike):
         return _path_readers(Path(data).expanduser())
+    if is_frame(data):
+        return _table_readers(data, read_frame(data))
     if is_dataset(data):
         return {"": partial(read_dataset, data)}
     if isinstance(data, Mapping):
@@ -79,9 +82,9 @@ def _path_readers(path: Path) -> Readers:
         raise DikiError(f"{path} is one image. Give a folder of class folders, or a CSV file.")
     tables = [path] if path.is_file() else [path / name for name in _METADATA]
     for table in filter(Path.is_file, tables):
-        sets = read_manifest(table) or {"": LabelledSet.of(str(table), [], [])}
-        readers: Readers = {name: partial(_not_empty, part) for name, part in sets.items()}
-        return readers if list(readers) == [""] else _by_split(table, readers)
+        return _table_readers(
+            table, read_manifest(table) or {"": LabelledSet.of(str(table), [], [])}
+        )
     folders = {folder.name: folder for folder in subfolders(path)}
     splits = {name: folder for name, folder in folders.items() if name.lower() in _SPLITS}
     # A class may be called "train", but then it holds images, not classes, beside other classes.
@@ -94,6 +97,11 @@ def _path_readers(path: Path) -> Readers:
             "Put each class's images in a folder of its own, such as train/cat/."
         )
     return {"": partial(_read_classes, path, list(splits.values()) if nested else [])}
+
+
+def _table_readers(table: Data, sets: Mapping[str, LabelledSet]) -> Readers:
+    readers: Readers = {name: partial(_not_empty, part) for name, part in sets.items()}
+    return readers if list(readers) == [""] else _by_split(table, readers)
 
 
 def _read_classes(root: Path, doubtful: list[Path]) -> LabelledSet:

@@ -63,7 +63,7 @@ def _delimited_rows(
     for delimiter in _DELIMITERS:
         lines = _lines(text, delimiter, strict=False)
         for line, header in islice(lines, _LINES_ABOVE_HEADER):
-            if positions := _positions(file, header, columns):
+            if positions := column_positions(file, header, columns):
                 body = (row for row in _lines(text, delimiter) if row[0] > line)
                 return _rows_under(file, header, positions, body)
     for delimiter in _DELIMITERS:
@@ -107,14 +107,14 @@ def _json_rows(file: Path, text: str, columns: Columns) -> Iterator[Row]:
             record = {k: v for k, v in json.loads(content).items() if v is not None}
         except (ValueError, AttributeError) as error:
             raise DikiError(f"{file}, line {line}: not a JSON object. Correct it.") from error
-        positions = _positions(file, list(record), columns)
+        positions = column_positions(file, list(record), columns)
         values = list(record.values())
         if not positions or any(isinstance(values[at], list | dict) for at in positions.values()):
             raise _no_header(f"{file}, line {line},", columns)
         yield Row(line, {name: str(values[at]).strip() for name, at in positions.items()})
 
 
-def _positions(file: Path, header: list[str], columns: Columns) -> dict[str, int]:
+def column_positions(file: Path | str, header: list[str], columns: Columns) -> dict[str, int]:
     """Where each column is, or nothing if this row is not the header."""
     plain = [re.sub(r"[\W_]", "", cell.lower()) for cell in header]
     positions: dict[str, int] = {}

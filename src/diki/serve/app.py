@@ -16,7 +16,7 @@ from diki.errors import DamagedBankError, DikiError, UnreadableImageError, Usage
 from diki.pages.figures import overlay
 from diki.pages.html import inline_picture, render
 from diki.serve.batcher import Batcher, Hint
-from diki.serve.limits import MAX_IMAGES, MAX_LABELS, Doorman
+from diki.serve.limits import MAX_IMAGES, MAX_LABELS, RequestGuard
 
 _POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; "
@@ -49,7 +49,7 @@ async def _contents(images: list[UploadFile]) -> list[bytes]:
 
 def create_app(bank: Bank, token: str | None = None) -> FastAPI:
     app = FastAPI(title="diki", version=__version__, redoc_url=None)
-    app.add_middleware(Doorman, token=token)
+    app.add_middleware(RequestGuard, token=token)
     for kind in (DikiError, RequestValidationError, 400):
         app.add_exception_handler(kind, _refuse)
     model_thread = ThreadPoolExecutor(1)

@@ -16,7 +16,7 @@ _PUBLIC = ("/", "/health", "/docs", "/openapi.json")
 _TOO_LARGE = f"The request is over the limit of {MAX_BODY_BYTES // 2**20} MiB. Send fewer images."
 
 
-class Doorman:
+class RequestGuard:
     """Checks the token, the body's size and the length of the queue."""
 
     def __init__(self, app: ASGIApp, token: str | None):

@@ -5,7 +5,7 @@ import logging
 import os
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,14 +14,15 @@ from diki.data.labels import label_key
 from diki.errors import DamagedBankError, DikiError, listed
 from diki.results import TaskInfo
 from diki.store.atomic import DRAFT_PREFIX, draft, publish
-from diki.store.header import FORMAT, check_format, opened
+from diki.store.contents import FORMAT, check_format, naming_damage, read_contents
 
 if TYPE_CHECKING:
     from diki.backbone.checkpoint import Checkpoint
 
 logger = logging.getLogger("diki")
 _SUFFIX = ".safetensors"
-_LITTER = (DRAFT_PREFIX, ".DS_Store", "Thumbs.db", "desktop.ini")
+_LOCK = ".diki-lock"
+_LITTER = (DRAFT_PREFIX, _LOCK, ".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,8 @@ class BankFolder:
         tasks = []
         for name, file in self.files().items():
             try:
-                with suppress(FileNotFoundError), opened(file) as (header, _):
+                with suppress(FileNotFoundError), naming_damage(file):
+                    header, _ = read_contents(file, examples=True)
                     if backbone:
                         check_backbone(file, BackboneRecord(**header["backbone"]), backbone)
                     tasks.append(
@@ -136,17 +138,35 @@ class BankFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             with draft(self.path, content) as drafted:
                 self.create(backbone)
-                self.check_free(name, replace=replace)
-                target = self.files().get(name, self._tasks / f"{name}{_SUFFIX}")
-                try:
-                    publish(drafted, target, replace=replace)
-                except FileExistsError:
-                    raise self._taken(name) from None
+                with self.locked() if replace else nullcontext():
+                    self.check_free(name, replace=replace)
+                    target = self.files().get(name, self._tasks / f"{name}{_SUFFIX}")
+                    try:
+                        publish(drafted, target, replace=replace)
+                    except FileExistsError:
+                        raise self._taken(name) from None
+
+    def rewrite(self, file: Path, content: bytes) -> None:
+        """Call it under `locked`."""
+        with draft(self.path, content) as drafted:
+            publish(drafted, file, replace=True)
 
     def remove(self, name: str) -> None:
         self._require()
-        with self._writing():
+        self.file(name)  # a wrong name must not leave even a lock behind
+        with self.locked():
             self.file(name).unlink()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """No one else changes a stored task meanwhile.
+
+        The system releases the lock of a process that is killed. Readers never wait for it.
+        """
+        from filelock import FileLock
+
+        with self._writing(), FileLock(self.path / _LOCK):
+            yield
 
     def _require(self) -> None:
         if not self.exists():
@@ -157,8 +177,8 @@ class BankFolder:
 
     def _taken(self, name: str) -> DikiError:
         return DikiError(
-            f"{self.path} already has a task {name!r}. Choose another name with --task, or learn "
-            "it anew with --replace."
+            f"{self.path} already has a task {name!r}. Teach it more with `diki update`, choose "
+            "another name with --task, or learn it anew with --replace."
         )
 
     @contextmanager

@@ -2,28 +2,64 @@
 
 import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from diki import parallel
+from diki.answer.question import Question
+from diki.answer.ways import answer
+from diki.backbone.branch import Branch
+from diki.backbone.tower import Tower
 from diki.bench.cache import key_of, set_key
 from diki.bench.images import Images
+from diki.bench.methods.augmentation import crop_and_flip
 from diki.bench.methods.base import Candidates, Method, Setup, TrainingTask
-from diki.learning.answer import answer
-from diki.learning.learn import learn_task
-from diki.learning.question import Question
-from diki.learning.routing import Route
-from diki.learning.settings import Settings
-from diki.learning.task import Task
-from diki.store.folder import BackboneRecord
-from diki.store.task_file import read_task, task_bytes
+from diki.fit.learn import learn_task
+from diki.fit.settings import Settings
+from diki.store.reading import read_task
+from diki.store.writing import task_bytes
+from diki.task.base import Task
+
+T = TypeVar("T", bound=Task)  # the kind that `method` learns
 
 
-class Banked(Method):
+@dataclass(frozen=True)
+class StudySettings(Settings):
+    """What the studies vary, and a user cannot."""
+
+    length: int = 8
+    key_bound: float = 1.0
+    value_bound: float = 0.0
+    sigmoid: bool = False
+    augment: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_positive("length")
+
+    def new_branch(self, tower: Tower, generator: torch.Generator) -> Branch:
+        branch = Branch.new(
+            tower,
+            self.branch_depth(tower),
+            generator,
+            length=self.length,
+            key_bound=self.key_bound,
+            value_bound=self.value_bound,
+        )
+        return replace(branch, sigmoid=self.sigmoid)
+
+    def augmented(self, pixels: Tensor, rows: Tensor, step: int) -> Tensor:
+        if not self.augment:
+            return pixels
+        seeds = [(self.seed * 2**32 + step) * 2**32 + row for row in rows.tolist()]
+        return crop_and_flip(pixels, seeds, least_area=0.7, flip=True)
+
+
+class Banked(Method, Generic[T]):
     """Variants that differ only in how they answer share their learned tasks, by the cache."""
 
     @dataclass(frozen=True)
@@ -44,39 +80,37 @@ class Banked(Method):
 
     def __init__(self, setup: Setup, options: Any):
         super().__init__(setup, options)
-        self._record = BackboneRecord.of(self.backbone.checkpoint)
-        self._loaded: dict[str, Task] = {}
+        self._loaded: dict[str, T] = {}
 
     def learn(self, task: TrainingTask) -> None:
         changes = {
             field.name: getattr(self.options, field.name) for field in fields(Banked.Options)
         }
-        settings = Settings.of(self.method, template=task.template, seed=self.setup.seed, **changes)
-        key = key_of(asdict(settings), task.images.key, task.val and set_key(task.val))
-        frozen, learned = self.frozen_features(task), self.setup.cache.read(key)
-        if learned is None:
+        setup = self.setup
+        settings = StudySettings.of(self.method, template=task.template, seed=setup.seed, **changes)
+        sets = (task.images.key, task.val and set_key(task.val))
+        key = key_of(setup.cache.code, asdict(settings), task.prompts, *sets)
+        self.frozen_features(task)  # the run is charged for these apart from the learning
+        content = setup.cache.read(key)
+        if not all(parallel.gather(content is not None)) or content is None:
             started = time.perf_counter()
             outcome = learn_task(
-                self.backbone,
-                task.train,
-                task.val,
-                settings,
-                frozen=frozen,
-                progress=self.setup.progress,
+                setup.encoder, task.train, task.val, settings, progress=setup.progress
             )
-            content = task_bytes(outcome.task, self._record, self.backbone.preprocessing)
-            learned = {"file": torch.frombuffer(bytearray(content), dtype=torch.uint8)}
-            self.setup.cache.write(key, learned, time.perf_counter() - started)
-        self.save(len(self.taught), {"file": learned["file"]})
+            content = task_bytes(outcome.task, None, self.backbone)
+            setup.cache.write(key, content, time.perf_counter() - started)
+        self.save(
+            len(self.taught), {"file": torch.frombuffer(bytearray(content), dtype=torch.uint8)}
+        )
 
-    def task_at(self, stage: int) -> Task:
+    def task_at(self, stage: int) -> T:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder) / "task.safetensors"
             file.write_bytes(self.state[f"{stage}.file"].numpy().tobytes())
-            return read_task(file, self._record, self.backbone.preprocessing)
+            return cast(T, read_task(file, self.backbone))
 
     @property
-    def tasks(self) -> dict[str, Task]:
+    def tasks(self) -> dict[str, T]:
         for stage, task in enumerate(self.taught):
             if task.name not in self._loaded:
                 self._loaded[task.name] = self.task_at(stage)
@@ -86,11 +120,6 @@ class Banked(Method):
         labels, template = candidates.labels, candidates.template
         return Question(self.backbone, self.tasks, labels=labels, template=template)
 
-    def routes(self, question: Question, images: Images) -> Sequence[Route] | None:
-        """A variant's own choice of task and gate. None leaves it to the bank's."""
-        return None
-
     def scores(self, images: Images, candidates: Candidates) -> Tensor:
-        question = self.question(candidates)
-        answers = answer(question, images, self.routes(question, images))
+        answers = answer(self.question(candidates), images)
         return torch.stack([found.probabilities for found in answers])

@@ -14,8 +14,9 @@ from diki.bench.cache import Cache
 from diki.bench.images import Images
 from diki.data.labelled import LabelledSet
 from diki.data.labels import label_key, prompt
-from diki.learning.encoding import Features
-from diki.learning.progress import Progress
+from diki.encode.encoder import Encoder
+from diki.encode.features import Features
+from diki.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class Setup:
     root: Path  # where the protocol's paths start
     seed: int
     progress: Progress
+
+    @property
+    def encoder(self) -> Encoder:
+        return Encoder(self.backbone, self.cache)
 
     def images(self, data: LabelledSet) -> Images:
         return Images(data, self.backbone, self.cache, self.progress)

@@ -12,12 +12,12 @@ from diki.bench.cache import key_of, tensor_key
 from diki.bench.images import Images
 from diki.bench.methods.base import Candidates, Method, TrainingTask
 from diki.bench.methods.components import joined, mixed_rows, new_components
-from diki.bench.methods.prompting import Prompting, examples_of
-from diki.learning.encoding import adapted_pass
-from diki.learning.gaussian import Gaussian
-from diki.learning.split import Split
-from diki.learning.training import shuffled_steps
-from diki.learning.two_towers import train_two_towers
+from diki.bench.methods.prompting import Prompting, training_set
+from diki.encode.passes import adapted_pass
+from diki.fit.split import Split
+from diki.fit.training import shuffled_steps
+from diki.fit.two_towers import train_two_towers
+from diki.paper.gaussian import Gaussian
 
 
 class Coda(Method):
@@ -32,18 +32,18 @@ class Coda(Method):
 
     def learn(self, task: TrainingTask) -> None:
         options, generator = self.options, self.generator()
-        examples = examples_of(self, task)
-        split, queries = Split.of(examples, self.setup.seed), examples.features.embedding
+        data = training_set(self, task)
+        split, queries = Split.of(data, self.setup.seed), data.features.embedding
         earlier = self._all() if options.shared else {}
         new = new_components(self.backbone.image, earlier, True, generator)
         new = {k: v.to(self.backbone.hardware.device).requires_grad_() for k, v in new.items()}
         texts = self.backbone.encode_texts(task.prompts).to(self.backbone.hardware.device)
 
         def images(rows: Tensor, step: int | None) -> Tensor:
-            return self._encode(joined(earlier, new), queries, examples.intake.pixels[rows], rows)
+            return self._encode(joined(earlier, new), queries, data.decoded.pixels[rows], rows)
 
         train_two_towers(
-            examples,
+            data,
             torch.optim.Adam(new.values(), options.learning_rate),
             shuffled_steps(split.fit, options.images_per_step, options.epochs, generator),
             epochs=options.epochs,

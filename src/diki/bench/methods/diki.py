@@ -1,23 +1,22 @@
 """DIKI (Tang et al., ECCV 2024), and the variants of its gate that the studies need."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import torch
+from torch import Tensor
 
 from diki.bench.images import Images
 from diki.bench.methods.banked import Banked
-from diki.bench.methods.base import TrainingTask
-from diki.learning.gaussian import OPEN, SHUT, Gaussian
-from diki.learning.question import Question
-from diki.learning.routing import Route
-from diki.learning.task import PaperTask, Task
+from diki.bench.methods.base import Candidates, TrainingTask
+from diki.encode.passes import Adaptation
+from diki.paper.gaussian import Gaussian
+from diki.paper.task import PaperTask
 
 _VOTERS = 256
 
 
-class Diki(Banked):
+class Diki(Banked[PaperTask]):
     """The paper's method: a branch in both towers, a Gaussian a task, and a sigmoid gate."""
 
     @dataclass(frozen=True)
@@ -40,36 +39,45 @@ class Diki(Banked):
             shrunk = Gaussian.fit(task.images.frozen.embedding, shrink=True)
             self.save(len(self.taught), {"mean": shrunk.mean, "whitening": shrunk.whitening})
 
-    def task_at(self, stage: int) -> Task:
+    def task_at(self, stage: int) -> PaperTask:
         task, saved = super().task_at(stage), self.saved(stage)
-        assert isinstance(task, PaperTask)
         if self.options.shrink:
             return replace(task, gate=Gaussian(saved["mean"], saved["whitening"]))
         return task
 
-    def routes(self, question: Question, images: Images) -> Sequence[Route] | None:
+    def scores(self, images: Images, candidates: Candidates) -> Tensor:
         if self.options.gate == "coded" and not self.options.vote:
-            return None
-        gates = {n: task.gate for n, task in question.tasks.items() if isinstance(task, PaperTask)}
-        names = list(gates)
-        densities = torch.stack([gates[n].log_density(images.frozen.embedding) for n in names])
-        best, chosen = densities.max(0)
+            return super().scores(images, candidates)
+        question, frozen = self.question(candidates), images.frozen
+        chosen, of_images, of_texts = self._own_gate(frozen.embedding)
+        scores = question.zero_shot(frozen.embedding).softmax(1)
+        for number, (name, task) in enumerate(sorted(self.tasks.items())):
+            applies = (chosen == number) & (of_images.maximum(of_texts) >= task.gate.shut)
+            rows = applies.nonzero()[:, 0].tolist()
+            if rows and task.branch and (on_labels := question.on_labels(name)):
+                requests = [Adaptation(row, task.branch, float(of_images[row])) for row in rows]
+                features = frozen[rows].with_adapted(images.adapted(requests))
+                scores[rows] = on_labels.probabilities(features, of_texts[rows])
+        return scores
+
+    def trainable_parameters(self) -> int:
+        branches = [
+            each for task in self.tasks.values() for each in (task.branch, task.text_branch)
+        ]
+        return sum(tensor.numel() for each in branches if each for tensor in each.parameters)
+
+    def _own_gate(self, embeddings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each image's task, in order of name, and the weights of its image and text branches."""
+        gates = [task.gate for _, task in sorted(self.tasks.items())]
+        best, chosen = torch.stack([gate.log_density(embeddings) for gate in gates]).max(0)
         if self.options.gate == "coded":
-            weights = gates[names[0]].weight(best)
+            weights = gates[0].weight(best)
         elif self.options.gate == "bare":
             weights = best.sigmoid()
         else:
             weights = torch.full_like(best, self.options.gate)
-        of_texts = weights
-        if self.options.vote:  # the batch picks one task, and its texts get the batch's mean gate
-            chosen = torch.cat([b.mode().values.expand(len(b)) for b in chosen.split(_VOTERS)])
-            of_texts = torch.cat([b.mean().expand(len(b)) for b in weights.split(_VOTERS)])
-        return [
-            Route(names[task] if max(w, t) >= SHUT else None, w >= OPEN, gate=w, text_gate=t)
-            for task, w, t in zip(chosen.tolist(), weights.tolist(), of_texts.tolist(), strict=True)
-        ]
-
-    def trainable_parameters(self) -> int:
-        tasks = [task for task in self.tasks.values() if isinstance(task, PaperTask)]
-        branches = [branch for task in tasks for branch in (task.branch, task.text_branch)]
-        return sum(tensor.numel() for branch in branches for tensor in branch.parameters)
+        if not self.options.vote:
+            return chosen, weights, weights
+        # The batch picks one task, and its texts get the batch's mean weight.
+        chosen = torch.cat([b.mode().values.expand(len(b)) for b in chosen.split(_VOTERS)])
+        return chosen, weights, torch.cat([b.mean().expand(len(b)) for b in weights.split(_VOTERS)])

@@ -9,11 +9,11 @@ from torch import Tensor
 from diki.bench.images import Images
 from diki.bench.methods.banked import Banked
 from diki.bench.methods.base import Candidates
-from diki.learning.encoding import Adaptation
-from diki.learning.task import PlusTask
+from diki.encode.passes import Adaptation
+from diki.task.ridge_task import RidgeTask
 
 
-class DikiPlus(Banked):
+class DikiPlus(Banked[RidgeTask]):
     """An image branch, a calibrated gate and closed-form heads.
 
     Its lookup of taught labels leaves other labels to the frozen model, so its Transfer is
@@ -31,7 +31,7 @@ class DikiPlus(Banked):
     def scores(self, images: Images, candidates: Candidates) -> Tensor:
         if self.options.lookup:
             return super().scores(images, candidates)
-        tasks, frozen = self._plus_tasks, images.frozen
+        tasks, frozen = list(self.tasks.values()), images.frozen
         closeness, nearest = torch.stack([task.gate.closeness(frozen) for task in tasks]).max(0)
         texts = self.backbone.encode_texts(candidates.prompts)
         scores = frozen.embedding @ texts.T
@@ -43,25 +43,22 @@ class DikiPlus(Banked):
                     [Adaptation(row, task.branch, 1.0) for row in rows.tolist()]
                 )
             scores[rows] = adapted @ texts.T
-            places = candidates.positions(task.lesson.classes)
+            places = candidates.positions(task.classes.names)
             if self.options.heads and (places >= 0).all():
                 scores[rows] = 0
-                scores[rows[:, None], places] = task.probabilities(frozen[rows], adapted)
+                features = frozen[rows].with_adapted(adapted)
+                scores[rows[:, None], places] = task.probabilities(features, torch.ones(len(rows)))
         return scores
 
     def trainable_parameters(self) -> int:
         """The branch, the offsets of its class texts, and the ridges' weights."""
         tensors = []
-        for task in self._plus_tasks:
-            tensors += [task.head.frozen.ridge.weights, task.head.frozen.ridge.bias]
-            if task.branch and (member := task.head.adapted):
-                tensors += [*task.branch.parameters, member.texts]
+        for task in self.tasks.values():
+            for member in task.head.members.values():
                 tensors += [member.ridge.weights, member.ridge.bias]
+            if task.branch:
+                tensors += [*task.branch.parameters, task.head.members["adapted"].texts]
         return sum(tensor.numel() for tensor in tensors)
-
-    @property
-    def _plus_tasks(self) -> list[PlusTask]:
-        return [task for task in self.tasks.values() if isinstance(task, PlusTask)]
 
 
 class Ridge(DikiPlus):

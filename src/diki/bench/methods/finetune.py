@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from diki.bench.images import Images
+from diki.bench.methods.augmentation import crop_and_flip
 from diki.bench.methods.base import Candidates, Method, TrainingTask
 from diki.bench.methods.tunable import Tunable
-from diki.learning.augmentation import crop_and_flip
-from diki.learning.training import cosine, shuffled_steps, train
-from diki.learning.two_towers import image_text_losses
+from diki.fit.training import cosine, shuffled_steps, train
+from diki.fit.two_towers import image_text_losses
 
 Penalty = Callable[[int], Tensor]  # a step's number, to a term that is added to its mean loss
 

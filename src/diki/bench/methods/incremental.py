@@ -11,9 +11,9 @@ from torch import Tensor
 
 from diki.backbone.tower import RowsByBlock
 from diki.bench.images import Images
+from diki.bench.methods.augmentation import crop_and_flip
 from diki.bench.methods.base import Candidates, Method, TrainingTask
-from diki.learning.augmentation import crop_and_flip
-from diki.learning.training import shuffled_steps, train
+from diki.fit.training import shuffled_steps, train
 
 Parameters = Mapping[str, Tensor]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from diki.bench.methods.dualprompt import DualPrompt
 from diki.bench.methods.prompting import Prompts
-from diki.learning.gaussian import Gaussian
+from diki.paper.gaussian import Gaussian
 
 
 class Prefix(DualPrompt):

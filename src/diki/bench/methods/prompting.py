@@ -19,11 +19,11 @@ from diki.backbone.tower import RowsByBlock, Tower
 from diki.bench.cache import key_of, tensor_key
 from diki.bench.images import Images
 from diki.bench.methods.base import Candidates, Method, TrainingTask
-from diki.learning.examples import Examples
-from diki.learning.intake import take_in
-from diki.learning.split import Split
-from diki.learning.training import shuffled_steps
-from diki.learning.two_towers import train_two_towers
+from diki.data.decoded_set import decode_set
+from diki.fit.split import Split
+from diki.fit.training import shuffled_steps
+from diki.fit.training_set import TrainingSet
+from diki.fit.two_towers import train_two_towers
 
 Prompts = Mapping[str, Tensor]  # `<tower>.tokens`, or `<tower>.keys` and `<tower>.values`; a `key`
 
@@ -63,22 +63,22 @@ class Prompting(Method):
 
     def learn(self, task: TrainingTask) -> None:
         backbone, options, generator = self.backbone, self.options, self.generator()
-        examples = examples_of(self, task)
-        split = Split.of(examples, self.setup.seed)
-        queries = examples.features.embedding.to(backbone.hardware.device)
-        router = self.fit_router(examples.features.embedding[split.all])
+        data = training_set(self, task)
+        split = Split.of(data, self.setup.seed)
+        queries = data.features.embedding.to(backbone.hardware.device)
+        router = self.fit_router(data.features.embedding[split.all])
         prompts = self.new_prompts(generator)
         if not router:
             prompts["key"] = F.normalize(torch.randn(queries.shape[1], generator=generator), dim=0)
         prompts = {k: v.to(queries.device).requires_grad_() for k, v in prompts.items()}
         tokens = backbone.tokenize(task.prompts)
         train_two_towers(
-            examples,
+            data,
             torch.optim.Adam(prompts.values(), options.learning_rate),
             shuffled_steps(split.fit, options.images_per_step, options.epochs, generator),
             epochs=options.epochs,
             held_out=split.held_out,
-            images=lambda rows, _: self.images(prompts, examples.intake.pixels[rows]),
+            images=lambda rows, _: self.images(prompts, data.decoded.pixels[rows]),
             texts=lambda: self.texts(prompts, tokens),
             penalty=None if router else lambda rows: key_loss(queries[rows], prompts["key"]),
             progress=self.setup.progress,
@@ -122,10 +122,12 @@ class Prompting(Method):
         return self.backbone.in_text_batches(encode, tokens)
 
 
-def examples_of(method: Method, task: TrainingTask) -> Examples:
-    progress = method.setup.progress
-    intake = take_in(task.train, task.val, method.backbone.preprocessing, progress=progress)
-    return Examples(method.backbone, intake, progress, method.frozen_features(task))
+def training_set(method: Method, task: TrainingTask) -> TrainingSet:
+    setup = method.setup
+    decoded = decode_set(
+        task.train, task.val, setup.backbone.preprocessing, progress=setup.progress
+    )
+    return TrainingSet(setup.encoder, decoded, setup.progress)
 
 
 def insert(x: Tensor, tokens: Tensor, at: int) -> Tensor:

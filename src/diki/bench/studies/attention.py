@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from diki.answer.ways import answer
 from diki.bench.datasets.tasks import TaskData
 from diki.bench.methods.base import Candidates, Method
 from diki.bench.methods.diki import Diki
@@ -18,9 +19,8 @@ from diki.bench.registry import Choice
 from diki.bench.runner import Bench
 from diki.data.labelled import LabelledSet
 from diki.errors import UsageError
-from diki.learning.answer import answer
-from diki.learning.attention import attention_map, map_of_answer
 from diki.pages.figures import Panel, contact_sheet, overlay
+from diki.review.attention import attention_map, map_of_answer
 
 _MEASURED = 10  # images of each unseen task
 _DRAWN = 6  # in all

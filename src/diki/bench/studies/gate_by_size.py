@@ -3,7 +3,7 @@
 import torch
 
 from diki.bench.runner import Bench
-from diki.learning.gaussian import Gaussian
+from diki.paper.gaussian import Gaussian
 
 _POINTS = 12
 _LEAST = 8

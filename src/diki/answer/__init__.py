@@ -1,0 +1,1 @@
+"""Answering from tasks, in memory. Start at `ways`."""

@@ -1,0 +1,1 @@
+"""Pixels to named features: the passes, one batching loop and one cache."""

@@ -1,0 +1,83 @@
+"""The one cache on disk: what a backbone has already computed, a file for each entry.
+
+An entry is a checksum, the seconds that it took, and its content. Entries appear by a rename and
+never change, so any number of processes and machines may share the folder without a lock.
+"""
+
+import os
+import struct
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors.torch import load, save
+from torch import Tensor
+
+from diki.backbone.model import Backbone
+from diki.errors import DikiError
+
+_PREAMBLE = struct.Struct("<Qd")
+
+
+class FeatureCache:
+    """A key names the pixels and what was made of them. The backbone names the subfolder."""
+
+    def __init__(self, folder: str | os.PathLike[str], backbone: Backbone):
+        model = (backbone.checkpoint.fingerprint, backbone.hardware.precision)
+        self._root = Path(folder).expanduser()
+        self._folder = self._root / _hashed(repr((*model, backbone.preprocessing)))
+
+    def tensors(self, keys: Sequence[str], compute: Callable[[list[int]], Tensor]) -> Tensor:
+        """A row for each key. `compute` is given the positions of those that are missing."""
+        found = {
+            position: load(content)["value"]
+            for position, key in enumerate(keys)
+            if (content := self.read(key))
+        }
+        if missing := [position for position in range(len(keys)) if position not in found]:
+            started = time.perf_counter()
+            found.update(zip(missing, compute(missing), strict=True))
+            seconds = (time.perf_counter() - started) / len(missing)
+            for position in missing:
+                self.write(keys[position], save({"value": found[position].contiguous()}), seconds)
+        return torch.stack([found[position] for position in range(len(keys))])
+
+    def read(self, key: str) -> bytes | None:
+        """None for an entry that is missing or damaged, which is then simply made again."""
+        try:
+            entry = self._file(key).read_bytes()
+            checksum, seconds = _PREAMBLE.unpack_from(entry)
+        except (OSError, struct.error):
+            return None
+        content = entry[_PREAMBLE.size :]
+        if checksum != xxhash.xxh3_64_intdigest(content):
+            return None
+        self.on_reuse(key, seconds)
+        return content
+
+    def write(self, key: str, content: bytes, seconds: float) -> None:
+        file = self._file(key)
+        draft = file.with_name(f".{uuid.uuid4().hex}")
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(_PREAMBLE.pack(xxhash.xxh3_64_intdigest(content), seconds) + content)
+            draft.replace(file)
+        except OSError as error:
+            raise DikiError(
+                f"Cannot write {self._root}, the cache ({error.strerror}). Give another folder, "
+                "or free some space."
+            ) from error
+
+    def on_reuse(self, key: str, seconds: float) -> None:
+        """For a subclass that counts the time saved."""
+
+    def _file(self, key: str) -> Path:
+        name = _hashed(key)
+        return self._folder / name[:2] / name[2:]
+
+
+def _hashed(text: str) -> str:
+    return xxhash.xxh3_128_hexdigest(text.encode())

@@ -1,0 +1,1 @@
+"""Learning and updating a task, in memory. Start at `learn`, `update` and `derive`."""

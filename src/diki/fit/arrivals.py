@@ -1,0 +1,68 @@
+"""The pictures that come with an update, each encoded once, and only if it is needed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from diki.data.batches import Decoded
+from diki.encode.batching import stacked
+from diki.encode.encoder import Encoder
+from diki.encode.features import Features
+from diki.encode.passes import Adaptation
+from diki.progress import Progress
+from diki.task.examples import Examples
+
+_SAME_PICTURE = 0.999  # the least cosine between a picture's features in two precisions
+
+
+class Arrivals:
+    def __init__(self, encoder: Encoder, progress: Progress):
+        self._encoder = encoder
+        self._progress = progress
+        self._readers: dict[int, Callable[[], Decoded]] = {}  # by digest
+        self._encoded: dict[object, dict[int, Tensor]] = defaultdict(dict)
+
+    def offer(self, digest: int, read: Callable[[], Decoded]) -> None:
+        self._readers[digest] = read
+
+    def features(self, digests: Sequence[int], like: Examples) -> Features:
+        """With the parts that those examples have, and through their branch."""
+        encoder = self._encoder.including(like.features.parts)
+        branch = like.tuning.branch if like.tuning else None
+
+        def work(pixels: Tensor, rows: list[int]) -> Tensor:
+            features = encoder.named(encoder.frozen(pixels))
+            if branch:
+                requests = [Adaptation(at, branch, 1.0) for at in range(len(pixels))]
+                features = features.with_adapted(encoder.adapted(pixels, requests))
+            return features.matrix(like.features.parts)
+
+        known = self._encoded[tuple(like.features.parts), branch and branch.fingerprint()]
+        if new := [each for each in digests if each not in known]:
+            images = (self._readers[each]() for each in new)
+            found = stacked(work, new, images, encoder.backbone.hardware, progress=self._progress)
+            known.update(zip(new, found.half(), strict=True))
+        widths = [values.shape[1] for values in like.features.parts.values()]
+        columns = torch.stack([known[each] for each in digests]).split(widths, dim=1)
+        return Features(dict(zip(like.features.parts, columns, strict=True)))
+
+    def recognised(self, examples: Examples) -> Examples:
+        """The examples, with a hash for each that had none and is among these pictures.
+
+        Format 1 kept its images' hashes apart from their features, so the features pair them.
+        """
+        nameless = (examples.digests < 0).nonzero()[:, 0]
+        again = [each for each in examples.unkept.tolist() if each in self._readers]
+        if not len(nameless) or not again:
+            return examples
+        parts = examples.features.parts
+        stored = examples.features[nameless].matrix(parts)
+        cosines = self.features(again, examples).matrix(parts) @ stored.T / len(parts)
+        best, nearest = cosines.max(0)
+        # Every stored copy of a picture gets its hash, and a mere likeness gets none.
+        same = (best > _SAME_PICTURE) & (best >= cosines.amax(1)[nearest] - 1e-6)
+        found = torch.tensor(again)[nearest[same]]
+        return replace(examples, digests=examples.digests.index_put((nameless[same],), found))

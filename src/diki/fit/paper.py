@@ -1,0 +1,90 @@
+"""Learning a task of `diki`, as the paper's authors coded it (Tang et al., arXiv 2407.05342)."""
+
+import torch
+from torch import Tensor
+
+from diki.encode.passes import adapted_pass
+from diki.fit.copies import pictures_per_class
+from diki.fit.outcome import Accuracy, Outcome
+from diki.fit.settings import Settings
+from diki.fit.split import Split
+from diki.fit.training import shuffled_steps
+from diki.fit.training_set import TrainingSet
+from diki.fit.two_towers import train_two_towers
+from diki.paper.gaussian import Gaussian
+from diki.paper.task import TEXT_WEIGHTS, PaperTask, branched_texts
+from diki.progress import Progress
+from diki.task.base import MAX_DIGESTS
+from diki.task.classes import Classes
+
+_GATE_PROBES = 32
+
+
+def learn_paper(
+    data: TrainingSet, classes: Classes, settings: Settings, progress: Progress
+) -> Outcome:
+    """The task of the epoch that does best on the held-out images."""
+    backbone, embeddings = data.backbone, data.features.embedding
+    split = Split.of(data, settings.seed)
+    generator = torch.Generator().manual_seed(settings.seed)
+    image_branch = settings.new_branch(backbone.image, generator)
+    text_branch = settings.new_branch(backbone.text, generator)
+    tokens = backbone.tokenize(classes.prompts)
+    steps = shuffled_steps(
+        split.fit, settings.step_size(len(split.fit)), settings.epochs, generator
+    )
+
+    def images(rows: Tensor, step: int | None) -> Tensor:
+        pixels = data.decoded.pixels[rows]
+        pixels = pixels if step is None else settings.augmented(pixels, rows, step)
+        return adapted_pass(backbone.image, pixels, image_branch.rows())
+
+    parameters = [*image_branch.parameters, *text_branch.parameters]
+    guesses = train_two_towers(
+        data,
+        torch.optim.SGD(parameters, settings.learning_rate),
+        steps,
+        epochs=settings.epochs,
+        held_out=split.held_out,
+        images=images,
+        texts=lambda: backbone.encode_tokens(tokens, text_branch.rows()),
+        progress=progress,
+    )
+    kept = text_branch.snapshot()
+    task = PaperTask(
+        method=settings.method,
+        classes=classes,
+        images=len(split.all),
+        digests=data.decoded.digests[split.all].unique()[:MAX_DIGESTS],
+        branch=image_branch.snapshot(),
+        gate=Gaussian.fit(embeddings[split.all]),
+        text_branch=kept,
+        text_weights=TEXT_WEIGHTS,
+        texts=branched_texts(backbone, kept, TEXT_WEIGHTS, classes.prompts, classes.texts),
+        inverse_temperature=backbone.scale,
+    )
+    held, accuracy, notes = split.held_out, None, []
+    if len(held):
+        accuracy = Accuracy.of(guesses, data.targets[held], embeddings[held], classes)
+    if (weight := _weight_on_new_images(embeddings, split)) < task.gate.open:
+        notes.append(
+            f"The gate is shut on held-out images (mean weight {weight:.2f}), so unless the task "
+            "is named its answers stay near zero-shot. The method diki needs more images than "
+            f"the backbone has features ({embeddings.shape[1]}); use diki-plus."
+        )
+    pictures = pictures_per_class(data.targets[split.all], split.groups).tolist()
+    return Outcome(task, None, accuracy, pictures, tuple(notes))
+
+
+def _weight_on_new_images(embeddings: Tensor, split: Split) -> float:
+    """The mean weight that the task's gate would give its own unseen images.
+
+    Only a few are left out, since the weight depends steeply on how many the Gaussian has seen.
+    """
+    pool = split.held_out if len(split.held_out) else split.all[::2]
+    probes = pool[:: len(pool) // _GATE_PROBES + 1]
+    rest = split.all[~torch.isin(split.all, probes)]
+    if len(rest) < 2:
+        return 0.0
+    gate = Gaussian.fit(embeddings[rest])
+    return float(gate.weight(gate.log_density(embeddings[probes])).mean())

@@ -1,0 +1,125 @@
+"""Ridge regression onto class labels, with each example's answer had it been left out.
+
+X is the standardised features and Y the one-hot labels less a guess. D weighs each class the same.
+With X and Y centred, and their rows scaled by √D:
+
+    W = (XᵀX + λI)⁻¹XᵀY = Xᵀ(XXᵀ + λI)⁻¹Y
+
+The smaller of the two systems is solved. The fit on the examples is HY, where
+
+    I − H = I − X(XᵀX + λI)⁻¹Xᵀ − uuᵀ = λ(XXᵀ + λI)⁻¹ − uuᵀ
+
+and u = √D / ‖√D‖ stands for the bias. Without a group g of examples, the residuals of that group
+would have been (I − H)_gg⁻¹ times what they are, so no second solve is needed.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diki.encode.features import Features, Shares
+from diki.task.head import Ridge
+
+PENALTY = 0.2  # λ, for inputs scaled to a mean squared length of 1
+DAMPING = 0.5
+_CHUNK = 4096
+
+
+class Solve:
+    def __init__(
+        self,
+        features: Features,
+        shares: Shares,
+        targets: Tensor,
+        classes: int,
+        guess: Callable[[Tensor], Tensor] | None = None,
+        *,
+        penalty: float = PENALTY,
+        damping: float = DAMPING,
+    ):
+        """`guess` scores some rows. Fitting what it leaves over lets a few images improve on it."""
+        self._features, self._shares = features, shares
+        self._targets, self._classes, self._guess = targets, classes, guess
+        self._penalty = penalty
+        counts = targets.bincount(minlength=classes)
+        balance = len(targets) / counts.count_nonzero() / counts[targets]
+        self._root = balance.sqrt()[:, None]
+        everything = torch.arange(len(targets))
+        chunks = everything.split(_CHUNK)
+
+        def mean(values: Callable[[Tensor], Tensor]) -> Tensor:
+            sums = [balance[rows].double() @ values(rows).double() for rows in chunks]
+            return (torch.stack(sums).sum(0) / len(targets)).float()
+
+        self._mean = mean(lambda rows: features[rows].matrix(shares))
+        self._bias = mean(self._wanted)
+        self._scale = column_scales(features, shares, damping)
+        self._dual = len(targets) < len(self._mean)
+        if self._dual:
+            x, y = self._x(everything), self._y(everything)
+            self._factor = self._factorised((x @ x.T).double())
+            self._weights = x.T @ torch.cholesky_solve(y.double(), self._factor).float()
+        else:
+            gram = torch.zeros(len(self._mean), len(self._mean), dtype=torch.float64)
+            moments = torch.zeros(len(self._mean), classes, dtype=torch.float64)
+            for rows in chunks:
+                x = self._x(rows)
+                gram += x.T @ x
+                moments += x.T @ self._y(rows)
+            self._factor = self._factorised(gram)
+            self._weights = torch.cholesky_solve(moments, self._factor).float()
+
+    @property
+    def ridge(self) -> Ridge:
+        weights = self._weights.half().float()
+        return Ridge(self._shares, self._mean, self._scale, weights, self._bias)
+
+    def left_out(self, rows: Tensor, groups: Tensor) -> Tensor:
+        """The scores of `rows`, guess included, each from a fit without its group.
+
+        `groups` has a number for each of `rows`, which must hold whole groups.
+        """
+        x = self._x(rows)
+        residuals = (self._y(rows) - x @ self._weights).double()
+        columns = F.one_hot(rows, len(self._targets)).T if self._dual else x.T
+        z = torch.linalg.solve_triangular(self._factor, columns.double(), upper=False).T
+        u = self._root[rows].double() / len(self._targets) ** 0.5
+        order = groups.argsort(stable=True)
+        sizes = groups.bincount()[groups[order]]
+        for size in sizes.unique().tolist():
+            g = order[sizes == size].view(-1, size)  # all groups of one size are solved together
+            products = z[g] @ z[g].mT
+            rest = self._penalty * products if self._dual else torch.eye(size) - products
+            residuals[g] = torch.linalg.solve(rest - u[g] @ u[g].mT, residuals[g])
+        return F.one_hot(self._targets[rows], self._classes) - residuals.float() / self._root[rows]
+
+    def _x(self, rows: Tensor) -> Tensor:
+        centred = self._features[rows].matrix(self._shares) - self._mean
+        return self._root[rows] * centred * self._scale
+
+    def _y(self, rows: Tensor) -> Tensor:
+        return self._root[rows] * (self._wanted(rows) - self._bias)
+
+    def _wanted(self, rows: Tensor) -> Tensor:
+        labels = F.one_hot(self._targets[rows], self._classes).float()
+        return labels - self._guess(rows) if self._guess else labels
+
+    def _factorised(self, gram: Tensor) -> Tensor:
+        gram.diagonal().add_(self._penalty)
+        return torch.linalg.cholesky(gram)
+
+
+def column_scales(features: Features, shares: Shares, damping: float = DAMPING) -> Tensor:
+    """Factors that give each part its share of the variance, and even out its columns.
+
+    `damping` times the part's mean spread is added to each, so a quiet column's noise stays quiet.
+    """
+    scales = []
+    for part, share in shares.items():
+        values = features.parts[part].float()
+        spread = (values - values.mean(0)).square_().mean(0).sqrt()
+        scale = 1 / (spread + damping * spread.mean() + 1e-4)
+        scales.append(share**0.5 * scale / (scale * spread).norm().clamp(min=1))
+    return torch.cat(scales)

@@ -1,0 +1,232 @@
+"""An update, as an edit of a task's examples. `derive` makes the new task of them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from diki.data.batches import decode
+from diki.data.decoded_set import DecodedSet, decode_set
+from diki.data.images import ImageSource
+from diki.data.labelled import LabelledSet
+from diki.data.labels import distinct_labels, label_key, prompt
+from diki.data.manifests import Descriptions, describe
+from diki.encode.encoder import Encoder
+from diki.encode.features import Features
+from diki.errors import DikiError, UsageError, listed
+from diki.fit.arrivals import Arrivals
+from diki.fit.forgetting import digests_to_forget, read_unwanted
+from diki.fit.relabelling import Fate, Relabelling
+from diki.progress import Progress
+from diki.results import Changes
+from diki.task.classes import Classes
+from diki.task.examples import Examples
+
+
+class _Row(NamedTuple):
+    digest: int
+    label: str  # its `label_key`
+    name: str
+
+
+class Edited(NamedTuple):
+    examples: Examples
+    changes: Changes
+    warnings: list[str]
+
+
+class Update:
+    """It adds images first. Then it forgets, drops and renames, among new images and old alike.
+
+    What it has decoded and encoded is kept, so applying it again to a task that has changed in the
+    meantime costs next to nothing.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        data: LabelledSet | None,
+        *,
+        relabelling: Relabelling,
+        forget: ImageSource | Iterable[ImageSource],
+        descriptions: Descriptions | None,
+        skip_unreadable: bool,
+        progress: Progress,
+    ):
+        self._backbone = encoder.backbone
+        self._data = data
+        self._relabelling = relabelling
+        self._unwanted = read_unwanted(forget, self._backbone.preprocessing)
+        self._descriptions = descriptions
+        self._skip_unreadable = skip_unreadable
+        self._progress = progress
+        self._arrivals = Arrivals(encoder, progress)
+        for _, digest, source in self._unwanted:
+            if digest is not None:
+                self._arrivals.offer(digest, partial(decode, source, self._backbone.preprocessing))
+        self._texts: dict[str, Tensor] = {}
+        self._described: dict[tuple[str, ...], Mapping[str, str]] = {}
+        if data is None and not (relabelling or self._unwanted or descriptions):
+            raise UsageError(
+                "There is nothing to change. Give images to add, or --rename, --drop or --forget."
+            )
+
+    def applied(self, before: Examples) -> Edited:
+        """Every name is checked before the new images go through the model."""
+        given = self._data.classes if self._data else ()
+        spellings = distinct_labels([*before.classes.names, *given])
+        self._relabelling.check(spellings)
+        new = self._decoded
+        before = self._arrivals.recognised(before)
+        forgotten = digests_to_forget(before, self._unwanted)
+
+        old_rows = _rows(before.digests, before.targets, before.classes.names, before.names)
+        new_rows = _rows(new.digests, new.targets, new.data.classes, new.names) if new else []
+        arrived = {row.digest for row in new_rows}
+        rows = [row for row in old_rows if row.digest not in arrived] + new_rows
+        rows = [row for row in rows if self._stays(row, forgotten)]
+        present = {row.label for row in rows}
+        fates = self._relabelling.fates([name for name in spellings if label_key(name) in present])
+        if len(fates) < 2:
+            left = f"only the class {fates[0].name!r}" if fates else "no class"
+            raise DikiError(
+                f"This would leave the task with {left}, and it needs two, so nothing was "
+                "changed. To delete the whole task, use `diki remove`."
+            )
+
+        origins = [_origin(fate, before.classes) for fate in fates]
+        classes = self._classes(fates, origins, before.classes)
+        targets = {source: at for at, fate in enumerate(fates) for source in fate.sources}
+        digests = torch.tensor([row.digest for row in rows])
+        after = replace(
+            before,
+            features=self._features(before, digests.tolist()),
+            targets=torch.tensor([targets[row.label] for row in rows]),
+            digests=digests,
+            groups=torch.arange(len(rows)),
+            names=tuple(row.name for row in rows),
+            classes=classes,
+            unkept=before.unkept[~torch.isin(before.unkept, torch.tensor([*forgotten]))],
+        )
+        if tuning := before.tuning:
+            texts = [
+                self._backbone.scale * text if origin is None else tuning.texts[origin]
+                for origin, text in zip(origins, classes.texts, strict=True)
+            ]
+            after = replace(after, tuning=replace(tuning, texts=torch.stack(texts)))
+        changes = self._changes(old_rows, new_rows, forgotten, before.classes, fates)
+        return Edited(after, changes, self._warnings(before, new_rows, forgotten))
+
+    @cached_property
+    def _decoded(self) -> DecodedSet | None:
+        if self._data is None:
+            return None
+        empty = self._data.empty_classes
+        decoded = decode_set(
+            self._data.with_classes([name for name in self._data.classes if name not in empty]),
+            None,
+            self._backbone.preprocessing,
+            least_classes=1,
+            skip_unreadable=self._skip_unreadable,
+            progress=self._progress,
+        )
+        for row in decoded.train.tolist():
+            self._arrivals.offer(int(decoded.digests[row]), partial(decoded.image, row))
+        return decoded
+
+    def _stays(self, row: _Row, forgotten: set[int]) -> bool:
+        return row.digest not in forgotten and not self._relabelling.drops(row.label)
+
+    def _features(self, before: Examples, digests: list[int]) -> Features:
+        """An image that the task already has needs no pass."""
+        known = before.digests.tolist()
+        features = before.features
+        if missing := sorted(set(digests) - set(known)):
+            features = Features.join([features, self._arrivals.features(missing, before)])
+        positions = {each: row for row, each in enumerate(known + missing)}
+        return features[[positions[each] for each in digests]]
+
+    def _classes(self, fates: list[Fate], origins: list[int | None], old: Classes) -> Classes:
+        """A class keeps a description of its own through a rename. Others follow their name."""
+        kept = {
+            label_key(fate.name): old.descriptions[origin]
+            for fate, origin in zip(fates, origins, strict=True)
+            if origin is not None and old.descriptions[origin] != old.names[origin]
+        }
+        names = tuple(fate.name for fate in fates)
+        if self._descriptions:
+            if names not in self._described:
+                listing = LabelledSet("the task", [], [], names)
+                self._described[names] = describe(listing, self._descriptions).descriptions
+            kept |= self._described[names]
+        descriptions = tuple(kept.get(label_key(name), name) for name in names)
+        prompts = [prompt(old.template, description) for description in descriptions]
+        self._texts.update(zip(old.prompts, old.texts, strict=True))
+        if new := [each for each in prompts if each not in self._texts]:
+            self._texts.update(zip(new, self._backbone.encode_texts(new), strict=True))
+        texts = torch.stack([self._texts[each] for each in prompts])
+        return Classes(names, descriptions, old.template, texts)
+
+    def _changes(
+        self,
+        old_rows: list[_Row],
+        new_rows: list[_Row],
+        forgotten: set[int],
+        old: Classes,
+        fates: list[Fate],
+    ) -> Changes:
+        had = {row.digest for row in old_rows}
+        labelled = {(row.digest, row.label) for row in old_rows}
+        taken = [row for row in new_rows if self._stays(row, forgotten)]
+        arrived = {row.digest for row in taken}
+        became = {source: fate.name for fate in fates for source in fate.sources}
+        return Changes(
+            added=sum(row.digest not in had for row in taken),
+            relabelled=sum(r.digest in had and (r.digest, r.label) not in labelled for r in taken),
+            removed=sum(
+                r.digest not in arrived and not self._stays(r, forgotten) for r in old_rows
+            ),
+            new_classes=[f.name for f in fates if old.positions.keys().isdisjoint(f.sources)],
+            removed_classes=[name for name in old.names if label_key(name) not in became],
+            renamed={
+                name: became[label_key(name)]
+                for name in old.names
+                if became.get(label_key(name), name) != name
+            },
+        )
+
+    def _warnings(self, before: Examples, new_rows: list[_Row], forgotten: set[int]) -> list[str]:
+        warnings = list(self._decoded.warnings) if self._decoded else []
+        empty = self._data.empty_classes if self._data else []
+        if unborn := [name for name in empty if label_key(name) not in before.classes.positions]:
+            warnings.append(f"These classes have no image and are left out: {listed(unborn)}.")
+        if refused := sum(not self._stays(row, forgotten) for row in new_rows):
+            warnings.append(
+                f"{refused} of the given images were not added, since this update also forgets "
+                "them or drops their class. To teach a class anew, drop it in an update of its own."
+            )
+        if before.tuning and (trained := forgotten.intersection(before.tuning.digests.tolist())):
+            warnings.append(
+                f"The branch trained on {len(trained)} of the forgotten images. It stays as it "
+                "is, with their hashes. To be rid of that too, learn the task anew with --replace."
+            )
+        return warnings
+
+
+def _rows(
+    digests: Tensor, targets: Tensor, classes: Sequence[str], names: Sequence[str]
+) -> list[_Row]:
+    keys = [label_key(name) for name in classes]
+    listed_rows = zip(digests.tolist(), targets.tolist(), names, strict=True)
+    return [_Row(each, keys[target], name) for each, target, name in listed_rows if target >= 0]
+
+
+def _origin(fate: Fate, old: Classes) -> int | None:
+    """The old class that this one carries on: the one merged into, or the only one renamed."""
+    sources = [source for source in fate.sources if source in old.positions]
+    if label_key(fate.name) in sources:
+        return old.positions[label_key(fate.name)]
+    return old.positions[sources[0]] if len(sources) == 1 else None

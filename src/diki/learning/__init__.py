@@ -1,1 +1,0 @@
-"""Learning a task and answering from tasks: tensors in, tensors out."""

@@ -1,0 +1,1 @@
+"""Checking a bank: how often it is right, and where it looks."""

@@ -1,0 +1,48 @@
+"""The backbone that a bank was made on, found again and checked."""
+
+import os
+
+from diki.backbone.checkpoint import Checkpoint
+from diki.backbone.hardware import Hardware
+from diki.backbone.model import Backbone
+from diki.defaults import BACKBONE
+from diki.errors import DikiError
+from diki.store.folder import BankFolder
+
+
+def backbone_for(
+    folder: BankFolder, wanted: str | os.PathLike[str] | None, hardware: Hardware
+) -> Backbone:
+    """That of the bank in `folder`, or else the one for a bank that will appear there."""
+    folder.check_vacant()
+    if not folder.exists():
+        model = Backbone.load(wanted or BACKBONE, hardware)
+        _ = model.scale  # refuses a model that has no text tower
+        return model
+    record = folder.backbone()
+    if (
+        wanted not in (None, record.id)
+        and Checkpoint.find(wanted).fingerprint != record.fingerprint
+    ):
+        raise DikiError(
+            f"{folder.path} is a bank on {record.id}, and {wanted} has other weights. "
+            "Leave --backbone out, or use another bank."
+        )
+    return recorded_backbone(folder, hardware)
+
+
+def recorded_backbone(folder: BankFolder, hardware: Hardware) -> Backbone:
+    record = folder.backbone()
+    remedy = f'or set "id" in {folder.path / "bank.json"} to a folder that holds the original.'
+    try:
+        checkpoint = Checkpoint.find(record.id, record.revision)
+    except DikiError as error:
+        raise DikiError(
+            f"{error} This bank needs that very backbone: restore it, {remedy}"
+        ) from error
+    if checkpoint.fingerprint != record.fingerprint:
+        raise DikiError(
+            f"The weights of {record.id} have changed since {folder.path} was made. "
+            f"Restore them, {remedy}"
+        )
+    return Backbone(checkpoint, hardware)

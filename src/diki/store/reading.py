@@ -1,0 +1,192 @@
+"""A task file as a task to answer from, or as the examples to update."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import xxhash
+from torch import Tensor
+
+from diki.backbone.branch import Branch
+from diki.backbone.model import Backbone
+from diki.encode.features import Features, Part
+from diki.errors import DamagedBankError, DikiError
+from diki.paper.gaussian import Gaussian
+from diki.paper.task import PaperTask
+from diki.store.contents import naming_damage, read_contents
+from diki.store.folder import BackboneRecord, check_backbone
+from diki.store.format2 import EXAMPLES
+from diki.store.writing import NAME_ENCODING
+from diki.task.base import Rules, Task
+from diki.task.classes import Classes
+from diki.task.examples import MAX_EXAMPLES, Examples, Tuning
+from diki.task.gate import NeighbourGate
+from diki.task.head import Head, Member, Ridge
+from diki.task.ridge_task import RidgeTask
+
+
+def read_task(file: Path, backbone: Backbone) -> Task:
+    with naming_damage(file):
+        stored = _Stored(file, backbone, examples=False)
+        return stored.ridge_task() if stored.has_anchors else stored.paper_task()
+
+
+def read_examples(file: Path, backbone: Backbone) -> tuple[Examples, list[str]]:
+    """The examples, and warnings of what a task derived from them would lose."""
+    with naming_damage(file):
+        stored = _Stored(file, backbone, examples=True)
+        if not stored.has_anchors:
+            raise DikiError(
+                f"{file.stem!r} is a task of the method diki, which keeps no examples and cannot "
+                "be updated. Learn the new images as a task of their own, or learn this one anew "
+                "from all its images with --replace. Tasks of diki-plus and ridge can be updated."
+            )
+        return stored.examples() if stored.header["examples"] else stored.anchors_as_examples()
+
+
+class _Stored:
+    def __init__(self, file: Path, backbone: Backbone, *, examples: bool):
+        self.header, self._arrays = read_contents(file, examples=examples, backbone=backbone)
+        ours = BackboneRecord.of(backbone.checkpoint)
+        check_backbone(file, BackboneRecord(**self.header["backbone"]), ours)
+        if self.header["preprocessing"] != json.loads(json.dumps(asdict(backbone.preprocessing))):
+            raise DamagedBankError(
+                f"{file} was learned with other image preprocessing than {ours.id} has now. "
+                "Restore the backbone's processor settings, or learn the task again."
+            )
+        self.has_anchors = self.header["gate"]["kind"] == "neighbours"
+        self._parts = {name: Part(**part) for name, part in self.header.get("parts", {}).items()}
+        self._classes = Classes(
+            names=tuple(self.header["classes"]),
+            descriptions=tuple(self.header["descriptions"]),
+            template=self.header["template"],
+            texts=self._tensor("texts"),
+        )
+
+    def paper_task(self) -> PaperTask:
+        gate, head = self.header["gate"], self.header["head"]
+        return PaperTask(
+            *self._common(),
+            branch=self._branch("branch"),
+            gate=Gaussian(
+                self._tensor("gate.mean"),
+                self._tensor("gate.whitening"),
+                **{key: float(gate[key]) for key in ("offset", "open", "shut")},
+            ),
+            text_branch=self._branch("text_branch"),
+            text_weights=tuple(head["text_weights"]),
+            texts=self._tensor("head.texts"),
+            inverse_temperature=float(head["inverse_temperature"]),
+        )
+
+    def ridge_task(self) -> RidgeTask:
+        gate, head = self.header["gate"], self.header["head"]
+        return RidgeTask(
+            *self._common(),
+            branch=self._branch("branch") if self.header["branch"] else None,
+            gate=NeighbourGate(
+                anchors=self._features("gate.anchors", gate["shares"]).to(torch.float32),
+                targets=self._tensor("gate.targets"),
+                texts=self._classes.texts,
+                shares=self._shares(gate["shares"]),
+                neighbours=int(gate["neighbours"]),
+                threshold=float(gate["threshold"]),
+                centring=gate["centring"],
+            ),
+            head=Head(
+                members={name: self._member(name) for name in head["members"]},
+                boost=self._tensor("head.boost"),
+                inverse_temperature=float(head["inverse_temperature"]),
+                doubt=head["doubt"],
+                least_certainty=head["least_certainty"],
+            ),
+            rules=Rules(**self.header["rules"]),
+        )
+
+    def examples(self) -> tuple[Examples, list[str]]:
+        tuning = None
+        if self.header["branch"]:
+            trained = self._tensor(f"{EXAMPLES}trained")
+            tuning = Tuning(self._branch("branch"), self._tensor("head.adapted.texts"), trained)
+        digests, learned = self._tensor(f"{EXAMPLES}digests"), self._tensor("digests")
+        names = self._arrays[f"{EXAMPLES}names"].tobytes().decode(*NAME_ENCODING)
+        examples = Examples(
+            features=self._features(f"{EXAMPLES}features", self.header["parts"]),
+            targets=self._tensor(f"{EXAMPLES}targets"),
+            digests=digests,
+            groups=self._tensor(f"{EXAMPLES}groups"),
+            names=tuple(names.split("\0")[:-1]),
+            classes=self._classes,
+            method=self.header["method"],
+            seed=self.header["seed"],
+            tuning=tuning,
+            unkept=learned[~torch.isin(learned, digests)],
+        )
+        if len(examples) == self.header["images"]:
+            return examples, []
+        return examples, [
+            f"The task was fitted to {self.header['images']:,} images, and a task keeps at most "
+            f"{MAX_EXAMPLES:,}. This update refits it from the {len(examples):,} that were kept."
+        ]
+
+    def anchors_as_examples(self) -> tuple[Examples, list[str]]:
+        """Format 1 kept no examples. Each anchor gets a hash of its features, made negative."""
+        features = self._features("gate.anchors", self.header["gate"]["shares"])
+        hashes = [xxhash.xxh3_64_intdigest(row.tobytes()) for row in features.embedding.numpy()]
+        targets = self._tensor("gate.targets")
+        examples = Examples(
+            features=features,
+            targets=targets,
+            digests=torch.tensor([~(each >> 1) for each in hashes]),
+            groups=torch.arange(len(targets)),
+            names=("",) * len(targets),
+            classes=self._classes,
+            method="ridge",
+            seed=self.header["seed"],
+            tuning=None,
+            unkept=self._tensor("digests"),
+        )
+        lost = []
+        if self.header["branch"]:
+            lost.append("its branch, so it becomes a task of ridge")
+        if images := self.header["images"] - len(examples):
+            lost.append(f"{images:,} of its {self.header['images']:,} images")
+        if classes := len(self._classes) - len(targets.unique()):
+            lost.append(f"{classes:,} classes that have no anchor")
+        return examples, [
+            f"The task was stored in format 1, so it is refitted from its {len(examples):,} "
+            f"anchors. {'It loses ' + '; '.join(lost) + '. ' if lost else ''}Anchors lack their "
+            "file names and the richer features of a new task. If you still have its images, "
+            "learn it anew with --replace."
+        ]
+
+    def _common(self) -> tuple[str, Classes, int, Tensor]:
+        return self.header["method"], self._classes, self.header["images"], self._tensor("digests")
+
+    def _member(self, name: str) -> Member:
+        saved = self.header["head"]["members"][name]
+        texts, *ridge = (
+            self._tensor(f"head.{name}.{each}")
+            for each in ("texts", "mean", "scale", "weights", "bias")
+        )
+        fitted = Ridge(self._shares(saved["shares"]), *ridge)
+        return Member(texts, float(saved["name_weight"]), fitted, saved["weight"])
+
+    def _branch(self, name: str) -> Branch:
+        saved = self.header[name]
+        keys, values = self._tensor(f"{name}.keys"), self._tensor(f"{name}.values")
+        return Branch(tuple(saved["blocks"]), keys, values, sigmoid=saved["kind"] == "sigmoid")
+
+    def _shares(self, by_name: dict[str, float]) -> dict[Part, float]:
+        return {self._parts[name]: share for name, share in by_name.items()}
+
+    def _features(self, stem: str, names: Iterable[str]) -> Features:
+        """In fp16, as they are stored."""
+        arrays = {self._parts[name]: self._arrays[f"{stem}.{name}"] for name in names}
+        return Features({part: torch.from_numpy(array) for part, array in arrays.items()})
+
+    def _tensor(self, name: str) -> Tensor:
+        tensor = torch.from_numpy(self._arrays[name])
+        return tensor.float() if tensor.is_floating_point() else tensor

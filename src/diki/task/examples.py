@@ -1,0 +1,69 @@
+"""What a task of `ridge` or `diki-plus` keeps, and all that it is derived from."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from diki.backbone.branch import Branch
+from diki.encode.features import Features
+from diki.task.classes import Classes
+
+MAX_EXAMPLES = 20_000
+
+
+@dataclass(frozen=True, eq=False)
+class Tuning:
+    """What was trained, which cannot be derived again without the pixels."""
+
+    branch: Branch
+    texts: Tensor  # each class's tuned text features, times the backbone's logit scale
+    digests: Tensor  # of the images that it trained on
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Row r of each of the first five fields is one image."""
+
+    features: Features  # in fp16, as they are stored, so that a refit sees what the first fit saw
+    targets: Tensor
+    digests: Tensor  # hashes of the pixels; negative where those are not known
+    groups: Tensor  # copies of one picture share a number
+    names: tuple[str, ...]
+    classes: Classes
+    method: str
+    seed: int
+    tuning: Tuning | None
+    unkept: Tensor  # digests of images that were learned from, and have no row
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, rows: Tensor) -> "Examples":
+        return replace(
+            self,
+            features=self.features[rows],
+            targets=self.targets[rows],
+            digests=self.digests[rows],
+            groups=self.groups[rows],
+            names=tuple(self.names[row] for row in rows.tolist()),
+        )
+
+    def trimmed(self) -> "Examples":
+        """At most `MAX_EXAMPLES`, evenly by class."""
+        kept = evenly_by_class(self.targets, MAX_EXAMPLES)
+        unkept = torch.cat([self.unkept, self.digests]).unique()
+        unkept = unkept[(unkept >= 0) & ~torch.isin(unkept, self.digests[kept])]
+        return replace(self.take(kept), unkept=unkept)
+
+
+def evenly_by_class(targets: Tensor, most: int) -> Tensor:
+    """The first row of each class, then the second of each, and so on, up to `most` rows."""
+    grouped = targets.argsort(stable=True)
+    turn = torch.arange(len(targets)) - torch.searchsorted(targets[grouped], targets[grouped])
+    return grouped[turn.argsort(stable=True)][:most]
+
+
+def example_id(digest: int) -> str:
+    """How messages and `forget` name an example, with or without its file."""
+    return f"{digest % 2**64:016x}"
