@@ -1,10 +1,12 @@
 """Banks of every released format still open and give their answers. Never rewrite these files.
 
-`bank-1-mixed` reaches every path of answering: two tasks that contest an image, tasks of all three
-methods side by side, and taught labels among untaught ones.
+`bank-1-mixed` and `bank-2` reach every path of answering: two tasks that contest an image, tasks of
+all three methods side by side, and taught labels among untaught ones.
 """
 
 import json
+import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +15,13 @@ import tiny
 from huggingface_hub import constants
 from PIL import Image
 
-from diki import Bank
+from diki import Bank, DikiError
+from diki.store import format1
+from diki.store.contents import FORMAT
 
 FORMATS = Path(__file__).parent / "formats"
 STRIP = np.asarray(Image.open(FORMATS / "strip.png")).reshape(-1, 40, 40, 3)
-IMAGES = {"1": FORMATS / "images", "1-mixed": STRIP}
+IMAGES = {"1": FORMATS / "images", "1-mixed": STRIP, "2": STRIP}
 
 
 @pytest.fixture(autouse=True)
@@ -25,15 +29,187 @@ def stored_backbone(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(FORMATS / "hub"))
 
 
+def copy_of(name, folder):
+    return Bank.open(shutil.copytree(FORMATS / f"bank-{name}", folder / name), **tiny.FP32)
+
+
+def check_answers(bank, name, wanted=lambda hint: True):
+    cases = json.loads((FORMATS / f"answers-{name}.json").read_text())
+    for case in filter(lambda case: wanted(case["hint"]), cases):
+        predictions = bank.predict(IMAGES[name], **case["hint"])
+        for found, answer in zip(predictions, case["answers"], strict=True):
+            assert [found.task, found.label, found.familiar] == answer[:3]
+            best = [entry.score for entry in found.top[: len(answer) - 3]]
+            assert best == pytest.approx(answer[3:], abs=1e-3)
+
+
 @pytest.mark.parametrize("name", IMAGES)
 def test_a_stored_bank_gives_its_stored_answers(name):
     bank = Bank.open(FORMATS / f"bank-{name}", **tiny.FP32)
     assert {task.method for task in bank.tasks()} == {"diki", "diki-plus", "ridge"}
-    for case in json.loads((FORMATS / f"answers-{name}.json").read_text()):
-        predictions = bank.predict(IMAGES[name], **case["hint"])
-        for found, (task, label, familiar, *scores) in zip(
-            predictions, case["answers"], strict=True
-        ):
-            assert (found.task, found.label, found.familiar) == (task, label, familiar)
-            best = [entry.score for entry in found.top[: len(scores)]]
-            assert best == pytest.approx(scores, abs=1e-3)
+    check_answers(bank, name)
+
+
+def test_every_format_has_a_stored_bank():
+    assert {str(version) for version in range(1, FORMAT + 1)} <= IMAGES.keys()
+
+
+CHANGED = [
+    ("rules", "contested", -1),
+    ("rules", "penalty", 20),
+    ("rules", "damping", 2),
+    ("rules", "reach", 0.3),
+    ("rules", "lead_quantile", 0.5),
+    ("rules", "runner_up", 0.9),
+    ("neighbours", "centring", 0.4),
+    ("ridge", "doubt", 0.12),
+    ("ridge", "least_certainty", 0.02),
+    ("gaussian", "offset", 0.9),
+    ("gaussian", "open", 0.7),
+    ("gaussian", "shut", 0.1),
+    ("text", "text_weights", [0, 0.2, 0.4, 0.6, 1]),
+]
+
+
+@pytest.mark.parametrize(("kind", "name", "value"), CHANGED)
+def test_the_stored_answers_pin_each_constant_of_format_1(monkeypatch, kind, name, value):
+    constants = deepcopy(format1._CONSTANTS)
+    constants[kind][name] = value
+    monkeypatch.setattr(format1, "_CONSTANTS", constants)
+    with pytest.raises(AssertionError):
+        check_answers(Bank.open(FORMATS / "bank-1-mixed", **tiny.FP32), "1-mixed")
+
+
+@pytest.mark.parametrize(("kind", "name", "value"), CHANGED)
+def test_format_2_takes_each_constant_from_its_header(tmp_path, kind, name, value):
+    def change(header, arrays):
+        for section in (header.get("rules", {}), header["gate"], header["head"]):
+            if name in section:
+                section[name] = value
+
+    bank = copy_of("2", tmp_path)
+    for task in bank.tasks():
+        tiny.rewrite(bank, task.name, change)
+    bank.predict(STRIP[0])
+    with pytest.raises(AssertionError):
+        check_answers(bank, "2")
+
+
+def test_format_1_keeps_its_answers_beside_a_new_task(tmp_path):
+    bank = copy_of("1-mixed", tmp_path)
+    before = bank.predict(STRIP)
+    greys = [(tiny.picture((n,) * 3, seed), str(n)) for n in (225, 250) for seed in range(8)]
+    bank.learn(greys, task="greys")
+    check_answers(bank, "1-mixed", lambda hint: "task" in hint)
+    pairs = [pair for pair in zip(bank.predict(STRIP), before, strict=True) if pair[1].familiar]
+    tiny.assert_same_answers(*zip(*pairs, strict=True))
+    assert bank.predict(tiny.picture((250,) * 3, 50))[0].label == "250"
+
+
+def test_tasks_of_two_formats_share_a_domain(tmp_path):
+    bank = copy_of("1-mixed", tmp_path)
+    shutil.copy(FORMATS / "bank-2/tasks/new-reds.safetensors", bank.path / "tasks")
+    found = bank.predict([tiny.picture((red, 60, 60), 50) for red in (110, 155, 245)])
+    assert [each.label for each in found] == ["brick", "rust", "scarlet"]
+
+
+@pytest.mark.parametrize(("task", "loses_branch"), [("old-reds", False), ("new-reds", True)])
+def test_format_1_is_updated_from_its_anchors_with_a_warning(tmp_path, task, loses_branch):
+    bank = copy_of("1-mixed", tmp_path)
+    before = bank.predict(STRIP[:14], task=task)
+    report = bank.update(task, tiny.pairs("plants"))
+    assert "format 1" in report.warnings[0] and "file names" in report.warnings[0]
+    assert ("loses its branch" in report.warnings[0], report.method) == (loses_branch, "ridge")
+    pairs = zip(bank.predict(STRIP[:14], task=task), before, strict=True)
+    assert all(now.label == then.label for now, then in pairs if then.score > 0.9)
+    assert bank.evaluate(tiny.pairs("plants", seed=1), task=task).accuracy == 1
+    assert "format 1" not in str(bank.update(task, drop="moss").warnings)
+
+
+def test_an_image_of_a_format_1_task_is_known_again_by_its_picture(tmp_path):
+    bank, learned = copy_of("1-mixed", tmp_path), tiny.pairs("cold", 8)
+    report = bank.update("cold", [(learned[0][0], "teal"), *tiny.pairs("cold", 1, seed=9)])
+    assert (report.changes.relabelled, report.changes.added, report.images) == (1, 3, 27)
+    assert bank.update("cold", forget=learned[9][0]).images == 26
+    assert bank.update("cold", learned[10:]).images == 26
+
+
+@pytest.mark.parametrize("name", ["1-mixed", "2"])
+@pytest.mark.parametrize("task", ["old-reds", "new-reds", "plants"])
+def test_a_file_that_ends_in_zeros_is_refused_and_flagged(cli, tmp_path, name, task):
+    bank = copy_of(name, tmp_path)
+    file = bank.path / "tasks" / f"{task}.safetensors"
+    file.write_bytes(file.read_bytes()[:-4096] + bytes(4096))
+    run = cli("predict", bank.path, FORMATS / "images")
+    assert (run.code, run.out) == (1, "") and f"{task}.safetensors is cut off, damaged" in run.err
+    assert [each.name for each in bank.tasks() if each.error] == [task]
+
+
+def unknown_head(header, arrays):
+    header["head"]["kind"] = "forest"
+
+
+def short_bias(header, arrays):
+    arrays["head.frozen.bias"] = arrays["head.frozen.bias"][:1]
+
+
+def narrow_weights(header, arrays):
+    arrays["head.frozen.weights"] = arrays["head.frozen.weights"][1:]
+
+
+def extra_class(header, arrays):
+    header["classes"].append("more")
+    header["descriptions"].append("more")
+
+
+def no_boost(header, arrays):
+    del arrays["head.boost"]
+
+
+def zeroed_weights(header, arrays):
+    arrays["head.frozen.weights"][-50:] = 0
+
+
+@pytest.mark.parametrize("name", ["1-mixed", "2"])
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (unknown_head, "its head is of the unknown kind 'forest'"),
+        (short_bias, r"head\.frozen\.bias has the shape \[1\], not \[3\]"),
+        (narrow_weights, r"head\.frozen\.weights has the shape"),
+        (extra_class, r"texts has the shape \[3, 32\], not \[4, 32\]"),
+        (no_boost, "it lacks 'head.boost'"),
+        (zeroed_weights, "checksum|cannot have been learned"),
+    ],
+)
+def test_a_file_at_odds_with_its_header_is_refused_by_name(tmp_path, name, spoil, cause):
+    bank = copy_of(name, tmp_path)
+    tiny.rewrite(bank, "cold", spoil, sign=False)
+    with pytest.raises(DikiError, match=rf"cold\.safetensors .*({cause})"):
+        bank.predict(STRIP[0])
+    assert [task.name for task in bank.tasks() if task.error] == ["cold"]
+
+
+def test_the_checksum_covers_the_header(tmp_path):
+    bank = copy_of("2", tmp_path)
+    tiny.rewrite(bank, "cold", lambda header, _: header["classes"].reverse(), sign=False)
+    with pytest.raises(DikiError, match="checksum of its model"):
+        bank.predict(STRIP[0])
+
+
+def test_a_prediction_reads_no_example_and_an_update_checks_them_all(tmp_path):
+    bank = copy_of("2", tmp_path)
+    tiny.rewrite(bank, "cold", lambda _, arrays: arrays["examples.targets"].fill(0), sign=False)
+    check_answers(bank, "2", lambda hint: not hint)
+    assert [task.name for task in bank.tasks() if task.error] == ["cold"]
+    with pytest.raises(DikiError, match="checksum of its examples"):
+        bank.update("cold", drop="teal")
+
+
+@pytest.mark.parametrize("task", ["cold", "new-reds"])
+def test_a_stored_task_of_format_2_can_be_taught_more(tmp_path, task):
+    bank = copy_of("2", tmp_path)
+    (before,) = (each for each in bank.tasks() if each.name == task)
+    report = bank.update(task, tiny.pairs("plants"))
+    assert (report.images, report.method) == (before.images + 20, before.method)
+    assert bank.evaluate(tiny.pairs("plants", seed=1), task=task).accuracy == 1

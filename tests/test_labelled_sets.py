@@ -3,6 +3,7 @@
 import json
 import unicodedata
 
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -209,3 +210,40 @@ def test_a_blank_split_is_named_by_its_line(tmp_path):
 def test_one_image_is_no_labelled_set(tmp_path):
     with pytest.raises(DikiError, match="is one image"):
         read_labelled(put(tmp_path, "a.png") / "a.png", "train")
+
+
+def test_a_dataframe_is_read_like_a_table():
+    frame = pd.DataFrame(
+        {
+            "Notes": ["", None, "", ""],
+            "File name": ["a.png", "b.png", "c.png", "d.png"],
+            "Class": pd.Categorical(["dog ", "cat", "Dog", "cat"]),
+            "split": ["train", "train", "train", "valid"],
+        },
+        index=[9, 4, 7, 1],
+    )
+    train = read_labelled(frame, "train")
+    assert (train.images, train.targets) == (["a.png", "b.png", "c.png"], [1, 0, 1])
+    assert (train.classes, read_split(frame, "val").images) == (("cat", "dog"), ["d.png"])
+
+
+def test_a_dataframe_of_pictures_and_numbers_is_learned_and_updated(empty_bank):
+    frame = pd.DataFrame({"image": pd.Series(tiny.images("warm"), dtype=object)})
+    frame["label"] = [1.0] * 4 + [2.0] * 4 + [3.0] * 4
+    assert empty_bank.learn(frame[:8], task="t", method="ridge").classes == ["1", "2"]
+    empty_bank.update("t", frame[8:])
+    assert empty_bank.evaluate(frame).accuracy == 1
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"x": ["a.png"], "y": ["cat"]}, "has the columns 'x', 'y'"),
+        ({"path": ["a.png", "b.png"], "label": ["cat", None]}, "Row 1 .* has no label"),
+        ({"path": ["a.png"], "label": [["cat", "dog"]]}, "one class"),
+        ({"path": [], "label": []}, "No images"),
+    ],
+)
+def test_a_dataframe_that_cannot_be_read_says_why(columns, message):
+    with pytest.raises(DikiError, match=message):
+        read_labelled(pd.DataFrame(columns))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from PIL import ImageChops
 
 from diki import Bank, DikiError
-from diki.answer import ways
+from diki.answer import tiebreak, ways
 from diki.encode import passes
 from diki.encode.features import EMBEDDING, Features
 from diki.fit.copies import find_groups
@@ -83,6 +83,23 @@ def test_new_classes_of_a_known_domain_are_told_from_the_old(empty_bank):
     empty_bank.learn(shades([155, 245], 0), task="new", method="ridge")
     test = shades([110, 155, 200, 245], 100)
     assert accuracy(empty_bank.predict([image for image, _ in test]), test) >= 0.85
+
+
+def test_among_eight_similar_tasks_each_tiebreak_is_fitted_once(empty_bank, monkeypatch):
+    for seed in range(8):
+        empty_bank.learn(tiny.pairs("warm", 4, seed), task=str(seed), method="ridge")
+    fitted, fit = [], tiebreak._fit
+    monkeypatch.setattr(tiebreak, "_fit", lambda *pair: fitted.append(pair) or fit(*pair))
+    for hint in ({}, {}, {"labels": list(tiny.DOMAINS["warm"])}):
+        empty_bank.predict(tiny.images("warm", 40, seed=9), **hint)
+    assert len(fitted) == len(set(fitted)) > 20
+
+
+def test_a_task_answers_in_its_own_spelling(bank, data):
+    bank.update("cold", rename={"blue": "RED"})
+    found = bank.predict([tiny.images("warm")[0], tiny.images("cold")[0]])
+    assert [(one.task, one.label) for one in found] == [("warm", "red"), ("cold", "RED")]
+    assert set(bank.evaluate(data / "warm").per_class) == set(tiny.DOMAINS["warm"])
 
 
 def test_the_task_of_a_contested_image_is_the_one_that_taught_its_label(bank, monkeypatch):

@@ -1,4 +1,4 @@
-"""The five promises, on sets, orders and batch sizes that Hypothesis draws from a fixed seed."""
+"""The promises, on sets, orders and batch sizes that Hypothesis draws from a fixed seed."""
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -83,6 +83,24 @@ def test_eight_threads_get_the_serial_answers(bank):
         threaded = list(pool.map(lambda hint: bank.predict(MIXED, **hint), hints))
     for hint, found in zip(hints, threaded, strict=True):
         tiny.assert_same_answers(found, Bank.open(bank.path, **FP32).predict(MIXED, **hint))
+
+
+def test_a_thread_that_asks_while_another_prepares_the_question_gets_the_serial_answer(
+    bank, monkeypatch
+):
+    labels, images = ["red", "zebra", "piano", "dog", "sky"], tiny.images("warm")
+    expected = Bank.open(bank.path, **FP32).predict(images, labels=labels)
+    quantile, meanwhile = torch.Tensor.quantile, []
+
+    def interrupted(leads, share):
+        monkeypatch.undo()
+        with ThreadPoolExecutor(1) as pool:
+            meanwhile.extend(pool.submit(bank.predict, images, labels=labels).result())
+        assert quantile(leads, share) > 0  # or an unfinished lead of 0 would not show
+        return quantile(leads, share)
+
+    monkeypatch.setattr(torch.Tensor, "quantile", interrupted)
+    assert bank.predict(images, labels=labels) == expected == meanwhile
 
 
 @seeded

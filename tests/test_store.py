@@ -20,6 +20,7 @@ from diki.bank import bank_at
 from diki.store.folder import BankFolder
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and sends signals")
+WRITERS = ("draft", "publish", "write", "create", "remove", "update", "locked", "rewrite")
 PLANTS = tiny.pairs("plants", 4)
 
 
@@ -58,8 +59,8 @@ def killed_at(moment, job):
     def trace(frame, event, _):
         if event == "line" and next(lines) == moment:
             os.kill(os.getpid(), signal.SIGKILL)
-        writes = frame.f_code.co_name in ("draft", "publish", "write", "create", "remove")
-        return trace if writes and f"{os.sep}store{os.sep}" in frame.f_code.co_filename else None
+        writes = frame.f_code.co_name in WRITERS
+        return trace if writes and f"{os.sep}diki{os.sep}" in frame.f_code.co_filename else None
 
     return exit_code(started(lambda: (sys.settrace(trace), job())))
 
@@ -95,18 +96,59 @@ def test_a_kill_at_any_line_leaves_the_bank_before_or_after(bank, siglip, tmp_pa
 
 
 @linux_only
-@pytest.mark.parametrize("name", ["plants", "warm"])
-def test_a_full_disk_leaves_the_bank_as_it_was(bank, name):
+def test_a_kill_at_any_line_of_an_update_leaves_the_old_task_or_the_new(bank):
+    def update():
+        bank.update("warm", PLANTS, rename={"red": "rose"})
+
+    before = contents(bank.path)
+    update()
+    after, outcomes = contents(bank.path), []
+    for moment in count():
+        (bank.path / "tasks/warm.safetensors").write_bytes(before["warm"])
+        code = killed_at(moment, update)  # which would wait for good behind a lock left standing
+        outcomes.append(contents(bank.path))
+        if code != -signal.SIGKILL:
+            break
+    assert (code, outcomes[0], outcomes[-2], outcomes[-1]) == (0, before, after, after)
+    assert all(outcome in (before, after) for outcome in outcomes)
+
+
+@linux_only
+def test_four_processes_update_one_task_and_all_land(bank):
+    together = multiprocessing.get_context("fork").Barrier(4)
+
+    def update(name):
+        def wait(stage, done, total):
+            if (stage, done) == ("Encoding", total):
+                together.wait(30)
+
+        bank.update("cold", [(tiny.picture((9, 9, 9), ord(name)), name)], progress=wait)
+
+    processes = [started(lambda name=name: update(name)) for name in "wxyz"]
+    assert list(map(exit_code, processes)) == [0] * 4
+    assert bank.tasks()[0].classes == ["blue", "navy", "teal", *"wxyz"]
+
+
+@linux_only
+@pytest.mark.parametrize("action", ["learn", "replace", "update"])
+def test_a_full_disk_leaves_the_bank_as_it_was(bank, action):
     import resource
 
     def learn():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-        bank.learn(PLANTS, task=name, method="ridge", replace=True)
+        if action == "update":
+            bank.update("warm", PLANTS)
+        else:
+            name = "plants" if action == "learn" else "warm"
+            bank.learn(PLANTS, task=name, method="ridge", replace=True)
 
-    files, before = sorted(bank.path.rglob("*")), contents(bank.path)
+    def files():
+        return set(bank.path.rglob("*")) - {bank.path / ".diki-lock"}
+
+    before = files(), contents(bank.path)
     assert exit_code(started(learn)) == 7
-    assert (sorted(bank.path.rglob("*")), contents(bank.path)) == (files, before)
+    assert (files(), contents(bank.path)) == before
 
 
 @linux_only

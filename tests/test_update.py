@@ -1,0 +1,293 @@
+"""Teaching a task more, and correcting it."""
+
+import shutil
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import FP32
+
+from diki import Bank, Changes, DikiError
+from diki.encode import passes
+from diki.task import examples
+
+COLOURS = {name: rgb for domain in tiny.DOMAINS.values() for name, rgb in domain.items()}
+NAMES = ["red", "orange", "pink", "blue", "teal", "x1", "x2"]
+POOL = [tiny.picture(COLOURS[name], seed) for name in NAMES[:5] for seed in range(8)]
+ASKED = [tiny.picture(rgb, 99) for rgb in COLOURS.values()] + POOL[::5]
+
+rows, names = st.integers(0, len(POOL) - 1), st.sampled_from(NAMES)
+steps = st.one_of(
+    st.tuples(st.just("add"), st.lists(rows, min_size=1, max_size=12), st.none() | names),
+    st.tuples(st.just("rename"), names, names),
+    st.tuples(st.just("drop"), names),
+    st.tuples(st.just("forget"), st.lists(rows, min_size=1, max_size=4, unique=True)),
+)
+
+
+def content(bank, task):
+    return (bank.path / "tasks" / f"{task}.safetensors").read_bytes()
+
+
+def worked_out(labels, kind, first, second=None):
+    """A step's arguments, and the label of each image of the pool after it."""
+    if kind == "add":
+        given = {row: second or NAMES[row // 8] for row in first}
+        return {"data": [(POOL[row], given[row]) for row in first]}, labels | given
+    if kind == "rename":
+        after = {row: second if name == first else name for row, name in labels.items()}
+        return {"rename": {first: second}}, after if first in labels.values() else None
+    if kind == "drop":
+        after = {row: name for row, name in labels.items() if name != first}
+        return {"drop": [first]}, after if first in labels.values() else None
+    after = {row: name for row, name in labels.items() if row not in first}
+    return {"forget": [POOL[row] for row in first]}, after if labels.keys() >= set(first) else None
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(st.lists(steps, min_size=3, max_size=8), st.randoms(use_true_random=False))
+def test_teaching_in_steps_gives_the_task_that_teaching_at_once_gives(siglip, history, draw):
+    labels = {row: NAMES[row // 8] for row in range(len(POOL)) if row < 32 and row % 8 < 6}
+    with tempfile.TemporaryDirectory() as folder:
+        bank = Bank.create(folder, backbone=siglip, **FP32)
+        bank.learn([(POOL[row], name) for row, name in labels.items()], task="a", method="ridge")
+        for step in history:
+            arguments, after = worked_out(labels, *step)
+            if after is None or len(set(after.values())) < 2:
+                before = content(bank, "a")
+                with pytest.raises(DikiError, match="nothing was changed"):
+                    bank.update("a", **arguments)
+                assert content(bank, "a") == before
+            else:
+                labels, report = after, bank.update("a", **arguments)
+                assert report.classes == sorted(set(labels.values()))
+        at_once = draw.sample([(POOL[row], name) for row, name in labels.items()], len(labels))
+        bank.learn(at_once, task="b", method="ridge")
+        one, other = (bank.predict(ASKED, task=task) for task in "ab")
+        assert [(p.label, p.familiar) for p in one] == [(p.label, p.familiar) for p in other]
+        one, other = (bank.predict_proba(ASKED, task=task) for task in "ab")
+        assert one == pytest.approx(other, abs=1e-2)
+
+
+@pytest.mark.parametrize("method", ["ridge", "diki-plus"])
+def test_a_new_class_needs_no_old_image_and_costs_the_old_nothing(empty_bank, tmp_path, method):
+    old = tiny.write_folders(tmp_path / "april", tiny.pairs("warm"))
+    empty_bank.learn(old, task="t", method=method)
+    _, before = tiny.stored(empty_bank, "t")
+    shutil.rmtree(old)
+    report = empty_bank.update("t", tiny.pairs("plants")[:10] + tiny.pairs("warm", 2, seed=5))
+    assert report.changes == Changes(16, 0, 0, ["lime"], [], {})
+    assert (report.method, report.images, report.accuracy) == (method, 46, 1)
+    test = tiny.pairs("warm", seed=1) + tiny.pairs("plants", seed=1)[:10]
+    assert empty_bank.evaluate(test).accuracy == 1
+    _, after = tiny.stored(empty_bank, "t")
+    assert ("branch.values" in after) == (method == "diki-plus")
+    assert all(np.array_equal(before[name], after[name]) for name in before if "branch" in name)
+
+
+def test_an_update_changes_no_other_task(bank):
+    stored, answers = content(bank, "warm"), bank.predict(ASKED, task="warm")
+    bank.update("cold", tiny.pairs("plants"))
+    assert (content(bank, "warm"), bank.predict(ASKED, task="warm")) == (stored, answers)
+
+
+def test_an_image_that_the_task_has_takes_its_new_label_without_a_pass(bank, data, monkeypatch):
+    reds = [(path, "Crimson") for path in (data / "warm/train/red").iterdir()]
+    with monkeypatch.context() as patch:
+        patch.setattr(passes, "frozen_pass", None)
+        report = bank.update("warm", reds)
+    assert report.changes == Changes(0, 10, 0, ["Crimson"], ["red"], {})
+    assert (report.images, report.classes) == (30, ["Crimson", "orange", "pink"])
+    assert bank.predict(tiny.images("warm")[0])[0].label == "Crimson"
+
+
+def test_giving_the_same_images_again_changes_nothing(bank, data):
+    before = content(bank, "warm")
+    assert bank.update("warm", data / "warm").changes == Changes(0, 0, 0, [], [], {})
+    assert content(bank, "warm") == before
+
+
+@pytest.mark.parametrize("task", ["warm", "cold"])
+def test_classes_swap_merge_and_go(bank, task):
+    first, second, third = tiny.DOMAINS[task]
+
+    def answers():
+        return [found.label for found in bank.predict(tiny.images(task, 1), task=task)]
+
+    bank.update(task, rename={first: second, second: first})
+    assert answers() == [second, first, third]
+    assert bank.update(task, rename={first: third.upper()}).changes.renamed == {first: third}
+    assert answers() == [second, third, third]
+    report = bank.update(task, tiny.pairs("plants"), drop=second, rename={third: third.upper()})
+    assert report.changes == Changes(20, 0, 10, ["lime", "moss"], [second], {third: third.upper()})
+    assert answers()[1:] == [third.upper()] * 2
+
+
+def test_a_description_survives_a_rename_and_a_plain_name_does_not(empty_bank):
+    options = {"method": "ridge", "template": "{}!", "descriptions": {"red": "blood"}}
+    empty_bank.learn(tiny.pairs("warm"), task="t", **options)
+    empty_bank.update(
+        "t", tiny.pairs("plants"), rename={"red": "r", "pink": "p"}, descriptions={"moss": "turf"}
+    )
+    prompts = tiny.stored(empty_bank, "t")[0]["prompts"]
+    assert prompts == ["lime!", "turf!", "orange!", "p!", "blood!"]
+
+
+def test_new_images_follow_a_rename_and_a_drop_in_the_same_update(bank):
+    report = bank.update("cold", tiny.pairs("cold", 2, 7), rename={"blue": "sky"}, drop=["teal"])
+    assert (report.classes, report.images) == (["navy", "sky"], 24)
+    assert "2 of the given images were not added" in report.warnings[0]
+
+
+@pytest.mark.parametrize("by", ["file", "copy", "pixels", "path", "ending", "id"])
+def test_a_forgotten_images_features_and_name_leave_the_file(empty_bank, tmp_path, by):
+    folder = tiny.write_folders(tmp_path / "photos", tiny.pairs("warm"))
+    file = (folder / "red/003.png").rename(folder / "red/秘密.png")
+    empty_bank.learn(folder, task="t", method="ridge")
+    _, arrays = tiny.stored(empty_bank, "t")
+    names = arrays["examples.names"].tobytes().decode("utf-32-le").split("\0")
+    row = names.index(str(file))
+    traces = [x[row].tobytes() for name, x in arrays.items() if "examples.features" in name]
+    traces += [arrays["examples.digests"][row].tobytes(), "秘密".encode("utf-32-le")]
+    assert all(trace in content(empty_bank, "t") for trace in traces)
+    unwanted = {
+        "file": file,
+        "copy": shutil.copy(file, tmp_path / "other.png"),
+        "pixels": tiny.pairs("warm")[3][0],
+        "path": str(file),
+        "ending": "秘密.png",
+        "id": f"{arrays['examples.digests'][row]:016x}",
+    }[by]
+    if by != "file":
+        file.unlink()
+    assert empty_bank.update("t", forget=[unwanted]).changes.removed == 1
+    assert not any(trace in content(empty_bank, "t") for trace in traces)
+
+
+def test_a_name_that_fits_two_images_is_refused_with_their_ids(empty_bank, tmp_path):
+    folder = tiny.write_folders(tmp_path / "photos", tiny.pairs("warm"))
+    (folder / "pink/020.png").rename(folder / "pink/000.png")
+    empty_bank.learn(folder, task="t", method="ridge")
+    shutil.rmtree(folder)
+    with pytest.raises(DikiError, match=r"names 2 of .*/000\.png \([0-9a-f]{16}\)"):
+        empty_bank.update("t", forget="000.png")
+    assert empty_bank.update("t", forget="pink/000.png").images == 29
+    assert empty_bank.update("t", forget=folder / "red").changes.removed_classes == ["red"]
+
+
+def test_a_branch_that_trained_on_a_forgotten_image_is_named_and_never_judged_on_it(bank, data):
+    held_out = bank.update("warm", data / "warm").held_out
+    reds = data / "warm/train/red"
+    assert "The branch trained on" in bank.update("warm", forget=reds).warnings[0]
+    report = bank.update("warm", [(path, "red") for path in reds.iterdir()])
+    assert report.held_out == held_out < 10
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ("hot --drop red", 1, "no task 'hot'"),
+        ("warm", 2, "nothing to change"),
+        ("warm DATA/plants --drop rad", 1, "no class 'rad', so nothing was changed. Its classes"),
+        ("warm DATA/plants --rename rad=red", 1, "no class 'rad'"),
+        ("warm DATA/plants --forget gone.png", 1, "no image 'gone.png'"),
+        ("warm --forget DATA/warm/test/red", 1, "has no image"),
+        ("warm DATA/nowhere", 1, "does not exist"),
+        ("warm --rename red", 2, "OLD=NEW"),
+        ("warm --rename red=", 2, "is no label"),
+        ("warm --rename red=a --rename red=b", 2, "two new names"),
+        ("warm --rename red=a --drop RED", 2, "both renamed and dropped"),
+        ("warm --rename red=pink --drop orange", 1, "only the class 'pink'"),
+    ],
+)
+def test_a_wrong_update_says_why_and_changes_nothing(cli, bank, data, arguments, code, message):
+    before = content(bank, "warm")
+    run = cli("update", bank.path, *(w.replace("DATA", str(data)) for w in arguments.split()))
+    assert (run.code, run.out, content(bank, "warm")) == (code, "", before)
+    assert message in run.err
+
+
+def test_the_command_says_what_changed(cli, bank, data):
+    unwanted = next((data / "cold/train/navy").iterdir())
+    edits = ["--rename", "blue=a=b", "--drop", "teal", "--forget", unwanted]
+    lines = cli("update", bank.path, "cold", data / "plants", *edits).out.splitlines()
+    assert lines[0].startswith("Updated cold: 4 classes from 39 images")
+    assert lines[1] == (
+        "Added 20 images. Removed 11 images. New classes: 'lime', 'moss'. "
+        "Removed classes: 'teal'. 'blue' is now 'a=b'."
+    )
+    assert lines[2].startswith("Accuracy on 39 held-out images: 100.0%")
+    report = cli("update", bank.path, "cold", "--rename", "a=b=c", "--json").json
+    assert (report["changes"]["renamed"], report["accuracy"]) == ({"a=b": "c"}, 1)
+
+
+def test_unreadable_images_stop_an_update_unless_skipped(bank, tmp_path):
+    folder = tiny.write_folders(tmp_path / "new", tiny.pairs("plants")[:5])
+    (folder / "lime/cut.png").write_bytes(b"\x89PNG")
+    (folder / "blue").mkdir()
+    with pytest.raises(DikiError, match=r"cut\.png"):
+        bank.update("cold", folder)
+    report = bank.update("cold", folder, skip_unreadable=True)
+    assert (report.images, report.classes) == (35, ["blue", "lime", "navy", "teal"])
+    assert "cut.png" in report.warnings[0] and "blue" not in str(report.warnings)
+
+
+def test_a_task_of_diki_says_what_to_do_instead(empty_bank):
+    empty_bank.learn(tiny.pairs("warm"), task="t", method="diki", epochs=1)
+    with pytest.raises(DikiError, match=r"cannot be updated.*task of their own.*--replace"):
+        empty_bank.update("t", tiny.pairs("plants"))
+
+
+def meeting(action):
+    """A `progress` that acts when the last new image has been encoded."""
+    return lambda stage, done, total: (stage, done) == ("Encoding", total) and action()
+
+
+def test_two_threads_update_one_task_and_both_land(bank):
+    together = threading.Barrier(2)
+
+    def add(pairs):
+        return bank.update("warm", pairs, progress=meeting(lambda: together.wait(30))).images
+
+    with ThreadPoolExecutor(2) as pool:
+        counts = list(pool.map(add, [tiny.pairs("plants")[:10], tiny.pairs("plants")[10:]]))
+    assert sorted(counts) == [40, 50]
+
+
+def test_an_update_does_not_bring_back_a_task_that_was_removed_meanwhile(bank):
+    with pytest.raises(DikiError, match="no task 'warm'"):
+        bank.update("warm", tiny.pairs("plants"), progress=meeting(lambda: bank.remove("warm")))
+    assert [task.name for task in bank.tasks()] == ["cold"]
+
+
+def test_an_update_goes_through_the_branch_of_a_task_that_was_replaced_meanwhile(bank, data):
+    def replace():
+        bank.learn(data / "cold", replace=True, seed=4)
+
+    bank.learn(data / "cold", task="twin", seed=4)
+    bank.update("twin", tiny.pairs("plants"))
+    pending = iter([replace])
+    bank.update("cold", tiny.pairs("plants"), progress=meeting(lambda: next(pending, bool)()))
+    assert content(bank, "cold") == content(bank, "twin")
+
+
+def test_past_the_limit_a_task_keeps_an_even_sample_and_says_so(empty_bank, monkeypatch):
+    monkeypatch.setattr(examples, "MAX_EXAMPLES", 21)
+    lopsided = tiny.pairs("plants", 30) + tiny.pairs("warm", 1)[:1]
+    assert empty_bank.learn(lopsided, task="t", method="ridge").held_out == 60
+    header, arrays = tiny.stored(empty_bank, "t")
+    assert (header["images"], np.bincount(arrays["examples.targets"]).tolist()) == (61, [10, 10, 1])
+    assert empty_bank.evaluate(lopsided).training_images == 61
+    report = empty_bank.update("t", rename={"red": "rose"})
+    assert report.images == 21 and "refits it from the 21 that were kept" in report.warnings[0]
+
+
+def test_every_class_of_a_large_task_has_an_anchor(empty_bank, monkeypatch):
+    monkeypatch.setattr("diki.fit.gate._ANCHOR_BYTES", 256)  # room for two
+    empty_bank.learn(tiny.pairs("warm") + tiny.pairs("cold"), task="t", method="ridge")
+    assert sorted(tiny.stored(empty_bank, "t")[1]["gate.targets"]) == list(range(6))
