@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import psutil
@@ -30,8 +31,8 @@ HARDWARE = {"device": "cpu", "precision": "fp32", "batch_size": 256}
 class Mosaics:
     """Labelled pairs that are drawn when asked for: a class's own tiles, under noise."""
 
-    def __init__(self, count):
-        self.count = count
+    def __init__(self, count, classes=CLASSES):
+        self.count, self.classes = count, classes
         self.tiles = np.random.default_rng(0).integers(128, size=(CLASSES, 8, 8, 3), dtype=np.uint8)
         self.noise = np.random.default_rng(1).integers(128, size=(count, 8, 8, 3), dtype=np.uint8)
 
@@ -39,7 +40,7 @@ class Mosaics:
         return self.count
 
     def __getitem__(self, row):
-        return self.tiles[row % CLASSES] + self.noise[row], f"class {row % CLASSES}"
+        return self.tiles[row % self.classes] + self.noise[row], f"class {row % self.classes}"
 
 
 def learn(work, method, images):
@@ -49,6 +50,27 @@ def learn(work, method, images):
     return {
         "seconds": report.seconds,
         "peak_memory_mb": peak_memory_mb(Hardware.choose(**HARDWARE)),
+        "task_mb": (bank.path / "tasks/mosaics.safetensors").stat().st_size / 2**20,
+    }
+
+
+def update(work, examples):
+    """Seconds to add 20 images to a task of 10 classes, on features as wide as the real ones."""
+    bank = Bank.open(work / "wide", **HARDWARE)
+    mosaics = Mosaics(examples + 100, classes=10)
+    pairs = [mosaics[row] for row in range(len(mosaics))]
+    bank.learn(pairs[:examples], task="mosaics", method="ridge", replace=True)
+    seconds = []
+    for first in range(examples, len(pairs), 20):
+        started = time.perf_counter()
+        bank.embed([image for image, _ in pairs[first : first + 20]])
+        encoding = time.perf_counter() - started
+        seconds.append(bank.update("mosaics", pairs[first : first + 20]).seconds - encoding)
+    started = time.perf_counter()
+    bank.predict(pairs[0][0])
+    return {
+        "seconds": median(seconds),
+        "first_prediction_seconds": time.perf_counter() - started,
         "task_mb": (bank.path / "tasks/mosaics.safetensors").stat().st_size / 2**20,
     }
 
@@ -75,7 +97,7 @@ def predict(work, paths):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", type=Path)
-    parser.add_argument("checks", nargs="*", default=["diki-plus", "diki", "predict"])
+    parser.add_argument("checks", nargs="*", default=["diki-plus", "diki", "update", "predict"])
     parser.add_argument("--images", type=int, default=100_000)
     parser.add_argument("--paths", type=int, default=1_000_000)
     given = parser.parse_args()
@@ -87,6 +109,11 @@ def main():
     for name in given.checks:
         if name == "predict":
             figures = predict(given.work, given.paths)
+        elif name == "update":
+            shutil.rmtree(given.work / "wide", ignore_errors=True)
+            model = tiny.save_siglip(given.work / "wide-model", width=768)
+            Bank.create(given.work / "wide", backbone=model)
+            figures = {size: alone(update, given.work, size) for size in (1000, 10_000, 19_900)}
         else:
             sizes = (given.images // 10, given.images)
             figures = {images: alone(learn, given.work, name, images) for images in sizes}

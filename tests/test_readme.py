@@ -28,6 +28,12 @@ def workplace(tmp_path, siglip, data, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for task, domain in (("eurosat", "warm"), ("steel", "cold")):
         shutil.copytree(data / domain, tmp_path / "photos" / task)
+    for month, names in (
+        ("april", ["crazing", "patches", "rolled-in_scale"]),
+        ("may", ["crazing", "scratches"]),
+    ):
+        for name, folder in zip(names, (data / "cold/train").iterdir(), strict=False):
+            shutil.copytree(folder, tmp_path / "photos" / month / name)
     for name in ("river.jpg", "sheet.jpg", "cat.jpg"):
         tiny.images("plants")[0].save(name)
 
@@ -39,7 +45,7 @@ def test_the_commands_run(cli):
         assert cli(*shlex.split(command)).code == 0, command
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/updating.md"])
 def test_the_python_runs(page, capsys):
     exec("\n".join(blocks(page, "python")), {})
     assert capsys.readouterr().out

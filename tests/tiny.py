@@ -32,7 +32,7 @@ DOMAINS = {
 }
 
 
-def save_siglip(folder, seed=0, size=SIZE):
+def save_siglip(folder, seed=0, size=SIZE, width=32):
     from tokenizers import Regex, Tokenizer, models, normalizers, processors
     from transformers import PreTrainedTokenizerFast, SiglipConfig, SiglipModel
 
@@ -42,9 +42,9 @@ def save_siglip(folder, seed=0, size=SIZE):
     characters.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", 1)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=characters, pad_token="</s>")
     tokenizer.save_pretrained(folder)
-    text = TOWER | {"vocab_size": len(pieces), "max_position_embeddings": 48}
+    text = TOWER | {"hidden_size": width, "vocab_size": len(pieces), "max_position_embeddings": 48}
     text |= {"bos_token_id": None, "eos_token_id": 1}
-    vision = VISION | {"image_size": size, "patch_size": size // 4}
+    vision = VISION | {"hidden_size": width, "image_size": size, "patch_size": size // 4}
     _save(SiglipModel, SiglipConfig(text_config=text, vision_config=vision), folder, seed)
     _save_processor("SiglipImageProcessor", folder, size={"height": size, "width": size})
     return folder

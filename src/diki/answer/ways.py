@@ -1,14 +1,12 @@
 """The three ways to ask: by a task's name, with no hint, and among labels.
 
-Each picks who answers for every image, from its frozen features alone. `scores` then runs that
-task. Tasks with anchors go first, since the closeness of one without does not compare with theirs.
+Each picks who answers for one image, from its frozen features alone. `scores` then runs that task.
+Tasks with anchors go first, since the closeness of one without does not compare with theirs.
 """
 
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from diki.answer.question import Question
 from diki.answer.scores import Answer, Route, scored
@@ -17,103 +15,95 @@ from diki.encode.encoder import Encoded
 from diki.encode.features import Features
 
 
-class _Match(NamedTuple):
-    """One gate's word on one image."""
+@dataclass(frozen=True)
+class GatedImage:
+    """One image's features, and what each task's gate says of it."""
 
-    closeness: float
-    margin: float
-    branch_weight: float
+    features: Features
+    closeness: dict[str, float]
+    margin: dict[str, float]
+    branch_weight: dict[str, float]
 
-
-_Matches = dict[str, _Match]  # by task
+    @property
+    def familiar(self) -> bool:
+        return any(margin >= 0 for margin in self.margin.values())
 
 
 def answer(question: Question, images: Encoded) -> list[Answer]:
     way = by_name if question.named else among_labels if question.gives_labels else without_hint
-    features = images.frozen
-    columns = {
-        name: torch.stack(task.match(features), dim=1).tolist()
-        for name, task in question.tasks.items()
-    }
-    routes = [
-        way(
-            question,
-            features[[row]],
-            {name: _Match(*found[row]) for name, found in columns.items()},
-        )
-        for row in range(len(features))
-    ]
+    routes = [way(question, image) for image in _through_gates(question, images.frozen)]
     return scored(question, images, routes)
 
 
-def by_name(question: Question, image: Features, matches: _Matches) -> Route:
+def by_name(question: Question, image: GatedImage) -> Route:
     """The one task answers, with its branch fully on."""
     (name,) = question.tasks
-    return Route(name, _is_familiar(matches))
+    return Route(name, image.familiar)
 
 
-def without_hint(question: Question, image: Features, matches: _Matches) -> Route:
-    """The closest task answers. If no gate accepts the image, the better class names do."""
-    first, second = (
-        _closest_with_anchors(question, image, matches),
-        _closest_other(question, matches),
-    )
-    if first is None or second is None:
-        return next(filter(None, (first, second)))
-    if any(matches[name].margin >= 0 for name in question.anchors):
-        return first
-    if second.familiar or _best_cosine(question, second, image) > _best_cosine(
-        question, first, image
-    ):
-        return second
-    return first
+def without_hint(question: Question, image: GatedImage) -> Route:
+    """The closest task answers. If no gate accepts the image, the better class names decide."""
+    anchored = _closest_with_anchors(question, image)
+    if anchored and any(image.margin[name] >= 0 for name in question.anchors):
+        return anchored
+    other = _closest_without_anchors(question, image)
+    if other and image.familiar:
+        return other
+    routes = filter(None, (anchored, other))
+    return max(routes, key=lambda route: _best_cosine_to_a_name(question, route, image))
 
 
-def among_labels(question: Question, image: Features, matches: _Matches) -> Route:
+def among_labels(question: Question, image: GatedImage) -> Route:
     """The closest task that taught one of the labels answers if it has a claim, else zero-shot.
 
     It has one when zero-shot picks a taught label, or when its gate is open and the best untaught
     label leads by no more than it does on the task's own images.
     """
-    if (first := _closest_with_anchors(question, image, matches)) and first.task:
-        margin = matches[first.task].margin
-        lead = question.usual_lead(first.task) if margin >= 0 else 0.0
-        best = (question.zero_shot(image.embedding)[0] - lead * question.untaught).argmax()
-        if not question.untaught[best] and margin >= -question.anchors[first.task].rules.reach:
-            return replace(first, usual_lead=lead)
-    if (second := _closest_other(question, matches)) and second.branch_weight:
-        return second
-    return Route(None, _is_familiar(matches))
+    if (anchored := _closest_with_anchors(question, image)) and (name := anchored.task):
+        lead = question.usual_lead(name) if image.margin[name] >= 0 else 0.0
+        logits = question.zero_shot(image.features.embedding)[0] - lead * question.untaught
+        within_reach = image.margin[name] >= -question.anchors[name].rules.reach
+        if within_reach and not question.untaught[logits.argmax()]:
+            return replace(anchored, usual_lead=lead)
+    if (other := _closest_without_anchors(question, image)) and other.branch_weight:
+        return other
+    return Route(None, image.familiar)
 
 
-def _closest_with_anchors(question: Question, image: Features, matches: _Matches) -> Route | None:
+def _through_gates(question: Question, features: Features) -> list[GatedImage]:
+    found = torch.empty(len(features), 3, len(question.tasks))
+    for column, task in enumerate(question.tasks.values()):
+        found[:, :, column] = torch.stack(task.match(features), dim=1)
+    return [
+        GatedImage(features[[row]], *(dict(zip(question.tasks, x, strict=True)) for x in values))
+        for row, values in enumerate(found.tolist())
+    ]
+
+
+def _closest_with_anchors(question: Question, image: GatedImage) -> Route | None:
     """Of those that taught one of the labels. Two that are about as close go into a tiebreak."""
-    candidates = question.anchors.keys() & question.overlaps.keys()
-    ranked = sorted(candidates, key=lambda name: (-matches[name].closeness, name))
+    anchors, closeness = question.anchors, image.closeness
+    ranked = sorted(anchors.keys() & question.overlaps, key=lambda name: (-closeness[name], name))
     if not ranked:
         return None
-    closest, familiar = ranked[0], _is_familiar(matches)
-    gaps = [matches[closest].closeness - matches[name].closeness for name in ranked[1:2]]
-    if not any(gap < question.anchors[closest].rules.contested for gap in gaps):
-        return Route(closest, familiar)
+    least = closeness[ranked[0]] - anchors[ranked[0]].rules.contested
+    if len(ranked) == 1 or closeness[ranked[1]] <= least:
+        return Route(ranked[0], image.familiar)
     pair = sorted(ranked[:2])
-    found = tiebreak(question.anchors[pair[0]], question.anchors[pair[1]], image)
-    scores: dict[str, Tensor] = dict(zip(pair, found, strict=True))
+    found = tiebreak(anchors[pair[0]], anchors[pair[1]], image.features)
+    scores = dict(zip(pair, found, strict=True))
     winner, rival = sorted(pair, key=lambda name: -question.placed(name, scores[name]).sum())
-    return Route(winner, familiar, rival=rival, rival_scores=scores[rival])
+    return Route(winner, image.familiar, rival=rival, rival_scores=scores[rival])
 
 
-def _closest_other(question: Question, matches: _Matches) -> Route | None:
-    others = [name for name in matches if name not in question.anchors]
-    if not others:
+def _closest_without_anchors(question: Question, image: GatedImage) -> Route | None:
+    names = [name for name in question.tasks if name not in question.anchors]
+    if not names:
         return None
-    closest = max(others, key=lambda name: matches[name].closeness)
-    return Route(closest, _is_familiar(matches), matches[closest].branch_weight)
+    closest = max(names, key=image.closeness.__getitem__)
+    return Route(closest, image.familiar, image.branch_weight[closest])
 
 
-def _is_familiar(matches: _Matches) -> bool:
-    return any(match.margin >= 0 for match in matches.values())
-
-
-def _best_cosine(question: Question, route: Route, image: Features) -> float:
-    return float((image.embedding @ question.tasks[route.task or ""].classes.texts.T).max())
+def _best_cosine_to_a_name(question: Question, route: Route, image: GatedImage) -> float:
+    texts = question.tasks[route.task or ""].classes.texts
+    return float((image.features.embedding @ texts.T).max())
