@@ -125,3 +125,15 @@ def test_a_damaged_entry_is_made_again(cli, bank, data, tmp_path):
     for number, file in enumerate(entries):
         file.write_bytes(file.read_bytes()[:-40] + bytes(40) if number % 2 else b"")
     assert cli(*asked) == expected
+
+
+def test_no_entry_outlives_an_edit_of_the_pass(bank, tmp_path, encoded, monkeypatch):
+    for code in ("before", "before", "after"):
+        monkeypatch.setattr("diki.encode.cache._code_of_passes", lambda code=code: code)
+        Bank.open(bank.path, cache=tmp_path / "cache", **FP32).embed(IMAGES[0])
+    assert encoded == [1, 1]
+
+
+def test_the_cache_may_lie_in_a_new_banks_folder(cli, siglip, data, tmp_path):
+    options = ["--method", "ridge", "--backbone", siglip, "--cache", tmp_path / "bank/cache"]
+    assert cli("learn", tmp_path / "bank", data / "warm", *options).code == 0

@@ -126,6 +126,17 @@ def test_format_1_is_updated_from_its_anchors_with_a_warning(tmp_path, task, los
     assert "format 1" not in str(bank.update(task, drop="moss").warnings)
 
 
+def test_a_likeness_is_not_taken_for_an_anchor_of_format_1(tmp_path):
+    def without_the_first_anchor(header, arrays):
+        for name in ("gate.embeddings", "gate.textures", "gate.targets"):
+            arrays[name] = arrays[name][1:]
+
+    bank = copy_of("1-mixed", tmp_path)
+    tiny.rewrite(bank, "cold", without_the_first_anchor, sign=False)
+    added = [bank.update("cold", [pair]).changes.added for pair in tiny.pairs("cold", 8)]
+    assert sum(added) == 1
+
+
 def test_an_image_of_a_format_1_task_is_known_again_by_its_picture(tmp_path):
     bank, learned = copy_of("1-mixed", tmp_path), tiny.pairs("cold", 8)
     report = bank.update("cold", [(learned[0][0], "teal"), *tiny.pairs("cold", 1, seed=9)])

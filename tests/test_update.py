@@ -1,6 +1,8 @@
 """Teaching a task more, and correcting it."""
 
+import json
 import shutil
+import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -150,8 +152,7 @@ def test_a_forgotten_images_features_and_name_leave_the_file(empty_bank, tmp_pat
     file = (folder / "red/003.png").rename(folder / "red/秘密.png")
     empty_bank.learn(folder, task="t", method="ridge")
     _, arrays = tiny.stored(empty_bank, "t")
-    names = arrays["examples.names"].tobytes().decode("utf-32-le").split("\0")
-    row = names.index(str(file))
+    row = json.loads(arrays["examples.names"].tobytes()).index([str(file)])
     traces = [x[row].tobytes() for name, x in arrays.items() if "examples.features" in name]
     traces += [arrays["examples.digests"][row].tobytes(), "秘密".encode("utf-32-le")]
     assert all(trace in content(empty_bank, "t") for trace in traces)
@@ -180,6 +181,42 @@ def test_a_name_that_fits_two_images_is_refused_with_their_ids(empty_bank, tmp_p
     assert empty_bank.update("t", forget=folder / "red").changes.removed_classes == ["red"]
 
 
+def test_a_folder_is_forgotten_whole_whatever_became_of_its_files(empty_bank, tmp_path):
+    april = tiny.write_folders(tmp_path / "april", tiny.pairs("warm"))
+    empty_bank.learn(april, task="t", method="ridge")
+    moved, again, deleted, *_ = sorted((april / "red").iterdir())
+    empty_bank.update(
+        "t", [(moved.rename(tmp_path / "x.png"), "pink"), (again.read_bytes(), "pink")]
+    )
+    again.unlink()
+    deleted.unlink()
+    tiny.picture((1, 2, 3), 0).save(april / "red/never taught.png")
+    assert empty_bank.update("t", forget=april / "red").changes.removed == 10
+
+
+def test_an_image_can_be_left_out_of_those_that_come_with_the_update(bank, data):
+    report = bank.update("cold", data / "plants", forget=data / "plants/train/lime/000.png")
+    assert (report.changes.added, report.changes.removed) == (19, 0)
+
+
+def test_one_picture_under_two_labels_is_named_until_it_is_put_right(bank, data):
+    file = data / "cold/train/blue/000.png"
+    report = bank.update("cold", [(file, "blue"), (file, "teal")])
+    assert f"more than one label: {str(file)!r}" in report.warnings[0]
+    report = bank.update("cold", [(file, "blue")])
+    assert report.images == 30 and "more than one label" not in str(report.warnings)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has other permissions")
+def test_an_update_keeps_the_files_permissions_and_follows_a_link(bank, tmp_path):
+    link = bank.path / "tasks/cold.safetensors"
+    link.symlink_to(target := link.rename(tmp_path / "elsewhere"))
+    target.chmod(0o600)
+    bank.update("cold", drop="teal")
+    assert (link.is_symlink(), target.stat().st_mode & 0o777) == (True, 0o600)
+    assert bank.tasks()[0].classes == ["blue", "navy"]
+
+
 def test_a_branch_that_trained_on_a_forgotten_image_is_named_and_never_judged_on_it(bank, data):
     held_out = bank.update("warm", data / "warm").held_out
     reds = data / "warm/train/red"
@@ -196,6 +233,7 @@ def test_a_branch_that_trained_on_a_forgotten_image_is_named_and_never_judged_on
         ("warm DATA/plants --drop rad", 1, "no class 'rad', so nothing was changed. Its classes"),
         ("warm DATA/plants --rename rad=red", 1, "no class 'rad'"),
         ("warm DATA/plants --forget gone.png", 1, "no image 'gone.png'"),
+        ("warm --forget DATA/warm/test/red/000.png", 1, "has no image"),
         ("warm --forget DATA/warm/test/red", 1, "has no image"),
         ("warm DATA/nowhere", 1, "does not exist"),
         ("warm --rename red", 2, "OLD=NEW"),

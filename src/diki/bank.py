@@ -92,7 +92,7 @@ class Bank:
         batch_size: int | None = None,
         cache: PathLike | None = None,
     ) -> "Bank":
-        """With `cache`, a folder, no image goes through the model twice."""
+        """With `cache`, a folder, features are kept there and not computed again."""
         hardware = Hardware.choose(device, precision, batch_size)
         folder = BankFolder(path)
         return cls(folder, recorded_backbone(folder, hardware), cache)
@@ -172,8 +172,8 @@ class Bank:
         data: Data | None = None,
         *,
         rename: Mapping[str, str] | None = None,
-        drop: str | Iterable[str] = (),
-        forget: Images = (),
+        drop: str | Iterable[str] | None = None,
+        forget: Images | None = None,
         descriptions: Mapping[str, str] | PathLike | None = None,
         skip_unreadable: bool = False,
         progress: Progress = silent,
@@ -189,8 +189,8 @@ class Bank:
         update = Update(
             self._encoder,
             None if data is None else read_labelled(data, "train"),
-            relabelling=Relabelling(rename or {}, [drop] if isinstance(drop, str) else drop),
-            forget=forget,
+            relabelling=Relabelling(rename or {}, drop),
+            forget=() if forget is None else forget,
             descriptions=descriptions,
             skip_unreadable=skip_unreadable,
             progress=progress,
@@ -200,7 +200,8 @@ class Bank:
             file = self._folder.file(task)
             examples, losses = read_examples(file, self._backbone)
             examples, changes, warnings = update.applied(examples)
-            outcome = derive(examples, self._backbone)
+            with self._backbone.hardware.explaining_memory():
+                outcome = derive(examples, self._backbone)
             self._folder.rewrite(file, task_bytes(outcome.task, outcome.examples, self._backbone))
         return _report(task, outcome, [*losses, *warnings, *outcome.warnings], started, changes)
 
@@ -328,7 +329,10 @@ def bank_at(
     folder: BankFolder, backbone: PathLike | None, hardware: Hardware, cache: PathLike | None = None
 ) -> Bank:
     """The bank in `folder`, or else one that will appear there with its first task."""
-    return Bank(folder, backbone_for(folder, backbone, hardware), cache)
+    bank = Bank(folder, backbone_for(folder, backbone, hardware), cache)
+    if cache and Path(cache).expanduser().resolve().is_relative_to(folder.path.resolve()):
+        folder.create(bank._record)  # or the cache would be taken for someone else's files
+    return bank
 
 
 def _question(

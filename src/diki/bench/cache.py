@@ -15,7 +15,7 @@ from diki.backbone.model import Backbone
 from diki.backbone.tower import RowsByBlock
 from diki.data.images import path_of
 from diki.data.labelled import LabelledSet
-from diki.encode.cache import FeatureCache
+from diki.encode.cache import FeatureCache, source_key
 
 _ONLY_SHOW_RESULTS = ("cli", "pages", "review", "serve", "bench/report")
 
@@ -45,7 +45,7 @@ def code_key(method: type | None = None) -> str:
     root = Path(diki.__file__).parent
     file = method and getattr(sys.modules.get(method.__module__), "__file__", None)
     is_foreign = file and not Path(file).is_relative_to(root)
-    return key_of(_own_code_key(root), _source_key(Path(file)) if file and is_foreign else None)
+    return key_of(_own_code_key(root), source_key([Path(file)]) if file and is_foreign else None)
 
 
 @cache
@@ -53,11 +53,7 @@ def _own_code_key(root: Path) -> str:
     """Read once, since a running process keeps the code that it started with."""
     shown = [root / folder for folder in _ONLY_SHOW_RESULTS]
     files = [file for file in root.rglob("*.py") if not any(map(file.is_relative_to, shown))]
-    return key_of(sorted(map(_source_key, files)))
-
-
-def _source_key(file: Path) -> str:
-    return key_of(file.read_text("utf-8", "replace"))
+    return source_key(files)
 
 
 class RememberingBackbone(Backbone):

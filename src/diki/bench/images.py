@@ -1,11 +1,14 @@
 """Images as a method sees them: no names, no labels, and never encoded twice in the same way."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from diki import parallel
+from diki.backbone.branch import Branch
 from diki.backbone.model import Backbone
 from diki.bench.cache import Cache, key_of, set_key
 from diki.data.batches import decode_all
@@ -50,20 +53,24 @@ class Images:
 
         Give a `key` that names everything that `encode` depends on, and the result is cached.
         """
-        rows = range(len(self)) if rows is None else rows
+        rows = range(len(self)) if rows is None else [int(row) for row in rows]
         return self._encode(encode, rows, None if key is None else dict.fromkeys(rows, key))
 
     def adapted(self, requests: Sequence[Adaptation]) -> Tensor:
-        """One request an image at most."""
-        by_row = {request.row: request for request in requests}
-        names = {branch: branch.fingerprint() for branch in {each.branch for each in requests}}
+        weights: dict[Branch, dict[int, float]] = defaultdict(dict)
+        for row, branch, weight in requests:
+            weights[branch][row] = weight
+        found = {branch: self._through(branch, by_row) for branch, by_row in weights.items()}
+        return torch.stack([found[branch][row] for row, branch, _ in requests])
 
+    def _through(self, branch: Branch, weights: dict[int, float]) -> dict[int, Tensor]:
         def encode(pixels: Tensor, rows: list[int]) -> Tensor:
-            wanted = [by_row[row]._replace(row=at) for at, row in enumerate(rows)]
-            return Encoder(self._backbone).adapted(pixels, wanted)
+            requests = [Adaptation(at, branch, weights[row]) for at, row in enumerate(rows)]
+            return Encoder(self._backbone).adapted(pixels, requests)
 
-        keys = {row: f"{names[branch]} {weight}" for row, branch, weight in requests}
-        return self._encode(encode, list(by_row), keys)
+        name = branch.fingerprint()
+        keys = {row: f"{name} {weight}" for row, weight in weights.items()}
+        return dict(zip(weights, self._encode(encode, list(weights), keys), strict=True))
 
     def _encode(
         self, work: Work[Tensor], rows: Sequence[int], keys: dict[int, str] | None

@@ -34,7 +34,7 @@ Descriptions = Annotated[
 ]
 Cache = Annotated[
     Path | None,
-    Option("--cache", metavar="FOLDER", help="Keep features here, so no image is encoded twice."),
+    Option("--cache", metavar="FOLDER", help="Keep features here, to use them again."),
 ]
 SkipUnreadable = Annotated[
     bool, Option("--skip-unreadable", help="Go on without images that cannot be read.")

@@ -14,7 +14,10 @@ def show_report(report: LearnReport) -> None:
         f"with {report.method}."
     )
     if report.changes:
-        print(printable(" ".join(_sentences(report.changes))) or "No image or class has changed.")
+        print(
+            printable(" ".join(_sentences(report.changes)))
+            or "Its images and labels are as before."
+        )
     if report.accuracy is not None and report.zero_shot_accuracy is not None:
         print(
             f"Accuracy on {report.held_out} held-out images: {percent(report.accuracy)} "

@@ -26,7 +26,8 @@ class DecodedSet:
     val: Tensor
     pixels: Spool  # this process's rows only
     digests: Tensor
-    names: list[str]  # each image's absolute path, or nothing for one from memory
+    names: list[tuple[str, ...]]  # each image's absolute path, unless it came from memory
+    empty_classes: list[str]  # named, but with no training image
     warnings: tuple[str, ...]
 
     def image(self, row: int) -> Decoded:
@@ -54,10 +55,6 @@ def decode_set(
     taught = given[usable & in_train].unique()
     classes = tuple(data.classes[target] for target in taught.tolist())
     _check_classes(train.source, classes, least_classes)
-    if dropped := sorted(set(data.classes) - set(classes)):
-        warnings.append(
-            f"These classes have no training image and are left out: {listed(dropped)}."
-        )
     usable &= torch.isin(given, taught)
     seen = usable & ~in_train & torch.isin(digests, digests[usable & in_train])
     if seen.any():
@@ -79,8 +76,15 @@ def decode_set(
         pixels=pixels,
         digests=digests,
         names=names,
+        empty_classes=sorted(set(data.classes) - set(classes)),
         warnings=tuple(warnings),
     )
+
+
+def report_empty(classes: list[str]) -> list[str]:
+    if not classes:
+        return []
+    return [f"These classes have no training image and are left out: {listed(classes)}."]
 
 
 def report_unreadable(problems: list[str], skip: bool) -> list[str]:
@@ -110,7 +114,7 @@ def _joined(train: LabelledSet, val: LabelledSet) -> LabelledSet:
 
 def _decode(
     data: LabelledSet, preprocessing: Preprocessing, progress: Progress
-) -> tuple[Spool, Tensor, list[str], dict[int, str]]:
+) -> tuple[Spool, Tensor, list[tuple[str, ...]], dict[int, str]]:
     pixels = Spool()
     digests = torch.zeros(len(data), dtype=torch.int64)
     paths, unreadable = {}, {}
@@ -122,11 +126,12 @@ def _decode(
         else:
             pixels.put([row], torch.from_numpy(image.pixels)[None])
             digests[row] = digest(image.pixels)
-            paths[row] = example_name(image.path) if image.path else ""
+        if image.path:
+            paths[row] = example_name(image.path)
         progress("Reading", done, len(rows))
     parallel.add_up([digests])
     paths = _of_all_processes(paths)
-    names = [paths.get(row, "") for row in range(len(data))]
+    names = [(paths[row],) if row in paths else () for row in range(len(data))]
     return pixels, digests, names, _of_all_processes(unreadable)
 
 

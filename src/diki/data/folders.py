@@ -44,13 +44,17 @@ def read_class_folders(root: Path) -> LabelledSet:
     return LabelledSet.of(str(root), images, labels, empty=names)
 
 
-def each_image(sources: ImageSource | Iterable[ImageSource]) -> Iterator[ImageSource]:
-    """One image or many, with each folder replaced by the images below it."""
+def as_many(sources: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSource]:
     single = str | bytes | bytearray | io.IOBase | Image.Image
     many = isinstance(sources, Iterable) and not isinstance(sources, single)
     if not many or (isinstance(sources, np.ndarray) and sources.ndim < 4):
-        sources = [cast(ImageSource, sources)]
-    for source in cast(Iterable[ImageSource], sources):
+        return [cast(ImageSource, sources)]
+    return cast(Iterable[ImageSource], sources)
+
+
+def each_image(sources: ImageSource | Iterable[ImageSource]) -> Iterator[ImageSource]:
+    """One image or many, with each folder replaced by the images below it."""
+    for source in as_many(sources):
         path = path_of(source)
         if path and os.path.isdir(path):  # noqa: PTH112 (false for impossible names too)
             yield from _images_or_folder(Path(path))

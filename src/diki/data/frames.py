@@ -8,6 +8,7 @@ from diki.data.tables import column_positions
 from diki.errors import DikiError, listed
 
 _SOURCE = "the given DataFrame"
+_COLUMNS = IMAGE_COLUMNS | {"path": ["image", *IMAGE_COLUMNS["path"]]}  # pictures before names
 
 
 def is_frame(data: Any) -> bool:
@@ -20,7 +21,7 @@ def read_frame(frame: Any) -> dict[str, LabelledSet]:
     Its columns are named as in a table. A cell holds an image, or a path from the working folder.
     """
     headers = [str(name) for name in frame.columns]
-    positions = column_positions("The DataFrame", headers, IMAGE_COLUMNS)
+    positions = column_positions("The DataFrame", headers, _COLUMNS)
     if not positions:
         raise DikiError(
             f"The DataFrame has the columns {listed(headers)}. Call the one with the images 'path' "

@@ -8,7 +8,8 @@ import os
 import struct
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -28,7 +29,9 @@ class FeatureCache:
     def __init__(self, folder: str | os.PathLike[str], backbone: Backbone):
         model = (backbone.checkpoint.fingerprint, backbone.hardware.precision)
         self._root = Path(folder).expanduser()
-        self._folder = self._root / _hashed(repr((*model, backbone.preprocessing)))
+        self._folder = self._root / _hashed(
+            repr((*model, backbone.preprocessing, _code_of_passes()))
+        )
 
     def tensors(self, keys: Sequence[str], compute: Callable[[list[int]], Tensor]) -> Tensor:
         """A row for each key. `compute` is given the positions of those that are missing."""
@@ -77,6 +80,18 @@ class FeatureCache:
     def _file(self, key: str) -> Path:
         name = _hashed(key)
         return self._folder / name[:2] / name[2:]
+
+
+def source_key(files: Iterable[Path]) -> str:
+    """A hash of some source files, wherever they lie."""
+    return _hashed(repr(sorted(_hashed(file.read_text("utf-8", "replace")) for file in files)))
+
+
+@cache
+def _code_of_passes() -> str:
+    """Part of the recipe, so that no entry outlives an edit or an upgrade that may change it."""
+    here = Path(__file__).parent
+    return source_key([*here.glob("passes.py"), *here.with_name("backbone").glob("*.py")])
 
 
 def _hashed(text: str) -> str:

@@ -15,7 +15,7 @@ from diki.encode.passes import Adaptation
 from diki.progress import Progress
 from diki.task.examples import Examples
 
-_SAME_PICTURE = 0.999  # the least cosine between a picture's features in two precisions
+_ROUNDING = 0.25  # of the way to the next example, a picture's features may be off by
 
 
 class Arrivals:
@@ -59,10 +59,10 @@ class Arrivals:
         if not len(nameless) or not again:
             return examples
         parts = examples.features.parts
-        stored = examples.features[nameless].matrix(parts)
-        cosines = self.features(again, examples).matrix(parts) @ stored.T / len(parts)
-        best, nearest = cosines.max(0)
-        # Every stored copy of a picture gets its hash, and a mere likeness gets none.
-        same = (best > _SAME_PICTURE) & (best >= cosines.amax(1)[nearest] - 1e-6)
+        stored = examples.features[nameless].matrix(parts).double()
+        given = self.features(again, examples).matrix(parts).double()
+        gaps, nearest = torch.cdist(given, stored).min(0)
+        apart = torch.cdist(stored, stored)
+        same = gaps < _ROUNDING * apart.masked_fill(apart < 1e-6, torch.inf).amin(1)
         found = torch.tensor(again)[nearest[same]]
         return replace(examples, digests=examples.digests.index_put((nameless[same],), found))

@@ -54,7 +54,7 @@ def _linked(x: Tensor, embeddings: Tensor) -> Tensor:
     """
     x = x - x.mean(0)
     gaps = torch.cdist(x, x).square()
-    around = gaps.kthvalue(min(_NEIGHBOUR + 1, len(x)), dim=1).values
+    around = gaps.kthvalue(min(_NEIGHBOUR, (len(x) + 1) // 2, len(x) - 1) + 1, dim=1).values
     copies = gaps < _SHARE_OF_ITS_GAP * (around[:, None] * around).sqrt()
     alike = embeddings.float() @ embeddings.float().T > _LEAST_COSINE
     return copies | (alike & (gaps <= _SHARE_OF_USUAL_GAP * gaps.median() + 1e-5))

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from diki.backbone.model import Backbone
 from diki.encode.features import Shares, gate_shares, head_shares
+from diki.errors import listed
 from diki.fit.copies import find_groups, pictures_per_class
 from diki.fit.gate import fit_gate
 from diki.fit.head import LeftOut, fit_head
 from diki.fit.outcome import LEAST_TO_HOLD_OUT, Accuracy, Outcome
 from diki.task.base import MAX_DIGESTS, Rules
-from diki.task.examples import Examples
+from diki.task.examples import Examples, example_id
 from diki.task.ridge_task import RidgeTask
 
 
@@ -46,7 +47,8 @@ def derive(examples: Examples, backbone: Backbone) -> Outcome:
     )
     pictures = pictures_per_class(targets, groups).tolist()
     enough = max(pictures) >= LEAST_TO_HOLD_OUT and len(left_out.rows)
-    return Outcome(task, kept, _accuracy(distinct, left_out) if enough else None, pictures)
+    accuracy = _accuracy(distinct, left_out) if enough else None
+    return Outcome(task, kept, accuracy, pictures, _contradictions(distinct))
 
 
 def _available(examples: Examples, wanted: Shares, fallback: Shares) -> Shares:
@@ -77,3 +79,15 @@ def _accuracy(examples: Examples, left_out: LeftOut) -> Accuracy:
     embeddings = examples.features.embedding[left_out.rows[judged]]
     guesses = left_out.scores[judged].argmax(1)
     return Accuracy.of(guesses, counted, embeddings, examples.classes, weights)
+
+
+def _contradictions(distinct: Examples) -> tuple[str, ...]:
+    """Each picture has one row for each of its labels, and those lie together."""
+    rows = (distinct.digests[1:] == distinct.digests[:-1]).nonzero()[:, 0].tolist()
+    if not rows:
+        return ()
+    names = [(*distinct.names[row], example_id(int(distinct.digests[row])))[0] for row in rows]
+    return (
+        f"These pictures are there under more than one label: {listed(sorted(set(names)), 5)}. "
+        "Update the task with each under its right label alone.",
+    )

@@ -1,50 +1,52 @@
 """Finding the examples that a user wants forgotten: by picture, by id or by name."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
 from diki.data.batches import decode_all, digest
 from diki.data.decoded_set import example_name
-from diki.data.folders import each_image
-from diki.data.images import ImageSource
+from diki.data.folders import as_many, each_image
+from diki.data.images import ImageSource, path_of
 from diki.data.preprocessing import Preprocessing
 from diki.errors import DikiError, listed
-from diki.task.examples import Examples, example_id
+from diki.task.examples import example_id
+
+Names = Mapping[int, Sequence[str]]  # for each of a task's images, by digest
 
 
 class Unwanted(NamedTuple):
+    """One thing that the user named."""
+
     text: str | None  # a path, the end of one, or an id
-    digest: int | None  # if there was a picture to read
-    source: ImageSource
+    pictures: dict[int, ImageSource]  # those that could be read there, by digest
 
 
 def read_unwanted(
     sources: ImageSource | Iterable[ImageSource], preprocessing: Preprocessing
 ) -> list[Unwanted]:
-    given = list(each_image(sources))
-    decoded = decode_all(given, preprocessing, ahead=0)
-    return [
-        Unwanted(image.path, None if image.pixels is None else digest(image.pixels), source)
-        for source, image in zip(given, decoded, strict=True)
-    ]
+    unwanted = []
+    for source in as_many(sources):
+        found = list(each_image([source]))
+        decoded = zip(found, decode_all(found, preprocessing, ahead=0), strict=True)
+        pictures = {digest(it.pixels): each for each, it in decoded if it.pixels is not None}
+        unwanted.append(Unwanted(path_of(source), pictures))
+    return unwanted
 
 
-def digests_to_forget(examples: Examples, unwanted: Iterable[Unwanted]) -> set[int]:
-    """A picture counts before a name, since a file's name may have been used again."""
-    learned = {*examples.digests.tolist(), *examples.unkept.tolist()}
-    by_id = {example_id(each): each for each in learned}
+def digests_to_forget(names: Names, unwanted: Iterable[Unwanted]) -> set[int]:
+    """A picture counts before its name, since a file's name may have been used again."""
+    by_id = {example_id(each): {each} for each in names}
     found, unknown = set(), []
-    for position, (text, its_digest, _) in enumerate(unwanted):
-        if its_digest is not None and its_digest in learned:
-            found.add(its_digest)
-        elif text in by_id:
-            found.add(by_id[text or ""])
-        elif named := _by_name(examples, text or "", exactly=its_digest is not None):
-            found |= named
-        else:
-            unknown.append(text or f"image {position} of those given")
+    for position, (text, pictures) in enumerate(unwanted):
+        meant = {each for each in pictures if each in names}
+        if text:
+            meant |= _below(names, text)
+            meant = meant or by_id.get(text) or _named(names, text, by_ending=not pictures)
+        if not meant:
+            unknown.append(f"image {position} of those given" if text is None else text)
+        found |= meant
     if unknown:
         raise DikiError(
             f"The task has no image {listed(unknown)} to forget, so nothing was changed. Give "
@@ -53,18 +55,18 @@ def digests_to_forget(examples: Examples, unwanted: Iterable[Unwanted]) -> set[i
     return found
 
 
-def _by_name(examples: Examples, text: str, *, exactly: bool) -> set[int]:
-    """A path stands for a deleted file or folder. Unless `exactly`, so does the end of one."""
-    if not text or "\0" in text:
-        return set()
-    rows = list(zip(examples.names, examples.digests.tolist(), strict=True))
-    path = example_name(text)
-    found = {each: name for name, each in rows if name == path}
-    if not found and not exactly:
-        if below := {each for name, each in rows if name.startswith(path + os.sep)}:
-            return below
-        ending = os.sep + str(PurePath(text))
-        found = {each: name for name, each in rows if name.endswith(ending)}
+def _below(names: Names, folder: str) -> set[int]:
+    """What was learned from a folder, whether or not it is still there."""
+    start = example_name(folder) + os.sep
+    return {each for each, its in names.items() if any(name.startswith(start) for name in its)}
+
+
+def _named(names: Names, text: str, *, by_ending: bool) -> set[int]:
+    path, ending = example_name(text), os.sep + str(PurePath(text))
+    pairs = [(each, name) for each, its in names.items() for name in its]
+    found = {each: name for each, name in pairs if name == path}
+    if by_ending and not found:
+        found = {each: name for each, name in pairs if name.endswith(ending)}
     if len(found) > 1:
         choices = [f"{name} ({example_id(each)})" for each, name in sorted(found.items())]
         raise DikiError(

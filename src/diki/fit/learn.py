@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from diki.data.decoded_set import decode_set
+from diki.data.decoded_set import decode_set, report_empty
 from diki.data.labelled import LabelledSet
 from diki.encode.encoder import Encoder
 from diki.fit.derive import derive
@@ -42,7 +42,8 @@ def learn_task(
     )
     learn = learn_paper if settings.method == "diki" else _learn_from_examples
     outcome = learn(TrainingSet(encoder, decoded, progress), classes, settings, progress)
-    return replace(outcome, notes=(*decoded.warnings, *outcome.notes))
+    notes = (*decoded.warnings, *report_empty(decoded.empty_classes), *outcome.notes)
+    return replace(outcome, notes=notes)
 
 
 def _learn_from_examples(

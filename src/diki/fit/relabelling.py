@@ -18,8 +18,8 @@ class Fate(NamedTuple):
 class Relabelling:
     """Names are those from before the update, and all renames happen at once, so two can swap."""
 
-    def __init__(self, rename: Mapping[str, str], drop: Iterable[str]):
-        drop = list(drop)
+    def __init__(self, rename: Mapping[str, str], drop: str | Iterable[str] | None):
+        drop = [] if drop is None else [drop] if isinstance(drop, str) else list(drop)
         distinct_labels([*rename, *rename.values(), *drop])  # refuses what is no label
         self._asked = [*rename, *drop]
         self._dropped = {label_key(name) for name in drop}

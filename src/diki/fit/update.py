@@ -1,5 +1,6 @@
 """An update, as an edit of a task's examples. `derive` makes the new task of them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,14 +10,14 @@ import torch
 from torch import Tensor
 
 from diki.data.batches import decode
-from diki.data.decoded_set import DecodedSet, decode_set
+from diki.data.decoded_set import DecodedSet, decode_set, report_empty
 from diki.data.images import ImageSource
 from diki.data.labelled import LabelledSet
 from diki.data.labels import distinct_labels, label_key, prompt
 from diki.data.manifests import Descriptions, describe
 from diki.encode.encoder import Encoder
 from diki.encode.features import Features
-from diki.errors import DikiError, UsageError, listed
+from diki.errors import DikiError, UsageError
 from diki.fit.arrivals import Arrivals
 from diki.fit.forgetting import digests_to_forget, read_unwanted
 from diki.fit.relabelling import Fate, Relabelling
@@ -29,7 +30,7 @@ from diki.task.examples import Examples
 class _Row(NamedTuple):
     digest: int
     label: str  # its `label_key`
-    name: str
+    names: tuple[str, ...]
 
 
 class Edited(NamedTuple):
@@ -64,9 +65,8 @@ class Update:
         self._skip_unreadable = skip_unreadable
         self._progress = progress
         self._arrivals = Arrivals(encoder, progress)
-        for _, digest, source in self._unwanted:
-            if digest is not None:
-                self._arrivals.offer(digest, partial(decode, source, self._backbone.preprocessing))
+        for digest, source in (pair for each in self._unwanted for pair in each.pictures.items()):
+            self._arrivals.offer(digest, partial(decode, source, self._backbone.preprocessing))
         self._texts: dict[str, Tensor] = {}
         self._described: dict[tuple[str, ...], Mapping[str, str]] = {}
         if data is None and not (relabelling or self._unwanted or descriptions):
@@ -81,13 +81,11 @@ class Update:
         self._relabelling.check(spellings)
         new = self._decoded
         before = self._arrivals.recognised(before)
-        forgotten = digests_to_forget(before, self._unwanted)
-
         old_rows = _rows(before.digests, before.targets, before.classes.names, before.names)
         new_rows = _rows(new.digests, new.targets, new.data.classes, new.names) if new else []
-        arrived = {row.digest for row in new_rows}
-        rows = [row for row in old_rows if row.digest not in arrived] + new_rows
-        rows = [row for row in rows if self._stays(row, forgotten)]
+        names = dict.fromkeys(before.unkept.tolist(), ()) | _names(new_rows + old_rows)
+        forgotten = digests_to_forget(names, self._unwanted)
+        rows = [row for row in _joined(old_rows, new_rows) if self._stays(row, forgotten)]
         present = {row.label for row in rows}
         fates = self._relabelling.fates([name for name in spellings if label_key(name) in present])
         if len(fates) < 2:
@@ -107,7 +105,7 @@ class Update:
             targets=torch.tensor([targets[row.label] for row in rows]),
             digests=digests,
             groups=torch.arange(len(rows)),
-            names=tuple(row.name for row in rows),
+            names=tuple(row.names for row in rows),
             classes=classes,
             unkept=before.unkept[~torch.isin(before.unkept, torch.tensor([*forgotten]))],
         )
@@ -118,15 +116,14 @@ class Update:
             ]
             after = replace(after, tuning=replace(tuning, texts=torch.stack(texts)))
         changes = self._changes(old_rows, new_rows, forgotten, before.classes, fates)
-        return Edited(after, changes, self._warnings(before, new_rows, forgotten))
+        return Edited(after, changes, self._warnings(before, after, new_rows, forgotten))
 
     @cached_property
     def _decoded(self) -> DecodedSet | None:
         if self._data is None:
             return None
-        empty = self._data.empty_classes
         decoded = decode_set(
-            self._data.with_classes([name for name in self._data.classes if name not in empty]),
+            self._data,
             None,
             self._backbone.preprocessing,
             least_classes=1,
@@ -198,30 +195,52 @@ class Update:
             },
         )
 
-    def _warnings(self, before: Examples, new_rows: list[_Row], forgotten: set[int]) -> list[str]:
-        warnings = list(self._decoded.warnings) if self._decoded else []
-        empty = self._data.empty_classes if self._data else []
-        if unborn := [name for name in empty if label_key(name) not in before.classes.positions]:
-            warnings.append(f"These classes have no image and are left out: {listed(unborn)}.")
+    def _warnings(
+        self, before: Examples, after: Examples, new_rows: list[_Row], forgotten: set[int]
+    ) -> list[str]:
+        warnings = []
+        if new := self._decoded:
+            known = before.classes.positions
+            unborn = [name for name in new.empty_classes if label_key(name) not in known]
+            warnings += [*new.warnings, *report_empty(unborn)]
         if refused := sum(not self._stays(row, forgotten) for row in new_rows):
             warnings.append(
                 f"{refused} of the given images were not added, since this update also forgets "
                 "them or drops their class. To teach a class anew, drop it in an update of its own."
             )
-        if before.tuning and (trained := forgotten.intersection(before.tuning.digests.tolist())):
+        gone = {*forgotten, *before.digests.tolist()} - {*after.digests.tolist()}
+        if before.tuning and (trained := gone.intersection(before.tuning.digests.tolist())):
             warnings.append(
-                f"The branch trained on {len(trained)} of the forgotten images. It stays as it "
-                "is, with their hashes. To be rid of that too, learn the task anew with --replace."
+                f"The branch trained on {len(trained)} of the removed images. It stays as it is, "
+                "with their hashes. To be rid of that too, learn the task anew with --replace."
             )
         return warnings
 
 
 def _rows(
-    digests: Tensor, targets: Tensor, classes: Sequence[str], names: Sequence[str]
+    digests: Tensor, targets: Tensor, classes: Sequence[str], names: Sequence[tuple[str, ...]]
 ) -> list[_Row]:
     keys = [label_key(name) for name in classes]
     listed_rows = zip(digests.tolist(), targets.tolist(), names, strict=True)
     return [_Row(each, keys[target], name) for each, target, name in listed_rows if target >= 0]
+
+
+def _names(rows: list[_Row]) -> dict[int, tuple[str, ...]]:
+    """All the names of each picture, by digest."""
+    names: dict[int, dict[str, None]] = defaultdict(dict)
+    for row in rows:
+        names[row.digest] |= dict.fromkeys(row.names)
+    return {digest: tuple(each) for digest, each in names.items()}
+
+
+def _joined(old: list[_Row], new: list[_Row]) -> list[_Row]:
+    """A picture that comes again takes its new label, and keeps its old names to be found by."""
+    earlier, arrived = _names(old), _names(new)
+    rows = [row for row in old if row.digest not in arrived]
+    for row in new:
+        lapsed = [name for name in earlier.get(row.digest, ()) if name not in arrived[row.digest]]
+        rows.append(row._replace(names=(*row.names, *lapsed)))
+    return rows
 
 
 def _origin(fate: Fate, old: Classes) -> int | None:

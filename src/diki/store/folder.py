@@ -3,10 +3,12 @@
 import json
 import logging
 import os
+import shutil
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +17,7 @@ from diki.errors import DamagedBankError, DikiError, listed
 from diki.results import TaskInfo
 from diki.store.atomic import DRAFT_PREFIX, draft, publish
 from diki.store.contents import FORMAT, check_format, naming_damage, read_contents
+from diki.store.format2 import Header
 
 if TYPE_CHECKING:
     from diki.backbone.checkpoint import Checkpoint
@@ -84,11 +87,11 @@ class BankFolder:
         for name, file in self.files().items():
             try:
                 with suppress(FileNotFoundError), naming_damage(file):
-                    header, _ = read_contents(file, examples=True)
+                    header = _checked_header(file, version_of(file))
                     if backbone:
                         check_backbone(file, BackboneRecord(**header["backbone"]), backbone)
                     tasks.append(
-                        TaskInfo(name, header["method"], header["classes"], header["images"])
+                        TaskInfo(name, header["method"], [*header["classes"]], header["images"])
                     )
             except DikiError as error:
                 logger.warning("%s", error)
@@ -147,8 +150,10 @@ class BankFolder:
                         raise self._taken(name) from None
 
     def rewrite(self, file: Path, content: bytes) -> None:
-        """Call it under `locked`."""
-        with draft(self.path, content) as drafted:
+        """Call it under `locked`. The file keeps its permissions, and a link its target."""
+        file = file.resolve()
+        with draft(file.parent, content) as drafted:
+            shutil.copymode(file, drafted)
             publish(drafted, file, replace=True)
 
     def remove(self, name: str) -> None:
@@ -190,6 +195,18 @@ class BankFolder:
                 f"Cannot write to {self.path} ({error.strerror}); its tasks are unchanged. "
                 "Check that it is a folder that you may write to, on a disk with free space."
             ) from error
+
+
+def version_of(file: Path) -> tuple[int, ...]:
+    """It changes whenever the file does."""
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@lru_cache(maxsize=1024)
+def _checked_header(file: Path, version: tuple[int, ...]) -> Header:
+    """Checking reads the whole file, which a server that lists its tasks must not do each time."""
+    return read_contents(file, examples=True)[0]
 
 
 def check_backbone(file: Path, its: BackboneRecord, ours: BackboneRecord) -> None:

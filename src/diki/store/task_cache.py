@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from diki.backbone.model import Backbone
-from diki.store.folder import BankFolder
+from diki.store.folder import BankFolder, version_of
 from diki.store.reading import read_task
 from diki.task.base import Task
 
@@ -39,8 +39,7 @@ class TaskCache:
 
     def _read(self, file: Path) -> Task:
         with self._lock:
-            status = file.stat()
-            version = (status.st_ino, status.st_size, status.st_mtime_ns)
+            version = version_of(file)
             if file not in self._loaded or self._loaded[file][0] != version:
                 self._loaded[file] = version, read_task(file, self._backbone)
             return self._loaded[file][1]

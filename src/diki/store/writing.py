@@ -113,7 +113,7 @@ def _put_ridge_task(task: RidgeTask, header: Header, tensors: Tensors) -> None:
 def _put_examples(examples: Examples, header: Header, tensors: Tensors) -> None:
     header |= {"examples": len(examples), "seed": examples.seed}
     header["parts"] = {part.name: part._asdict() for part in sorted(examples.features.parts)}
-    names = "".join(f"{name}\0" for name in examples.names).encode(*NAME_ENCODING)
+    names = json.dumps(examples.names, ensure_ascii=False).encode(*NAME_ENCODING)
     stored = {
         "targets": examples.targets,
         "digests": examples.digests,

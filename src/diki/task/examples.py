@@ -29,7 +29,7 @@ class Examples:
     targets: Tensor
     digests: Tensor  # hashes of the pixels; negative where those are not known
     groups: Tensor  # copies of one picture share a number
-    names: tuple[str, ...]
+    names: tuple[tuple[str, ...], ...]  # the paths that it came under, the latest first
     classes: Classes
     method: str
     seed: int
