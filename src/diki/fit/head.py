@@ -17,7 +17,7 @@ from diki.task.head import Head, Member, guess_by_name
 _USUAL_INVERSE_TEMPERATURE = 10.0
 _NAME_WEIGHT = 0.5
 _TUNED_NAME_WEIGHT = 0.4
-_ADAPTED_WEIGHT = 0.5
+_ADAPTED_WEIGHT = 1 / 3  # alone, that member is the weaker on a small set
 _FEW = 4  # images a class up to which good names may count for more than their usual weight
 _PLENTY = 16  # images from which a class needs no help against larger ones
 _MOST_LEFT_OUT = 4096
