@@ -247,7 +247,7 @@ class Bank:
             raise UsageError(f"Say whose classes you mean with task=, one of {listed(names)}.")
         question = self._ask(task or next(iter(names), None), None, None)
         answers = answer_stream(self._encoder, question, each_image(images))
-        rows = ((image, found and found.probabilities) for image, found in answers)
+        rows = ((image, found.probabilities if found else None) for image, found in answers)
         return _array(rows, len(question.labels))
 
     def embed(self, images: Images) -> np.ndarray:

@@ -131,7 +131,7 @@ def _decode(
         progress("Reading", done, len(rows))
     parallel.add_up([digests])
     paths = _of_all_processes(paths)
-    names = [(paths[row],) if row in paths else () for row in range(len(data))]
+    names: list[tuple[str, ...]] = [(paths[r],) if r in paths else () for r in range(len(data))]
     return pixels, digests, names, _of_all_processes(unreadable)
 
 

@@ -44,7 +44,7 @@ def read_frame(frame: Any) -> dict[str, LabelledSet]:
 
 def _label(value: Any) -> str:
     """pandas turns a column of whole numbers into floats once it has held a gap."""
-    if isinstance(value, list | tuple | set | dict) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple | set | dict) or getattr(value, "ndim", 0) > 0:
         raise DikiError(f"The DataFrame has the label {value!r}. Give each image one class.")
     whole = isinstance(value, float) and value.is_integer()
     return as_seen(str(int(value) if whole else value))

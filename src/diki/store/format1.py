@@ -83,6 +83,6 @@ def _check_values(arrays: Arrays, classes: int) -> None:
 
 def _ends_in_zeros(weights: np.ndarray) -> bool:
     """Weights that are rightly zero, for want of anything to correct, are so all the way along."""
-    used = weights.any(axis=1)
-    last = len(np.trim_zeros(used, "b"))
-    return 0 < last == used.sum() and weights[last:].size >= _ZEROED_VALUES
+    used = np.flatnonzero(weights.any(axis=1))
+    last = int(used.max(initial=-1)) + 1
+    return 0 < last == len(used) and weights[last:].size >= _ZEROED_VALUES

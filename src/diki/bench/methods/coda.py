@@ -60,7 +60,8 @@ class Coda(Method):
 
     def scores(self, images: Images, candidates: Candidates) -> Tensor:
         queries, stages = images.frozen.embedding, range(len(self.taught))
-        routers = [Gaussian(**self.saved(f"router.{stage}")) for stage in stages]
+        stored = (self.saved(f"router.{stage}") for stage in stages)
+        routers = [Gaussian(each["mean"], each["whitening"]) for each in stored]
         chosen = torch.stack([router.log_density(queries) for router in routers]).argmax(0)
         embeddings = torch.empty_like(queries)
         for stage in chosen.unique().tolist():
