@@ -26,15 +26,14 @@ def workplace(tmp_path, siglip, data, monkeypatch):
     (repository / "refs/main").write_text("0" * 40)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.chdir(tmp_path)
-    for task, domain in (("eurosat", "warm"), ("steel", "cold")):
-        shutil.copytree(data / domain, tmp_path / "photos" / task)
+    shutil.copytree(data / "cold", tmp_path / "photos/steel")
     for month, names in (
         ("april", ["crazing", "patches", "rolled-in_scale"]),
         ("may", ["crazing", "scratches"]),
     ):
         for name, folder in zip(names, (data / "cold/train").iterdir(), strict=False):
             shutil.copytree(folder, tmp_path / "photos" / month / name)
-    for name in ("river.jpg", "sheet.jpg", "cat.jpg"):
+    for name in ("sheet.jpg", "cat.jpg"):
         tiny.images("plants")[0].save(name)
 
 
