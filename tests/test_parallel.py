@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from textwrap import dedent
 
 import pytest
 import tiny
@@ -10,13 +11,30 @@ import tiny
 from diki import Bank
 
 
-def torchrun(*arguments):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    launch += ["--local-addr", "127.0.0.1", "--nproc-per-node", "2", "-m", "diki"]
-    command = [*launch, *map(str, arguments), "--device", "cpu", "--precision", "fp32"]
+def in_two_processes(*arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command += ["--local-addr", "127.0.0.1", "--nproc-per-node", "2", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def torchrun(*arguments):
+    return in_two_processes("-m", "diki", *arguments, "--device", "cpu", "--precision", "fp32")
+
+
+def test_the_group_does_not_outlive_a_job_that_trains(tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        dedent("""
+            import weakref, torch
+            from diki import parallel
+            with parallel.joined(torch.device("cpu")):
+                group = weakref.ref(torch.distributed.group.WORLD)
+                torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+            print("gone" if group() is None else "held")
+        """)
+    )
+    assert in_two_processes(script).count("gone") == 2
 
 
 @pytest.mark.parametrize("method", ["diki-plus", "diki"])

@@ -3,6 +3,7 @@
 Row r of a set always belongs to process r mod n, so no process decodes another's images.
 """
 
+import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,9 @@ def joined(device: torch.device) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
         yield
         return
+    # The first optimiser imports this module, whose default arguments hold on to any group that
+    # exists by then. The group's threads would outlive the job, and can abort Python as it exits.
+    importlib.import_module("torch.distributed.nn")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
