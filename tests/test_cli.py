@@ -32,7 +32,7 @@ def test_learn_makes_the_bank_and_reports_accuracy_beside_zero_shot(cli, siglip,
 def test_predict_prints_the_documented_keys(cli, bank, data):
     rows = cli("predict", bank.path, data / "warm/test/red", "--format", "jsonl", "--top", 2).rows
     assert len(rows) == 5
-    assert list(rows[0]) == ["image", "task", "label", "score", "familiar", "top"]
+    assert list(rows[0]) == ["image", "task", "label", "score", "familiar", "top", "novelty"]
     assert rows[0]["top"][0] == {"label": "red", "score": rows[0]["score"]}
     assert len(rows[0]["top"]) == 2
 
@@ -128,9 +128,9 @@ def test_a_refusal_names_its_cause(cli, bank, data, arguments, code, message):
     assert message in run.err
 
 
-def test_one_class_is_no_task(cli, bank, tmp_path):
+def test_one_class_is_no_task_for_the_papers_method(cli, bank, tmp_path):
     tiny.write_folders(tmp_path / "one", tiny.pairs("warm")[:5])
-    assert "only one class" in cli("learn", bank.path, tmp_path / "one").err
+    assert "only one class" in cli("learn", bank.path, tmp_path / "one", "--method", "diki").err
 
 
 def test_too_many_classes_are_refused_before_any_image_is_read(cli, bank, tmp_path):

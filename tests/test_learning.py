@@ -10,9 +10,9 @@ from diki import Bank, DikiError
 from diki.answer import tiebreak, ways
 from diki.encode import passes
 from diki.encode.features import EMBEDDING, Features
-from diki.fit.copies import find_groups
-from diki.fit.gate import fit_gate
-from diki.fit.head import fit_inverse_temperature
+from diki.fit.calibration import fit_inverse_temperature
+from diki.fit.gate import draw_anchors, fit_gate
+from diki.fit.groups import Grouping, find_groups
 
 WHOLE = {EMBEDDING: 1.0}
 
@@ -71,7 +71,8 @@ def test_a_small_diki_task_is_reached_beside_a_calibrated_one(empty_bank):
 def test_a_class_with_several_looks_is_no_set_of_duplicates():
     torch.manual_seed(0)
     x = F.normalize(torch.eye(64)[torch.arange(30) % 3] + 0.04 * torch.randn(30, 64))
-    groups = find_groups(Features({EMBEDDING: x}), WHOLE, torch.zeros(30).long())
+    none = torch.zeros(30).long()
+    groups = find_groups(Features({EMBEDDING: x}), WHOLE, none, [()] * 30, none).groups
     assert len(groups.unique()) == 30
 
 
@@ -140,12 +141,17 @@ def test_near_duplicates_neither_shut_the_gate_nor_flatter_the_accuracy(empty_ba
     assert empty_bank.learn(tripled(coin_flips), task="noise", method="ridge").accuracy < 0.8
 
 
+def gate_of(features, rows, texts):
+    gated = (features[rows], WHOLE, rows % 2, Grouping(rows, rows, None))
+    return fit_gate(*gated, draw_anchors(*gated), texts)
+
+
 def test_copies_of_every_image_leave_the_gate_as_it_was():
     generator = torch.Generator().manual_seed(0)
     embedding, texts = F.normalize(torch.randn(2, 60, 8, generator=generator), dim=2)
     features = Features({EMBEDDING: embedding})
     once, thrice = (
-        fit_gate(features[rows], WHOLE, rows % 2, rows, texts[:2])
+        gate_of(features, rows, texts[:2])
         for rows in (torch.arange(40), torch.arange(40).repeat(3))
     )
     torch.testing.assert_close(thrice.closeness(features), once.closeness(features))
@@ -158,7 +164,7 @@ def test_a_burst_of_one_odd_picture_does_not_open_the_gate():
     x[0] = -x[1:].mean(0)
     features = Features({EMBEDDING: x})
     once, burst = (
-        fit_gate(features[rows], WHOLE, rows % 2, rows, x[1:3])
+        gate_of(features, rows, x[1:3])
         for rows in (torch.arange(60), torch.cat([torch.arange(60), torch.zeros(10).long()]))
     )
     assert burst.threshold > once.threshold - 0.1

@@ -60,7 +60,7 @@ def test_teaching_in_steps_gives_the_task_that_teaching_at_once_gives(siglip, hi
         bank.learn([(POOL[row], name) for row, name in labels.items()], task="a", method="ridge")
         for step in history:
             arguments, after = worked_out(labels, *step)
-            if after is None or len(set(after.values())) < 2:
+            if not after:
                 before = content(bank, "a")
                 with pytest.raises(DikiError, match="nothing was changed"):
                     bank.update("a", **arguments)
@@ -218,11 +218,11 @@ def test_an_update_keeps_the_files_permissions_and_follows_a_link(bank, tmp_path
 
 
 def test_a_branch_that_trained_on_a_forgotten_image_is_named_and_never_judged_on_it(bank, data):
-    held_out = bank.update("warm", data / "warm").held_out
+    trained_on = bank.update("warm", data / "warm").without_branch
     reds = data / "warm/train/red"
     assert "The branch trained on" in bank.update("warm", forget=reds).warnings[0]
     report = bank.update("warm", [(path, "red") for path in reds.iterdir()])
-    assert report.held_out == held_out < 10
+    assert 20 < report.without_branch == trained_on < report.held_out == 30
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,7 @@ def test_a_branch_that_trained_on_a_forgotten_image_is_named_and_never_judged_on
         ("warm --rename red=", 2, "is no label"),
         ("warm --rename red=a --rename red=b", 2, "two new names"),
         ("warm --rename red=a --drop RED", 2, "both renamed and dropped"),
-        ("warm --rename red=pink --drop orange", 1, "only the class 'pink'"),
+        ("warm --drop red --drop pink --drop orange", 1, "with no class"),
     ],
 )
 def test_a_wrong_update_says_why_and_changes_nothing(cli, bank, data, arguments, code, message):

@@ -11,6 +11,8 @@ from diki.results import (
     LabelScore,
     LearnReport,
     Prediction,
+    Suggestion,
+    Suspect,
     TaskInfo,
 )
 
@@ -27,6 +29,8 @@ __all__ = [
     "LabelScore",
     "LearnReport",
     "Prediction",
+    "Suggestion",
+    "Suspect",
     "TaskInfo",
 ]
 __version__ = "0.1.0"

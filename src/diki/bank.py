@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -11,21 +12,22 @@ import numpy as np
 from torch import Tensor
 
 from diki import parallel
+from diki.answer.acceptance import Acceptance
 from diki.answer.question import Question
-from diki.answer.stream import answer_stream, prediction_of
+from diki.answer.stream import answer_stream, array_of, prediction_of
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
-from diki.data.batches import Decoded, decode_all
+from diki.data.batches import decode_all
 from diki.data.folders import each_image
 from diki.data.images import ImageSource
 from diki.data.labels import DEFAULT_TEMPLATE
 from diki.data.manifests import describe
 from diki.data.sources import Data, default_name, read_labelled, read_split
-from diki.defaults import BACKBONE, METHOD, TOP
+from diki.defaults import BACKBONE, METHOD, NEIGHBOURS, SUGGESTIONS, TOP
 from diki.encode.batching import each_result
 from diki.encode.cache import FeatureCache
 from diki.encode.encoder import Encoder
-from diki.errors import DikiError, UnreadableImageError, UsageError, listed
+from diki.errors import DikiError, UsageError, listed
 from diki.fit.derive import derive
 from diki.fit.learn import learn_task
 from diki.fit.outcome import Outcome
@@ -33,16 +35,28 @@ from diki.fit.relabelling import Relabelling
 from diki.fit.settings import Settings
 from diki.fit.update import Update
 from diki.progress import Progress, silent
-from diki.results import Changes, Evaluation, Explanation, LearnReport, Prediction, TaskInfo
+from diki.results import (
+    Changes,
+    Evaluation,
+    Explanation,
+    LearnReport,
+    Prediction,
+    Suggestion,
+    Suspect,
+    TaskInfo,
+)
+from diki.review.audit import audit
 from diki.review.evaluation import evaluate
+from diki.review.suggestion import suggest
 from diki.store.atomic import write_whole
 from diki.store.backbones import backbone_for, recorded_backbone
 from diki.store.folder import BackboneRecord, BankFolder
 from diki.store.names import checked_name
-from diki.store.reading import read_examples
+from diki.store.reading import read_examples, read_whole
 from diki.store.task_cache import TaskCache
 from diki.store.writing import task_bytes
 from diki.task.base import Task
+from diki.task.examples import Examples
 
 logger = logging.getLogger("diki")
 PathLike = str | os.PathLike[str]
@@ -124,6 +138,7 @@ class Bank:
         learning_rate: float | None = None,
         images_per_step: int | None = None,
         seed: int = 0,
+        multi_label: bool = False,
         replace: bool = False,
         skip_unreadable: bool = False,
         progress: Progress = silent,
@@ -132,6 +147,7 @@ class Bank:
 
         `data` is a folder of class folders, a table, a DataFrame, a Hugging Face dataset, or
         (image, label) pairs. Without `val`, the accuracy is measured on images left out of it.
+        With `multi_label`, an image has any number of tags, and the task answers only by name.
         """
         started = time.perf_counter()
         settings = Settings.of(
@@ -148,8 +164,11 @@ class Bank:
             raise UsageError("This data has no name of its own. Name the task with task=.")
         name = checked_name(task)
         self._folder.check_free(name, replace=replace)
-        train = read_labelled(data, "train")
-        held_out = read_split(data, "val") if val is None else read_labelled(val, "val", "test")
+        train = read_labelled(data, "train", multi_label=multi_label)
+        if val is None:
+            held_out = read_split(data, "val", multi_label=multi_label)
+        else:
+            held_out = read_labelled(val, "val", "test", multi_label=multi_label)
         train = train if descriptions is None else describe(train, descriptions)
         train = train if shots is None else train.sample(shots, seed)
 
@@ -185,10 +204,12 @@ class Bank:
         `forget` takes images, the paths that they were learned under, or their ids.
         """
         started = time.perf_counter()
-        examples, _ = read_examples(self._folder.file(task), self._backbone)
+        examples = self._examples(task)
+        multi_label = examples.classes.multi_label
         update = Update(
             self._encoder,
-            None if data is None else read_labelled(data, "train"),
+            None if data is None else read_labelled(data, "train", multi_label=multi_label),
+            multi_label=multi_label,
             relabelling=Relabelling(rename or {}, drop),
             forget=() if forget is None else forget,
             descriptions=descriptions,
@@ -213,13 +234,18 @@ class Bank:
         labels: Sequence[str] | None = None,
         template: str | None = None,
         top: int = TOP,
+        min_accuracy: float | None = None,
     ) -> list[Prediction]:
         """One prediction for each image, in order. A folder stands for the images below it.
 
         With no hint the bank picks the task and the label. `task` asks that task alone.
         `labels` may be taught, untaught or mixed, and `template` makes prompts of them.
+        With `min_accuracy`, the answers marked `accepted` are right at least that often.
         """
-        return list(self.iter_predict(images, task=task, labels=labels, template=template, top=top))
+        stream = self.iter_predict(
+            images, task=task, labels=labels, template=template, top=top, min_accuracy=min_accuracy
+        )
+        return list(stream)
 
     def iter_predict(
         self,
@@ -229,13 +255,14 @@ class Bank:
         labels: Sequence[str] | None = None,
         template: str | None = None,
         top: int = TOP,
+        min_accuracy: float | None = None,
     ) -> Iterator[Prediction]:
         """`predict`, streamed in constant memory, from the tasks as they are at this call."""
-        if top < 1:
-            raise UsageError(f"The number of top labels must be at least 1, not {top}.")
+        _check_top(top, "top labels")
         question = self._ask(task, labels, template)
+        acceptance = None if min_accuracy is None else Acceptance(question, min_accuracy)
         answers = answer_stream(self._encoder, question, each_image(images))
-        return (prediction_of(question, image, found, top) for image, found in answers)
+        return (prediction_of(question, *each, top, acceptance) for each in answers)
 
     def predict_proba(self, images: Images, *, task: str | None = None) -> np.ndarray:
         """One task's probabilities: a row an image, and a column for each of its classes in order.
@@ -248,7 +275,7 @@ class Bank:
         question = self._ask(task or next(iter(names), None), None, None)
         answers = answer_stream(self._encoder, question, each_image(images))
         rows = ((image, found.probabilities if found else None) for image, found in answers)
-        return _array(rows, len(question.labels))
+        return array_of(rows, len(question.labels))
 
     def embed(self, images: Images) -> np.ndarray:
         """The frozen model's embeddings, a row of unit length an image. No task changes them."""
@@ -259,7 +286,7 @@ class Bank:
 
         ahead = backbone.hardware.batch_size
         decoded = decode_all(each_image(images), backbone.preprocessing, ahead=ahead)
-        return _array(
+        return array_of(
             each_result(work, enumerate(decoded), backbone.hardware), backbone.image.features
         )
 
@@ -278,7 +305,7 @@ class Bank:
         """
         _check_output(report, ".html", ".htm")
         question = self._ask(task, None, None)
-        test = read_labelled(data, "test", "val")
+        test = read_labelled(data, "test", "val", multi_label=question.multi_label)
         evaluation, verdicts = evaluate(
             self._encoder, question, test, skip_unreadable=skip_unreadable, progress=progress
         )
@@ -289,6 +316,33 @@ class Bank:
             write_whole(Path(report), evaluation_page(evaluation, verdicts, test, task))
         return evaluation
 
+    def audit(
+        self, task: str, *, top: int | None = None, report: PathLike | None = None
+    ) -> list[Suspect]:
+        """The examples most likely mislabelled, the likeliest first. No image is needed.
+
+        Without `top`, those that the other examples would label otherwise. `report` names an HTML
+        file that shows each beside its nearest examples.
+        """
+        _check_top(top, "suspects")
+        _check_output(report, ".html", ".htm")
+        found, examples = read_whole(self._folder.file(task), self._backbone)
+        suspects = audit(found, examples, top)
+        if report is not None:
+            from diki.review.audit_page import audit_page
+
+            write_whole(Path(report), audit_page(task, suspects, examples, found, self._backbone))
+        return list(suspects.values())
+
+    def suggest(
+        self, task: str, images: Images, *, top: int = SUGGESTIONS, progress: Progress = silent
+    ) -> list[Suggestion]:
+        """A varied batch of unlabelled images whose labels would teach the task most."""
+        _check_top(top, "suggestions")
+        found, examples = read_whole(self._folder.file(task), self._backbone)
+        question = Question(self._backbone, {task: found}, named=True)
+        return suggest(self._encoder, question, examples, images, top, progress)
+
     def explain(
         self,
         images: Images,
@@ -297,15 +351,23 @@ class Bank:
         labels: Sequence[str] | None = None,
         template: str | None = None,
         out: PathLike | None = None,
+        neighbours: int = NEIGHBOURS,
     ) -> list[Explanation]:
-        """Attention maps for up to 64 images, asked as in `predict`. `out` names a PNG to draw."""
+        """Maps and nearest examples for up to 64 images, asked as in `predict`.
+
+        `out` names a PNG to draw.
+        """
         from diki.review.explanation import draw, explain  # matplotlib would slow every cold start
 
         _check_output(out, ".png")
-        explanations = explain(self._encoder, self._ask(task, labels, template), each_image(images))
+        question = self._ask(task, labels, template)
+        found = explain(self._encoder, question, each_image(images), self._examples, neighbours)
         if out is not None:
-            write_whole(Path(out), draw(explanations))
-        return explanations
+            write_whole(Path(out), draw(found, self._backbone.preprocessing))
+        return found
+
+    def _examples(self, task: str) -> Examples:
+        return read_examples(self._folder.file(task), self._backbone)[0]
 
     def _ask(
         self, task: str | None, labels: Sequence[str] | None, template: str | None
@@ -318,6 +380,12 @@ class Bank:
         if isinstance(labels, str) or asked == ():
             raise UsageError("Give the labels as a list of at least one, like ['cat', 'dog'].")
         tasks = self._tasks.all() if task is None else {task: self._tasks.one(task)}
+        tagging = [name for name, each in tasks.items() if each.classes.multi_label and not task]
+        tasks = {name: each for name, each in tasks.items() if name not in tagging}
+        if tagging and not tasks and labels is None:
+            raise UsageError(
+                f"A multi-label task answers only when it is named. Give --task {listed(tagging)}."
+            )
         if not tasks and labels is None:
             raise DikiError(
                 f"{self.path} has no tasks yet. Learn one, or give labels to pick from."
@@ -349,29 +417,35 @@ def _report(
     name: str, outcome: Outcome, warnings: list[str], started: float, changes: Changes | None = None
 ) -> LearnReport:
     _log(warnings)
-    held_out, accuracy, zero_shot_accuracy = outcome.accuracy or (0, None, None)
-    return LearnReport(
+    report = LearnReport(
         task=name,
         method=outcome.task.method,
         classes=list(outcome.task.classes.names),
         images=outcome.task.images,
-        held_out=held_out,
-        accuracy=accuracy,
-        zero_shot_accuracy=zero_shot_accuracy,
+        held_out=0,
+        accuracy=None,
+        zero_shot_accuracy=None,
         seconds=round(time.perf_counter() - started, 2),
         warnings=warnings,
         changes=changes,
     )
+    if (accuracy := outcome.accuracy) is None:
+        return report
+    return replace(
+        report,
+        held_out=accuracy.images,
+        accuracy=accuracy.learned,
+        zero_shot_accuracy=accuracy.zero_shot,
+        accuracy_interval=accuracy.interval,
+        groups=accuracy.groups,
+        without_branch=accuracy.without_branch,
+        tags=accuracy.tags,
+    )
 
 
-def _array(rows: Iterable[tuple[Decoded, Tensor | None]], width: int) -> np.ndarray:
-    """An array has no place for an error, so an unreadable image raises one."""
-    found = []
-    for row, (image, values) in enumerate(rows):
-        if values is None:
-            raise UnreadableImageError(f"Cannot read {image.problem(row, 'those given')}.")
-        found.append(values.numpy())
-    return np.array(found, dtype=np.float32).reshape(-1, width)
+def _check_top(top: int | None, what: str) -> None:
+    if top is not None and top < 1:
+        raise UsageError(f"The number of {what} must be at least 1, not {top}.")
 
 
 def _check_output(file: PathLike | None, *suffixes: str) -> None:

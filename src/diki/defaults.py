@@ -3,3 +3,5 @@
 BACKBONE = "google/siglip-base-patch16-224"
 METHOD = "diki-plus"
 TOP = 5
+SUGGESTIONS = 20
+NEIGHBOURS = 3

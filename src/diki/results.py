@@ -1,17 +1,19 @@
 """What a bank returns. `to_dict` gives the keys that the command line and the server print."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from numpy import ndarray
     from PIL.Image import Image
 
+_IF_SET = ("error", "multi_label", "changes", "tags")
+
 
 @dataclass(frozen=True)
 class _Result:
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if value or key not in _IF_SET}
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,49 @@ class Prediction(_Result):
     familiar: bool | None = None
     top: tuple[LabelScore, ...] = ()
     error: str | None = None
+    novelty: float | None = None  # 0 for the task's median example; 5% of them lie beyond 1
+    accepted: bool | None = None  # under `min_accuracy`
+    labels: tuple[str, ...] | None = None  # from a multi-label task, the likeliest first
+    warning: str | None = None  # why no answer of this task is accepted; it is logged too
 
     def to_dict(self) -> dict[str, Any]:
         if self.error is not None:
             return {"image": self.image, "error": self.error}
-        keys = asdict(self) | {"top": [asdict(entry) for entry in self.top]}
-        del keys["error"]
+        keys = {key: getattr(self, key) for key in ("image", "task", "label", "score", "familiar")}
+        keys |= {"top": [asdict(entry) for entry in self.top], "novelty": self.novelty}
+        if self.accepted is not None:
+            keys["accepted"] = self.accepted
+        if self.labels is not None:
+            keys["labels"] = list(self.labels)
         return keys
+
+
+@dataclass(frozen=True)
+class Suggestion(Prediction):
+    """An image worth labelling, with the task's guess."""
+
+    index: int = 0  # its place among the images given
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """One of a task's examples that is like some image."""
+
+    image: str | None  # the path that it was learned under
+    id: str
+    label: str  # tags are joined by semicolons
+    similarity: float  # a cosine, in the space of the task's head
+
+
+@dataclass(frozen=True)
+class Suspect(_Result):
+    """An example that the task's other examples would label otherwise."""
+
+    image: str | None
+    id: str
+    label: str  # tags are joined by semicolons, here and in `suggested`
+    suggested: str
+    score: float  # from 0 to 1; above 1/2, the suggestion is the likelier
 
 
 @dataclass(frozen=True)
@@ -49,9 +87,7 @@ class TaskInfo(_Result):
     classes: list[str]
     images: int | None
     error: str | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "error" or value}
+    multi_label: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +100,24 @@ class Changes:
     new_classes: list[str]
     removed_classes: list[str]  # dropped, or left with no image
     renamed: dict[str, str]  # from old name to new; a merge too
+
+
+@dataclass(frozen=True)
+class TagResult:
+    images: int  # that have the tag
+    precision: float
+    recall: float
+    average_precision: float
+
+
+@dataclass(frozen=True)
+class TagScores:
+    """How a multi-label task did. Its `accuracy` counts an image only if every tag is right."""
+
+    mean_average_precision: float
+    zero_shot_mean_average_precision: float
+    micro_f1: float
+    per_tag: dict[str, TagResult]
 
 
 @dataclass(frozen=True)
@@ -80,9 +134,10 @@ class LearnReport(_Result):
     seconds: float
     warnings: list[str]
     changes: Changes | None = None  # from an update
-
-    def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "changes" or value}
+    accuracy_interval: tuple[float, float] | None = None  # at 95%
+    groups: int = 0  # among the held-out images; each counts once
+    without_branch: int = 0  # held-out images that the branch trained on, and so did not judge
+    tags: TagScores | None = None
 
 
 @dataclass(frozen=True)
@@ -94,10 +149,26 @@ class ClassResult:
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """The accuracy among the most confident answers."""
+
+    share: float  # of all answers
+    accuracy: float
+    confidence: float  # the least among them
+
+
+@dataclass(frozen=True)
+class Confusion:
+    label: str
+    predicted: str
+    images: int
+
+
+@dataclass(frozen=True)
 class Evaluation(_Result):
     images: int
     accuracy: float
-    zero_shot_accuracy: float
+    zero_shot_accuracy: float | None  # None for a multi-label task
     familiar_share: float
     per_class: dict[str, ClassResult]
     missing_classes: list[str]  # taught, but not in the data
@@ -105,6 +176,10 @@ class Evaluation(_Result):
     extra_classes: list[str]  # in the data, but never taught; their images are not counted
     training_images: int  # counted images that the bank also learned from
     warnings: list[str]
+    accuracy_interval: tuple[float, float] = (0.0, 1.0)  # at 95%
+    coverage: list[Coverage] = field(default_factory=list)
+    confused: list[Confusion] = field(default_factory=list)  # the most frequent first
+    tags: TagScores | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,3 +191,4 @@ class Explanation:
     picture: "Image"  # as the backbone sees it
     frozen_map: "ndarray"
     bank_map: "ndarray"
+    neighbours: tuple[Neighbour, ...] = ()  # the nearest examples of the task that answered

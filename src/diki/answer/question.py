@@ -42,6 +42,7 @@ class Question:
         self.backbone = backbone
         self.tasks = dict(sorted(tasks.items()))
         self.named = named
+        self.multi_label = any(task.classes.multi_label for task in tasks.values())
         self.gives_labels = labels is not None
         self._template = template
         self._teachers: dict[str, Task] = {}  # the first task that taught each label

@@ -29,7 +29,14 @@ class Route:
 class Answer:
     route: Route
     probabilities: Tensor  # of the question's labels
-    embedding: Tensor  # the frozen model's
+    features: Features  # frozen, of this one image
+    task: str | None  # whose label won: the route's, or its rival's
+    novelty: float | None
+    confidence: float  # as in the task's track record; 0 unless it stands behind the answer
+
+    @property
+    def embedding(self) -> Tensor:
+        return self.features.embedding[0]
 
 
 def scored(question: Question, images: Encoded, routes: Sequence[Route]) -> list[Answer]:
@@ -44,28 +51,66 @@ def scored(question: Question, images: Encoded, routes: Sequence[Route]) -> list
         adapted[[request.row for request in requests]] = images.adapted(requests)
     features = images.frozen.with_adapted(adapted)
 
-    by_task = defaultdict(list)
-    for row, route in enumerate(routes):
-        by_task[route.task].append(row)
-    found = torch.empty(len(routes), len(question.labels))
-    for name, rows in by_task.items():
-        found[rows] = _probabilities(question, name, [routes[row] for row in rows], features[rows])
-    return [Answer(*each) for each in zip(routes, found, features.embedding, strict=True)]
+    found, own = torch.zeros(2, len(routes), len(question.labels))
+    for name, rows in _rows_by_task([route.task for route in routes]).items():
+        its = [routes[row] for row in rows]
+        found[rows], own[rows] = _probabilities(question, name, its, features[rows])
+
+    best = found.argmax(1)
+    names = [_winner(question, *each) for each in zip(routes, best.tolist(), strict=True)]
+    novelties, confidences = torch.zeros(2, len(routes))
+    for name, rows in _rows_by_task(names).items():
+        if name is not None:
+            task, frozen = question.tasks[name], images.frozen[rows]
+            novelties[rows] = task.novelties(frozen)
+            stands = (task.match(frozen).margin >= 0) & (own[rows].argmax(1) == best[rows])
+            confidences[rows] = stands * task.classes.confidence(own[rows].minimum(found[rows]))
+    return [
+        Answer(
+            routes[row],
+            found[row],
+            images.frozen[[row]],
+            name,
+            None if name is None else float(novelties[row]),
+            float(confidences[row]),
+        )
+        for row, name in enumerate(names)
+    ]
+
+
+def _rows_by_task(names: Sequence[str | None]) -> dict[str | None, list[int]]:
+    rows = defaultdict(list)
+    for row, name in enumerate(names):
+        rows[name].append(row)
+    return rows
+
+
+def _winner(question: Question, route: Route, label: int) -> str | None:
+    """A rival that lost as a whole may still have the likeliest label."""
+    if route.task and route.rival and question.overlaps[route.task].others[label]:
+        return route.rival
+    return route.task
 
 
 def _probabilities(
     question: Question, name: str | None, routes: Sequence[Route], features: Features
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
+    """Those of the labels, and those that the task would give them if it were asked by name."""
     if name is None:
-        return question.zero_shot(features.embedding).softmax(1)
+        found = question.zero_shot(features.embedding).softmax(1)
+        return found, found
     weights = torch.tensor([route.branch_weight for route in routes])
     if on_labels := question.on_labels(name):
-        return on_labels.probabilities(features, weights)
-    own = question.placed(name, question.tasks[name].probabilities(features, weights))
+        found = on_labels.probabilities(features, weights)
+        return found, found
+    by_class = question.tasks[name].probabilities(features, weights)
+    own = question.placed(name, by_class)
+    if question.named:
+        return own, own
     taught = torch.stack([_with_rival(question, *each) for each in zip(routes, own, strict=True)])
     if question.gives_labels and question.overlaps[name].others.any():
-        return _with_other_labels(question, name, routes, features, taught, own.sum(1, True))
-    return taught
+        return _with_other_labels(question, name, routes, features, taught, own.sum(1, True)), own
+    return taught * by_class.sum(1, keepdim=True), own  # a lone class's score is not 1
 
 
 def _with_rival(question: Question, route: Route, own: Tensor) -> Tensor:

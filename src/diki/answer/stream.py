@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 from torch import Tensor
 
+from diki.answer.acceptance import Acceptance
 from diki.answer.question import Question
 from diki.answer.scores import Answer
 from diki.answer.ways import answer
@@ -11,6 +13,7 @@ from diki.data.batches import Decoded, decode_all
 from diki.data.images import ImageSource
 from diki.encode.batching import each_result
 from diki.encode.encoder import EncodedBatch, Encoder
+from diki.errors import UnreadableImageError
 from diki.results import LabelScore, Prediction
 
 
@@ -19,26 +22,63 @@ def answer_stream(
 ) -> Iterator[tuple[Decoded, Answer | None]]:
     """Each image with its answer, or with None if it is unreadable."""
     backbone = encoder.backbone
+    images = decode_all(sources, backbone.preprocessing, ahead=backbone.hardware.batch_size)
+    return answer_decoded(encoder, question, images)
+
+
+def answer_decoded(
+    encoder: Encoder, question: Question, images: Iterable[Decoded]
+) -> Iterator[tuple[Decoded, Answer | None]]:
     encoder = encoder.including(part for task in question.tasks.values() for part in task.parts)
 
     def work(pixels: Tensor, rows: list[int]) -> list[Answer]:
         return answer(question, EncodedBatch(encoder, pixels))
 
-    images = decode_all(sources, backbone.preprocessing, ahead=backbone.hardware.batch_size)
-    return each_result(work, enumerate(images), backbone.hardware)
+    return each_result(work, enumerate(images), encoder.backbone.hardware)
 
 
-def prediction_of(question: Question, image: Decoded, found: Answer | None, top: int) -> Prediction:
+def array_of(rows: Iterable[tuple[Decoded, Tensor | None]], width: int) -> np.ndarray:
+    """An array has no place for an error, so an unreadable image raises one."""
+    found = []
+    for row, (image, values) in enumerate(rows):
+        if values is None:
+            raise UnreadableImageError(f"Cannot read {image.problem(row, 'those given')}.")
+        found.append(values.numpy())
+    return np.array(found, dtype=np.float32).reshape(-1, width)
+
+
+def prediction_of(
+    question: Question,
+    image: Decoded,
+    found: Answer | None,
+    top: int,
+    acceptance: Acceptance | None = None,
+) -> Prediction:
     if found is None:
         return Prediction(image.path, error=image.error)
     scores, positions = found.probabilities.sort(descending=True, stable=True)
-    task, rival = found.route.task, found.route.rival
-    if task and rival and question.overlaps[task].others[positions[0]]:
-        task, rival = rival, task  # it lost as a whole, but has the likeliest label
+
+    def spelled(position: int) -> str:
+        return question.spelling(position, found.task, found.route.task, found.route.rival)
+
     ranked = tuple(
-        LabelScore(question.spelling(position, task, rival), score)
+        LabelScore(spelled(position), score)
         for position, score in zip(positions[:top].tolist(), scores[:top].tolist(), strict=True)
-        if score > 0 or question.gives_labels  # or other tasks' labels were never in the running
+        if score > 0 or question.gives_labels or question.named  # or they were never in the running
     )
-    best = ranked[0]
-    return Prediction(image.path, task, best.label, best.score, found.route.familiar, ranked)
+    labels = None
+    if found.task and (classes := question.tasks[found.task].classes).multi_label:
+        labels = tuple(map(spelled, positions[classes.chosen(scores)].tolist()))
+    accepted, warning = acceptance(found) if acceptance else (None, None)
+    return Prediction(
+        image=image.path,
+        task=found.task,
+        label=ranked[0].label,
+        score=ranked[0].score,
+        familiar=found.route.familiar,
+        top=ranked,
+        novelty=found.novelty,
+        accepted=accepted,
+        labels=labels,
+        warning=warning,
+    )

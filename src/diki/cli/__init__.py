@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from diki import __version__
-from diki.cli import bank_commands, bench, demo, explain, serve, update
+from diki.cli import bank_commands, bench, demo, explain, labelling, predict, serve, update
 from diki.cli.terminal import WarningHandler, show_error
 from diki.errors import DikiError, UsageError
 
@@ -23,8 +23,10 @@ app = typer.Typer(
 for command in (
     bank_commands.learn,
     update.update,
-    bank_commands.predict,
+    predict.predict,
     bank_commands.evaluate,
+    labelling.audit,
+    labelling.suggest,
     bank_commands.tasks,
     bank_commands.remove,
     explain.explain,

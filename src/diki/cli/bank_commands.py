@@ -1,8 +1,5 @@
-"""learn, predict, evaluate, tasks and remove."""
+"""learn, evaluate, tasks and remove."""
 
-import logging
-import sys
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -10,12 +7,10 @@ from typer import Argument, Option
 
 from diki import defaults
 from diki.cli import options
-from diki.cli.predictions import Format, show_predictions
-from diki.cli.reports import show_report
-from diki.cli.terminal import percent, printable, progress_display, show_json, show_table
+from diki.cli.reports import show_evaluation, show_report
+from diki.cli.terminal import printable, progress_display, show_json, show_table
 from diki.data.labels import DEFAULT_TEMPLATE
-from diki.errors import DikiError, listed
-from diki.results import Prediction
+from diki.errors import listed
 from diki.store.folder import BankFolder
 
 
@@ -45,6 +40,9 @@ def learn(
         int | None, Option(min=1, help="[default: 16 to 128, by the data's size; for diki, 128]")
     ] = None,
     seed: Annotated[int, Option(min=0, help="The same seed gives the same result.")] = 0,
+    multi_label: Annotated[
+        bool, Option("--multi-label", help="An image has any number of tags. It uses ridge.")
+    ] = False,
     replace: Annotated[bool, Option("--replace", help="Replace a task of that name.")] = False,
     skip_unreadable: options.SkipUnreadable = False,
     json: options.Json = False,
@@ -73,6 +71,7 @@ def learn(
             learning_rate=learning_rate,
             images_per_step=images_per_step,
             seed=seed,
+            multi_label=multi_label,
             replace=replace,
             skip_unreadable=skip_unreadable,
             progress=progress,
@@ -81,57 +80,6 @@ def learn(
         show_json(report.to_dict())
     else:
         show_report(report)
-
-
-def predict(
-    bank: options.BankPath,
-    images: Annotated[
-        list[str],
-        Argument(metavar="IMAGE_OR_FOLDER...", help="Give - to read paths from standard input."),
-    ],
-    task: options.AskedTask = None,
-    label: options.Labels = None,
-    template: options.LabelTemplate = None,
-    top: Annotated[
-        int | None,
-        Option(
-            min=1, metavar="K", help=f"Labels to list. [default: {defaults.TOP}; in a table, 1]"
-        ),
-    ] = None,
-    format: Annotated[Format, Option(help="How to print the predictions.")] = Format.table,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    batch_size: options.BatchSize = None,
-    cache: options.Cache = None,
-) -> None:
-    """Label images. With no hint, the bank picks the task too."""
-    from diki.bank import Bank
-
-    if label and len(label) == 1:
-        logging.getLogger("diki").warning("A lone label always wins. Repeat --label for each one.")
-    opened = Bank.open(bank, device=device, precision=precision, batch_size=batch_size, cache=cache)
-    predictions = opened.iter_predict(
-        _paths(images), task=task, labels=label or None, template=template, top=top or defaults.TOP
-    )
-    failed = 0
-
-    def counted() -> Iterator[Prediction]:
-        nonlocal failed
-        for prediction in predictions:
-            failed += prediction.error is not None
-            yield prediction
-
-    show_predictions(counted(), format, runners_up=bool(top and top > 1))
-    if failed:
-        raise DikiError(f"{failed} of the images could not be read. Their rows say why.")
-
-
-def _paths(arguments: Iterable[str]) -> Iterator[str]:
-    for argument in arguments:
-        if argument == "-":
-            yield from (line.rstrip("\r\n") for line in sys.stdin if line.strip())
-        else:
-            yield argument
 
 
 def evaluate(
@@ -159,16 +107,8 @@ def evaluate(
         )
     if json:
         show_json(result.to_dict())
-        return
-    rows = [
-        [name, each.images, percent(each.accuracy), percent(each.zero_shot_accuracy)]
-        for name, each in result.per_class.items()
-    ]
-    show_table(["class", "images", "accuracy", "zero-shot"], rows)
-    print(
-        f"\nAccuracy on {result.images} images: {percent(result.accuracy)} (zero-shot: "
-        f"{percent(result.zero_shot_accuracy)}). Familiar: {percent(result.familiar_share)}."
-    )
+    else:
+        show_evaluation(result)
 
 
 def tasks(bank: options.BankPath, json: options.Json = False) -> None:
@@ -178,7 +118,12 @@ def tasks(bank: options.BankPath, json: options.Json = False) -> None:
         show_json([task.to_dict() for task in found])
         return
     rows = [
-        [task.name, task.method or "unusable", task.images or "-", listed(task.classes, 4)]
+        [
+            task.name,
+            (task.method or "unusable") + ", multi-label" * task.multi_label,
+            task.images or "-",
+            listed(task.classes, 4),
+        ]
         for task in found
     ]
     show_table(["task", "method", "images", "classes"], rows)

@@ -63,7 +63,7 @@ def _tour(bank: "Bank") -> None:
     mixed = bank.evaluate(new_digits + new_washers)
     print(
         f"With no hint, on {mixed.images} new digits and washers: {percent(mixed.accuracy)} "
-        f"(zero-shot: {percent(mixed.zero_shot_accuracy)})."
+        f"(zero-shot: {percent(mixed.zero_shot_accuracy or 0)})."
     )
 
     print("\n4. Zero-shot is intact.", flush=True)

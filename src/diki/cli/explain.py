@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from diki.cli import options
-from diki.cli.predictions import Format, show_predictions
+from diki.cli.options import Format
+from diki.cli.predictions import show_predictions
 
 
 def explain(
@@ -20,7 +21,7 @@ def explain(
     precision: options.Precision = None,
     batch_size: options.BatchSize = None,
 ) -> None:
-    """Draw where the frozen model and the bank look in each image."""
+    """Draw what speaks for each image's label, beside the nearest examples."""
     from diki.bank import Bank
 
     opened = Bank.open(bank, device=device, precision=precision, batch_size=batch_size)

@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -7,11 +8,24 @@ from typer import Argument, Option
 
 _HARDWARE = "[default: the fastest here]"
 
+
+class Format(StrEnum):
+    table = "table"
+    jsonl = "jsonl"
+    csv = "csv"
+
+
 BankPath = Annotated[Path, Argument(metavar="BANK", help="The bank's folder.")]
 DataPath = Annotated[
     Path,
     Argument(metavar="DATA", help="A folder of class folders, or a table of path and label."),
 ]
+TaskName = Annotated[str, Argument(metavar="TASK", help="The task's name.")]
+Images = Annotated[
+    list[str],
+    Argument(metavar="IMAGE_OR_FOLDER...", help="Give - to read paths from standard input."),
+]
+Rows = Annotated[Format, Option("--format", help="How to print the rows.")]
 AskedTask = Annotated[str | None, Option("--task", metavar="NAME", help="Ask this task alone.")]
 Labels = Annotated[
     list[str] | None,

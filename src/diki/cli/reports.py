@@ -1,16 +1,18 @@
-"""What `learn` and `update` did, in words."""
+"""What `learn` and `update` did and what `evaluate` found, in words."""
 
 from collections.abc import Iterator
 
-from diki.cli.terminal import percent, printable
+from diki.cli.terminal import percent, printable, show_table
 from diki.errors import listed
-from diki.results import Changes, LearnReport
+from diki.results import Changes, Evaluation, LearnReport, TagScores
 
 
 def show_report(report: LearnReport) -> None:
+    classes = f"{len(report.classes)} {'tags' if report.tags else 'classes'}"
+    classes = "1 class" if len(report.classes) == 1 else classes
     print(
         f"{'Updated' if report.changes else 'Learned'} {printable(report.task)}: "
-        f"{len(report.classes)} classes from {report.images} images in {report.seconds:.0f} s, "
+        f"{classes} from {report.images} images in {report.seconds:.0f} s, "
         f"with {report.method}."
     )
     if report.changes:
@@ -18,11 +20,64 @@ def show_report(report: LearnReport) -> None:
             printable(" ".join(_sentences(report.changes)))
             or "Its images and labels are as before."
         )
-    if report.accuracy is not None and report.zero_shot_accuracy is not None:
+    if report.accuracy is not None:
+        print(_accuracy(f"{report.held_out} held-out images", report.accuracy, report))
+    if report.groups < report.held_out:
         print(
-            f"Accuracy on {report.held_out} held-out images: {percent(report.accuracy)} "
-            f"(zero-shot: {percent(report.zero_shot_accuracy)})."
+            f"They form {report.groups} groups, of copies or as you gave them. Each group is left "
+            "out whole, and counts once."
         )
+    if report.without_branch:
+        print(
+            f"The branch trained on {report.without_branch} of them, which are judged without it."
+        )
+
+
+def show_evaluation(result: Evaluation) -> None:
+    if result.tags:
+        rows = [
+            [
+                name,
+                each.images,
+                *map(percent, (each.precision, each.recall, each.average_precision)),
+            ]
+            for name, each in result.tags.per_tag.items()
+        ]
+        show_table(["tag", "images", "precision", "recall", "average precision"], rows)
+    else:
+        rows = [
+            [name, each.images, percent(each.accuracy), percent(each.zero_shot_accuracy)]
+            for name, each in result.per_class.items()
+        ]
+        show_table(["class", "images", "accuracy", "zero-shot"], rows)
+    if result.confused:
+        print()
+        pairs = ([each.label, each.predicted, each.images] for each in result.confused[:5])
+        show_table(["most confused", "taken for", "images"], pairs)
+    print()
+    steps = (
+        [f"{step.share:.0%}", percent(step.accuracy), f"{step.confidence:.2f}"]
+        for step in result.coverage[::-2]
+    )
+    show_table(["share accepted", "accuracy", "least confidence"], steps)
+    print(f"\n{_accuracy(f'{result.images} images', result.accuracy, result)}")
+    print(f"Familiar: {percent(result.familiar_share)}.")
+
+
+def _accuracy(images: str, accuracy: float, found: LearnReport | Evaluation) -> str:
+    low, high = found.accuracy_interval or (0, 1)
+    interval = f"95% interval: {100 * low:.1f} to {percent(high)}."
+    if found.tags:
+        return f"{_of_tags(images, found.tags)}\nEvery tag right: {percent(accuracy)}. {interval}"
+    zero_shot = percent(found.zero_shot_accuracy or 0)
+    return f"Accuracy on {images}: {percent(accuracy)} (zero-shot: {zero_shot}). {interval}"
+
+
+def _of_tags(images: str, tags: TagScores) -> str:
+    return (
+        f"Mean average precision on {images}: {percent(tags.mean_average_precision)} (zero-shot: "
+        f"{percent(tags.zero_shot_mean_average_precision)}). Micro-F1: {percent(tags.micro_f1)}."
+    )
 
 
 def _sentences(changes: Changes) -> Iterator[str]:

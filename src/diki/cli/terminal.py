@@ -1,5 +1,6 @@
 """Tables, progress and messages. Users' text is shown as text, never read as markup."""
 
+import csv
 import json
 import logging
 import os
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from diki.data.labels import spreadsheet_text
 from diki.progress import Progress
 
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -38,6 +40,27 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for line in lines:
         cells = (cell + " " * (w - cell_len(cell)) for cell, w in zip(line, widths, strict=True))
         print("  ".join(cells).rstrip(), flush=True)
+
+
+def show_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Numbers stay numbers, and text stays text."""
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(header)
+    writer.writerows(map(_csv_cell, row) for row in rows)
+
+
+def _csv_cell(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:z.6f}" if isinstance(value, float) else spreadsheet_text(str(value or ""))
+
+
+def paths_of(arguments: Iterable[str]) -> Iterator[str]:
+    for argument in arguments:
+        if argument == "-":
+            yield from (line.rstrip("\r\n") for line in sys.stdin if line.strip())
+        else:
+            yield argument
 
 
 def show_error(message: str) -> None:

@@ -15,7 +15,7 @@ from diki.store.folder import BankFolder
 
 def update(
     bank: options.BankPath,
-    task: Annotated[str, Argument(metavar="TASK", help="The task to change.")],
+    task: options.TaskName,
     data: Annotated[
         Path | None,
         Argument(metavar="[DATA]", help="Labelled images to add, or to give a new label."),

@@ -1,6 +1,8 @@
 """Decoding and checking a labelled set, before any model runs on it."""
 
 import os
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from diki import parallel
 from diki.data.batches import Decoded, decode_all, digest
+from diki.data.groups import group_number, once_each, stated_group
 from diki.data.labelled import LabelledSet, LazyImages
 from diki.data.labels import label_key
 from diki.data.preprocessing import Preprocessing
@@ -21,14 +24,25 @@ class DecodedSet:
     """The training images, then the validation images, numbered as one set."""
 
     data: LabelledSet  # its classes are those that have a training image
-    targets: Tensor  # −1 for an image that is not used
+    targets: Tensor  # as `as_targets` gives them; an image that is not used has no label
     train: Tensor  # row numbers
     val: Tensor
     pixels: Spool  # this process's rows only
     digests: Tensor
+    groups: Tensor  # the `group_number` of each image
     names: list[tuple[str, ...]]  # each image's absolute path, unless it came from memory
     empty_classes: list[str]  # named, but with no training image
     warnings: tuple[str, ...]
+
+    def weights(self, rows: Tensor) -> Tensor:
+        """Each group of validation images counts once."""
+        groups = [
+            stated_group(
+                int(self.groups[r]), self.names[r], self.data.labels[r], int(self.digests[r])
+            )
+            for r in rows.tolist()
+        ]
+        return once_each(torch.tensor(groups))
 
     def image(self, row: int) -> Decoded:
         return Decoded(None, self.pixels[torch.tensor([row])][0].numpy(), None)
@@ -39,46 +53,75 @@ def decode_set(
     val: LabelledSet | None,
     preprocessing: Preprocessing,
     *,
-    least_classes: int = 2,
     skip_unreadable: bool = False,
     progress: Progress = silent,
 ) -> DecodedSet:
-    _check_classes(train.source, [train.classes[at] for at in set(train.targets)], least_classes)
     data = _joined(train, val) if val is not None else train
     pixels, digests, names, unreadable = _decode(data, preprocessing, progress)
     warnings = report_unreadable(list(unreadable.values()), skip_unreadable)
-    usable = torch.ones(len(data), dtype=torch.bool)
-    usable[list(unreadable)] = False
-    in_train = torch.arange(len(data)) < len(train)
+    learned = [row for row in range(len(train)) if row not in unreadable]
+    if not learned:
+        raise DikiError(f"There are no readable images in {train.source}. Mend or replace them.")
+    taught = sorted({label for row in learned for label in data.labels[row]})
+    positions = {label: position for position, label in enumerate(taught)}
+    labels = [tuple(positions[at] for at in its if at in positions) for its in data.labels]
+    if data.multi_label:  # a picture in the folders of two tags has both
+        tags: dict[int, set[int]] = defaultdict(set)
+        for row in learned:
+            tags[int(digests[row])].update(labels[row])
+        for row in learned:
+            labels[row] = tuple(sorted(tags[int(digests[row])]))
+    groups = [group_number(data.group(row)) for row in range(len(data))]
 
-    given = torch.tensor(data.targets)
-    taught = given[usable & in_train].unique()
-    classes = tuple(data.classes[target] for target in taught.tolist())
-    _check_classes(train.source, classes, least_classes)
-    usable &= torch.isin(given, taught)
-    seen = usable & ~in_train & torch.isin(digests, digests[usable & in_train])
-    if seen.any():
+    def ties(row: int) -> set[int]:
+        picture = int(digests[row])
+        return {picture, stated_group(groups[row], names[row], labels[row], picture)}
+
+    offered = [row for row in range(len(train), len(data)) if row not in unreadable]
+    offered = [row for row in offered if labels[row] or data.multi_label]
+    seen = set().union(*map(ties, learned)) if offered else set()
+    judged = [row for row in offered if seen.isdisjoint(ties(row))]
+    if len(judged) < len(offered):
         warnings.append(
-            f"{int(seen.sum())} validation images are also training images, and are not counted."
+            f"{len(offered) - len(judged)} validation images are also training images, or in a "
+            "group with one, and are not counted."
         )
-    usable &= ~seen
-    if val is not None and not (usable & ~in_train).any():
+    if val is not None and not judged:
         warnings.append(
             f"No image of {val.source} can be used to validate, so training images are held out."
         )
 
-    targets = torch.where(usable, torch.searchsorted(taught, given), -1)
+    used = {*learned, *judged}
+    labels = [its if row in used else () for row, its in enumerate(labels)]
+    classes = tuple(data.classes[label] for label in taught)
     return DecodedSet(
-        data=replace(data, classes=classes, targets=targets.tolist()),
-        targets=targets,
-        train=(usable & in_train).nonzero()[:, 0],
-        val=(usable & ~in_train).nonzero()[:, 0],
+        data=replace(data, classes=classes, labels=labels),
+        targets=as_targets(labels, len(classes), multi_label=data.multi_label),
+        train=torch.tensor(learned),
+        val=torch.tensor(judged, dtype=torch.long),
         pixels=pixels,
         digests=digests,
+        groups=torch.tensor(groups),
         names=names,
         empty_classes=sorted(set(data.classes) - set(classes)),
         warnings=tuple(warnings),
     )
+
+
+def as_targets(labels: Sequence[Sequence[int]], classes: int, *, multi_label: bool) -> Tensor:
+    """Each image's class, or −1 for none. With several labels an image, a bool for each tag."""
+    if not multi_label:
+        return torch.tensor([its[0] if its else -1 for its in labels])
+    targets = torch.zeros(len(labels), classes, dtype=torch.bool)
+    rows = [row for row, its in enumerate(labels) for _ in its]
+    targets[rows, [label for its in labels for label in its]] = True
+    return targets
+
+
+def as_labels(targets: Tensor) -> list[tuple[int, ...]]:
+    if targets.ndim == 1:
+        return [(target,) for target in targets.tolist()]
+    return [tuple(row.nonzero()[0].tolist()) for row in targets.numpy()]
 
 
 def report_empty(classes: list[str]) -> list[str]:
@@ -109,7 +152,9 @@ def _joined(train: LabelledSet, val: LabelledSet) -> LabelledSet:
         lambda row: train.images[row] if row < len(train) else val.images[row - len(train)],
         range(len(train) + len(val)),
     )
-    return replace(train, images=images, targets=[*train.targets, *val.targets], classes=classes)
+    labels = [*train.labels, *val.labels]
+    groups = [part.group(row) for part in (train, val) for row in range(len(part))]
+    return replace(train, images=images, labels=labels, groups=groups, classes=classes)
 
 
 def _decode(
@@ -141,13 +186,3 @@ def example_name(path: str) -> str:
 
 def _of_all_processes(by_row: dict[int, str]) -> dict[int, str]:
     return dict(sorted(item for found in parallel.gather(by_row) for item in found.items()))
-
-
-def _check_classes(source: str, classes: list[str] | tuple[str, ...], least: int) -> None:
-    if not classes:
-        raise DikiError(f"There are no readable images in {source}. Mend or replace them.")
-    if len(classes) < least:
-        raise DikiError(
-            f"There is only one class with images, {classes[0]!r}, in {source}. A task needs at "
-            "least two classes, each with its images in a folder of its own."
-        )

@@ -13,6 +13,7 @@ from PIL import Image
 
 from diki.data.images import ImageSource, is_image_file, path_of
 from diki.data.labelled import LabelledSet
+from diki.data.sorted_index import read_index
 from diki.errors import DikiError, listed
 
 logger = logging.getLogger("diki")
@@ -27,21 +28,31 @@ _CLUTTER = {
 }
 
 
-def read_class_folders(root: Path) -> LabelledSet:
+def read_class_folders(root: Path, multi_label: bool = False) -> LabelledSet:
     """Each folder in `root` is a class, and every image below that folder belongs to it."""
-    folders = subfolders(root)
+    index = read_index(root)
+    folders = {folder: unicodedata.normalize("NFC", folder.name) for folder in subfolders(root)}
+    meanings = {folder: index.get(name, [name]) for folder, name in folders.items()}
+    names = [name for meaning in meanings.values() for name in meaning or ()]
+    LabelledSet.of(str(root), [], [names])  # refuses too many classes before any is walked
     images: list[Path] = []
-    labels: list[str] = []
-    names = [unicodedata.normalize("NFC", folder.name) for folder in folders]
-    LabelledSet.of(str(root), [], names)  # refuses too many classes before any is walked
-    for folder, name in zip(folders, names, strict=True):
+    labels: list[list[str]] = []
+    for folder, meaning in meanings.items():
         found = list(images_below(folder, frozenset([root.resolve()])))
-        images += found
-        labels += [name] * len(found)
+        if meaning is not None and (meaning or multi_label):
+            images += found
+            labels += [meaning] * len(found)
+        elif found:
+            logger.warning("%s is no class, so its %d images are left out.", folder, len(found))
+    if len(folders) == 1 and not index and len(inner := subfolders(*folders)) > 1:
+        raise DikiError(
+            f"{root} holds the one folder {names[0]!r}, with {len(inner)} folders in it. If those "
+            "are the classes, give that folder. For one class, put its images directly in it."
+        )
     beside = (root / name for name in _visible(root))
     if images and (loose := [p.name for p in beside if p.is_file() and is_image_file(p)]):
         logger.warning("Images in no class folder of %s are left out: %s.", root, listed(loose, 3))
-    return LabelledSet.of(str(root), images, labels, empty=names)
+    return LabelledSet.of(str(root), images, labels, empty=names, multi_label=multi_label)
 
 
 def as_many(sources: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSource]:
@@ -88,11 +99,15 @@ def images_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator
             yield path
 
 
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
 def _visible(folder: Path) -> list[str]:
     try:
         with os.scandir(folder) as entries:
             names = [entry.name for entry in entries]
     except OSError as error:
         raise DikiError(f"Cannot list {folder} ({error.strerror}). Make it readable.") from error
-    kept = (name for name in names if not name.startswith(".") and name.lower() not in _CLUTTER)
+    kept = (name for name in names if not is_clutter(name))
     return sorted(kept, key=lambda name: unicodedata.normalize("NFC", name))

@@ -3,48 +3,63 @@
 from typing import Any
 
 from diki.data.labelled import LabelledSet
-from diki.data.manifests import IMAGE_COLUMNS, as_seen
+from diki.data.manifests import IMAGE_COLUMNS, TAG_COLUMNS, as_seen
 from diki.data.tables import column_positions
+from diki.data.tags import POINTER, labels_of, marked_tags
 from diki.errors import DikiError, listed
 
 _SOURCE = "the given DataFrame"
-_COLUMNS = IMAGE_COLUMNS | {"path": ["image", *IMAGE_COLUMNS["path"]]}  # pictures before names
+_PICTURES_FIRST = {"path": ["image", *IMAGE_COLUMNS["path"]]}
 
 
 def is_frame(data: Any) -> bool:
     return hasattr(data, "columns") and hasattr(data, "iloc")
 
 
-def read_frame(frame: Any) -> dict[str, LabelledSet]:
+def read_frame(frame: Any, multi_label: bool) -> dict[str, LabelledSet]:
     """The set for each value of the `split` column; without one, the only key is empty.
 
     Its columns are named as in a table. A cell holds an image, or a path from the working folder.
     """
     headers = [str(name) for name in frame.columns]
-    positions = column_positions("The DataFrame", headers, _COLUMNS)
+    known = (TAG_COLUMNS if multi_label else IMAGE_COLUMNS) | _PICTURES_FIRST
+    positions = column_positions("The DataFrame", headers, known, 1 if multi_label else 2)
     if not positions:
         raise DikiError(
             f"The DataFrame has the columns {listed(headers)}. Call the one with the images 'path' "
-            "or 'image', and the one with their classes 'label'."
+            f"or 'image', and the one with their classes 'label'. {POINTER}"
         )
-    columns = {name: frame.iloc[:, at] for name, at in positions.items()}
-    for name, column in columns.items():
-        if len(missing := column.index[column.isna()]):
-            raise DikiError(
-                f"Row {missing[0]} of the DataFrame has no {name}. Fill it in or drop the row."
-            )
-    images, labels = columns["path"].tolist(), [_label(each) for each in columns["label"].tolist()]
-    splits = [str(each).strip() for each in columns.get("split", [""] * len(images))]
+    places = [f"Row {index} of the DataFrame" for index in frame.index]
+    columns = {name: _cells(frame.iloc[:, at]) for name, at in positions.items()}
+    for name in ("path", "split") if multi_label else ("path", "label", "split"):
+        for place, cell in zip(places, columns.get(name, ()), strict=False):
+            if isinstance(cell, str) and not cell:
+                raise DikiError(f"{place} has no {name}. Fill it in or drop the row.")
+    if "label" in columns:
+        cells = zip(columns["label"], places, strict=True)
+        labels = [labels_of(cell, place, multi_label=multi_label) for cell, place in cells]
+    else:
+        rest = (at for at in range(len(headers)) if at not in positions.values())
+        marks = {headers[at]: list(map(str, _cells(frame.iloc[:, at]))) for at in rest}
+        labels = marked_tags(_SOURCE, marks, places)
+    blank = [""] * len(places)
+    splits = [str(each).strip() for each in columns.get("split", blank)]
     sets = {}
     for split in dict.fromkeys(splits):
         rows = [row for row, each in enumerate(splits) if each == split]
-        sets[split] = LabelledSet.of(_SOURCE, [images[r] for r in rows], [labels[r] for r in rows])
+        sets[split] = LabelledSet.of(
+            _SOURCE,
+            [columns["path"][row] for row in rows],
+            [list(map(as_seen, labels[row])) for row in rows],
+            groups=[as_seen(str(columns.get("group", blank)[row])) for row in rows],
+            multi_label=multi_label,
+        )
     return sets or {"": LabelledSet.of(_SOURCE, [], [])}
 
 
-def _label(value: Any) -> str:
-    """pandas turns a column of whole numbers into floats once it has held a gap."""
-    if isinstance(value, list | tuple | set | dict) or getattr(value, "ndim", 0) > 0:
-        raise DikiError(f"The DataFrame has the label {value!r}. Give each image one class.")
-    whole = isinstance(value, float) and value.is_integer()
-    return as_seen(str(int(value) if whole else value))
+def _cells(column: Any) -> list[Any]:
+    """A gap is empty text. pandas turns a column of whole numbers into floats once it has one."""
+    return [
+        "" if gap else int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+        for cell, gap in zip(column.tolist(), column.isna().tolist(), strict=True)
+    ]

@@ -4,6 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from diki.data.images import ImageSource
@@ -31,36 +32,49 @@ class LazyImages(Sequence[ImageSource]):
 class LabelledSet:
     source: str  # how messages refer to the set
     images: Sequence[ImageSource]
-    targets: Sequence[int]  # each image's position in `classes`
+    labels: Sequence[tuple[int, ...]]  # each image's positions in `classes`
     classes: tuple[str, ...]  # a class may have no images
     descriptions: Mapping[str, str] = field(default_factory=dict)  # by `label_key`
+    groups: Sequence[str] = ()  # the patient, part or video of each image, if the user gave any
+    multi_label: bool = False  # or else each image has exactly one label
 
     @classmethod
     def of(
         cls,
         source: str,
         images: Sequence[ImageSource],
-        labels: Sequence[str],
+        labels: Sequence[Sequence[str]],
         *,
         empty: Iterable[str] = (),
+        groups: Sequence[str] = (),
+        multi_label: bool = False,
     ) -> "LabelledSet":
         """Classes in order of name. Labels that match are one class."""
-        spellings = {label: tidy_label(label) for label in labels}
+        spellings = {label: tidy_label(label) for its in labels for label in its}
         try:
             names = distinct_labels([*spellings.values(), *empty])
         except UsageError as error:
             raise DikiError(f"{source}: {error}") from error
         classes = tuple(sorted(names, key=label_key))
         positions = {label_key(name): position for position, name in enumerate(classes)}
-        targets = {label: positions[label_key(label)] for label in spellings}
-        return cls(source, images, [targets[label] for label in labels], classes)
+        numbers = {label: positions[label_key(label)] for label in spellings}
+        numbered = [tuple(sorted({numbers[label] for label in its})) for its in labels]
+        return cls(source, images, numbered, classes, groups=groups, multi_label=multi_label)
 
     def __len__(self) -> int:
-        return len(self.targets)
+        return len(self.labels)
+
+    @cached_property
+    def targets(self) -> list[int]:
+        """Each image's one class."""
+        return [target for (target,) in self.labels]
+
+    def group(self, row: int) -> str:
+        return self.groups[row] if self.groups else ""
 
     @property
     def empty_classes(self) -> list[str]:
-        present = set(self.targets)
+        present = {label for its in self.labels for label in its}
         return [name for position, name in enumerate(self.classes) if position not in present]
 
     def prompts(self, template: str) -> list[str]:
@@ -70,21 +84,27 @@ class LabelledSet:
         return self.descriptions.get(label_key(name), name)
 
     def take(self, rows: Sequence[int]) -> "LabelledSet":
-        images = LazyImages(self.images.__getitem__, rows)
-        return replace(self, images=images, targets=[self.targets[row] for row in rows])
+        return replace(
+            self,
+            images=LazyImages(self.images.__getitem__, rows),
+            labels=[self.labels[row] for row in rows],
+            groups=[self.group(row) for row in rows],
+        )
 
     def sample(self, shots: int, seed: int) -> "LabelledSet":
-        """At most `shots` images of each class."""
+        """At most `shots` images drawn for each class. Those drawn for one tag bring others."""
         by_class = defaultdict(list)
-        for row, target in enumerate(self.targets):
-            by_class[target].append(row)
+        for row, labels in enumerate(self.labels):
+            for label in labels or (None,):
+                by_class[label].append(row)
         draw = random.Random(seed)
         kept = [draw.sample(rows, min(shots, len(rows))) for rows in by_class.values()]
-        return self.take(sorted(row for rows in kept for row in rows))
+        return self.take(sorted({row for rows in kept for row in rows}))
 
     def with_classes(self, classes: Sequence[str]) -> "LabelledSet":
         """The images of the given classes, matched by name and numbered in that order."""
         positions = {label_key(name): position for position, name in enumerate(classes)}
         moved = [positions.get(label_key(name), -1) for name in self.classes]
-        kept = self.take([row for row, target in enumerate(self.targets) if moved[target] >= 0])
-        return replace(kept, targets=[moved[t] for t in kept.targets], classes=tuple(classes))
+        labels = [tuple(moved[at] for at in its if moved[at] >= 0) for its in self.labels]
+        rows = [row for row, its in enumerate(labels) if its or self.multi_label]
+        return replace(self, labels=labels, classes=tuple(classes)).take(rows)

@@ -12,6 +12,7 @@ from pathlib import Path
 from diki.data.labelled import LabelledSet
 from diki.data.labels import label_key
 from diki.data.tables import Row, read_table, read_text
+from diki.data.tags import POINTER, labels_of, marked_tags
 from diki.errors import DikiError, listed
 
 Descriptions = Mapping[str, str] | str | os.PathLike[str]
@@ -20,27 +21,34 @@ logger = logging.getLogger("diki")
 _LABEL = ["label", "class", "classname", "category", "labelname", "labels", "target"]
 IMAGE_COLUMNS = {
     "path": ["path", "filepath", "imagepath", "filename", "file", "image", "imagefile", "img"],
-    "label": _LABEL,
+    "label": [*_LABEL, "tags", "tag"],
     "split": ["split"],
+    "group": ["group", "groupid"],
 }
+TAG_COLUMNS = IMAGE_COLUMNS | {"label": ["labels", "tags", *IMAGE_COLUMNS["label"]]}
 _DESCRIPTION_COLUMNS = {
     "label": [*_LABEL, "folder", "id", "name"],
     "description": ["description", "prompt", "text", "name"],
 }
 
 
-def read_manifest(file: Path) -> dict[str, LabelledSet]:
+def read_manifest(file: Path, multi_label: bool) -> dict[str, LabelledSet]:
     """The set for each value of the `split` column; without one, the only key is empty."""
     rows = read_table(
-        file, IMAGE_COLUMNS, is_first_row=lambda cells: _locate(file, cells[0]).is_file()
+        file,
+        TAG_COLUMNS if multi_label else IMAGE_COLUMNS,
+        is_first_row=lambda cells: _locate(file, cells[0]).is_file(),
+        needed=1 if multi_label else 2,
+        hint="" if multi_label else POINTER,
     )
+    labels = dict(zip((row.line for row in rows), _labels(file, rows, multi_label), strict=True))
     by_split = defaultdict(list)
     for row in rows:
         by_split[row.cells.get("split", "")].append(row)
     if len(by_split) > 1 and "" in by_split:
         line = by_split[""][0].line
         raise DikiError(f"{file}, line {line}: the split is missing. Give train, val or test.")
-    return {split: _labelled(file, rows) for split, rows in by_split.items()}
+    return {split: _labelled(file, rows, labels, multi_label) for split, rows in by_split.items()}
 
 
 def describe(data: LabelledSet, descriptions: Descriptions) -> LabelledSet:
@@ -72,27 +80,45 @@ def _read_descriptions(file: Path, known: set[str]) -> dict[str, str]:
         file, _DESCRIPTION_COLUMNS, is_first_row=lambda cells: label_key(cells[0]) in known
     )
     descriptions: dict[str, str] = {}
-    for line, cells in rows:
+    for line, cells, _ in rows:
         label, text = as_seen(cells["label"]), as_seen(cells["description"])
         if descriptions.setdefault(label_key(label), text) != text:
             raise DikiError(f"{file}, line {line}: {label!r} is described twice. Keep one row.")
     return descriptions
 
 
-def _labelled(file: Path, rows: list[Row]) -> LabelledSet:
-    labels: dict[Path, str] = {}
-    for line, cells in rows:
-        label = as_seen(cells["label"])
-        first = labels.setdefault(_locate(file, cells["path"]), label)
-        if label_key(first) != label_key(label):
+def _labels(file: Path, rows: list[Row], multi_label: bool) -> list[list[str]]:
+    """From the label column, or else from a column for each tag."""
+    places = [f"{file}, line {row.line}," for row in rows]
+    if rows and not any("label" in row.cells for row in rows):
+        names = dict.fromkeys(name for row in rows for name in row.others)
+        marks = {name: [as_seen(row.others.get(name, "")) for row in rows] for name in names}
+        return marked_tags(str(file), marks, places)
+    cells = (as_seen(row.cells.get("label", "")) for row in rows)
+    return [labels_of(*each, multi_label=multi_label) for each in zip(cells, places, strict=True)]
+
+
+def _labelled(
+    file: Path, rows: list[Row], by_line: Mapping[int, list[str]], multi_label: bool
+) -> LabelledSet:
+    labels: dict[Path, list[str]] = defaultdict(list)
+    groups: dict[Path, str] = {}
+    for line, cells, _ in rows:
+        path = _locate(file, cells["path"])
+        its = labels[path]
+        its += map(as_seen, by_line[line])
+        if not multi_label and label_key(its[0]) != label_key(its[-1]):
             raise DikiError(
-                f"{file}, line {line}: {cells['path']} is labelled both {first!r} and "
-                f"{label!r}. Keep one row."
+                f"{file}, line {line}: {cells['path']} is labelled both {its[0]!r} and "
+                f"{its[-1]!r}. Keep one row. {POINTER}"
             )
-    listed = LabelledSet.of(str(file), list(labels), list(labels.values()))
+        groups[path] = groups.get(path) or as_seen(cells.get("group", ""))
     paths = list(labels)
+    listed = LabelledSet.of(
+        str(file), paths, [*labels.values()], groups=[*groups.values()], multi_label=multi_label
+    )
     # Sorting the sheet must not change what is learned from it.
-    return listed.take(sorted(range(len(paths)), key=lambda row: (listed.targets[row], paths[row])))
+    return listed.take(sorted(range(len(paths)), key=lambda row: (listed.labels[row], paths[row])))
 
 
 def as_seen(cell: str) -> str:

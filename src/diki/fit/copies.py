@@ -1,60 +1,114 @@
-"""Groups of near-copies (bursts, video frames, files saved again) within each class.
+"""Finding copies of one picture from the features: mirrored, turned, cropped, or a burst's frames.
 
-A group is left out whole. Otherwise an image would be judged against its own copy, and both the
-accuracy and the gate's threshold would read too high. Groups depend on the stored features alone,
-so they come out the same in whatever steps the images arrived.
+Copies share what sets them apart from their class, and no other image has it. So each image is
+taken less its class's mean, at unit length, and whatever many images share is whitened away. With
+K the Gram matrix of those, the likeness of two images is their cosine under
+
+    H = K(K + I)⁻¹
+
+Taking two distinct pictures for copies makes the accuracy read low, and missing a copy makes it
+read high. So the bar is low only where the images as a rule come in copies.
 """
 
-import numpy as np
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from diki.encode.features import Features, Shares
 from diki.fit.solve import column_scales
 
-_NEIGHBOUR = 6  # the classmate, counted from the nearest, that shows how far apart pictures are
-_SHARE_OF_ITS_GAP = 0.4
-_SHARE_OF_USUAL_GAP = 0.2
-_LEAST_COSINE = 0.98  # or each look of a class with several would pass for one burst
 _WINDOW = 1024
+_BAR = 0.35
+_LOW_BAR = 0.14
+_NEIGHBOUR = 8  # images come in copies if, as a rule, the nearest classmate leads this one by …
+_LEAD_IN_SET = 0.28  # … this much in the whole set, or …
+_LEAD_IN_CLASS = 0.38  # … this much in their class
+_BURST = 0.95  # a long burst is whitened away too, but its frames have such a cosine before that
+_TWIN = 0.2  # of the squared distance to the next nearest image
 
 
-def find_groups(features: Features, shares: Shares, targets: Tensor) -> Tensor:
-    """A group number for each image, from 0."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
+class Copies(NamedTuple):
+    """Pairs of rows, (pairs, 2)."""
 
+    within_classes: Tensor
+    across_classes: Tensor  # all but identical, though their labels differ
+
+
+def find_copies(features: Features, shares: Shares, targets: Tensor) -> Copies:
     scale = column_scales(features, shares)
-    # Copies lie close along any one direction, so a window over that order finds them in linear
-    # time.
-    along = torch.stack([features.parts[part][:, ::2].float().sum(1) for part in shares]).sum(0)
-    order = along.argsort(stable=True)
+    sums = [
+        torch.zeros(int(targets.max()) + 1, features.parts[part].shape[1]).index_add_(
+            0, targets, features.parts[part].float()
+        )
+        for part in shares
+    ]
+    means = torch.cat(sums, dim=1) / targets.bincount().clamp(min=1)[:, None]
+
+    def residuals(rows: Tensor) -> Tensor:
+        return (features[rows].matrix(shares) - means[targets[rows]]) * scale
+
+    order = torch.arange(len(targets))
+    if len(order) > _WINDOW:  # copies lie close along any direction, so windows will do
+        direction = _main_direction(residuals(order[:: len(order) // _WINDOW]))
+        order = torch.cat([residuals(rows) @ direction for rows in order.split(_WINDOW)]).argsort()
     order = order[targets[order].argsort(stable=True)]
-    links = []
-    for members in order.split(targets.bincount().tolist()):
-        for first in range(0, max(len(members) - _WINDOW // 2, 1), _WINDOW // 2):
-            window = members[first : first + _WINDOW]
-            near = features[window]
-            links.append(window[_linked(near.matrix(shares) * scale, near.embedding).nonzero()])
-    pairs = torch.cat(links).numpy()
-    graph = coo_array((np.ones(len(pairs)), pairs.T), shape=(len(targets),) * 2)
-    return torch.from_numpy(connected_components(graph, directed=False)[1]).long()
+    within, across = [], []
+    for first in range(0, max(len(order) - _WINDOW // 2, 1), _WINDOW // 2):
+        rows = order[first : first + _WINDOW]
+        within += [rows[pairs] for pairs in _linked(residuals(rows), targets[rows])]
+        across.append(rows[_twins(features[rows].matrix(shares) * scale, targets[rows])])
+    return Copies(torch.cat(within), torch.cat(across))
 
 
-def pictures_per_class(targets: Tensor, groups: Tensor) -> Tensor:
-    """How many distinct pictures each class has."""
-    return torch.stack([targets, groups]).unique(dim=1)[0].bincount()
+def _linked(residuals: Tensor, targets: Tensor) -> Iterator[Tensor]:
+    """For each class, every image paired with the first of its copies. `targets` is sorted."""
+    x = F.normalize(residuals, eps=1e-3)
+    cosines, identity = x @ x.T, torch.eye(len(x))
+    whitened = identity - torch.cholesky_inverse(torch.linalg.cholesky(cosines + identity))
+    lengths = whitened.diagonal().clamp(min=1e-6).sqrt()
+    likeness = torch.where(cosines > _BURST, cosines, whitened / lengths / lengths[:, None])
+    classes = torch.arange(len(x)).split(targets.unique(return_counts=True)[1].tolist())
+    blocks = [likeness[rows[:, None], rows] for rows in classes]
+    leads = [_leads(block) for block in blocks]
+    in_copies = torch.cat(leads).median() >= _LEAD_IN_SET
+    for rows, block, lead in zip(classes, blocks, leads, strict=True):
+        bar = _LOW_BAR if in_copies or lead.median() >= _LEAD_IN_CLASS else _BAR
+        yield torch.stack([rows, rows[_first_of_cluster(block, bar)]], dim=1)
 
 
-def _linked(x: Tensor, embeddings: Tensor) -> Tensor:
-    """Which pairs of classmates are copies, by their squared distance in the head's space.
+def _leads(likeness: Tensor) -> Tensor:
+    nearest = likeness.topk(min(_NEIGHBOUR + 1, len(likeness))).values  # the image itself is first
+    return nearest[:, min(1, len(likeness) - 1)] - nearest[:, -1]
 
-    A few copies stand out against the classmates next nearest. The frames of a long burst are each
-    other's nearest, so they must stand out against the whole class, and look all but the same.
-    """
+
+def _first_of_cluster(likeness: Tensor, bar: float) -> Tensor:
+    """Clusters join by their mean likeness, so that a chain of look-alikes does not become one."""
+    from scipy.cluster.hierarchy import fcluster, linkage
+
+    if len(likeness) == 1:
+        return torch.zeros(1, dtype=torch.long)
+    gaps = (1 - likeness[torch.ones_like(likeness, dtype=torch.bool).triu(1)]).clamp(min=0)
+    clusters = torch.from_numpy(fcluster(linkage(gaps.numpy(), "average"), 1 - bar, "distance"))
+    return (clusters[:, None] == clusters).byte().argmax(1)
+
+
+def _twins(x: Tensor, targets: Tensor) -> Tensor:
+    """Pairs from two classes that are far closer to each other than to any other image."""
+    if len(x) < 3 or targets[0] == targets[-1]:
+        return torch.empty(0, 2, dtype=torch.long)
     x = x - x.mean(0)
-    gaps = torch.cdist(x, x).square()
-    around = gaps.kthvalue(min(_NEIGHBOUR, (len(x) + 1) // 2, len(x) - 1) + 1, dim=1).values
-    copies = gaps < _SHARE_OF_ITS_GAP * (around[:, None] * around).sqrt()
-    alike = embeddings.float() @ embeddings.float().T > _LEAST_COSINE
-    return copies | (alike & (gaps <= _SHARE_OF_USUAL_GAP * gaps.median() + 1e-5))
+    gaps, nearest = torch.cdist(x, x).square().fill_diagonal_(torch.inf).topk(2, largest=False)
+    alone, twin = gaps[:, 0] < _TWIN * gaps[:, 1], nearest[:, 0]
+    rows = (alone & alone[twin] & (targets < targets[twin])).nonzero()[:, 0]
+    return torch.stack([rows, twin[rows]], dim=1)
+
+
+def _main_direction(x: Tensor) -> Tensor:
+    """Near the first principal axis, where images spread most and copies least."""
+    direction = torch.ones(x.shape[1])
+    for _ in range(8):
+        direction = F.normalize(x.T @ (x @ direction), dim=0)
+    return direction

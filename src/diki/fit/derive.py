@@ -11,15 +11,18 @@ import xxhash
 from torch import Tensor
 
 from diki.backbone.model import Backbone
+from diki.data.decoded_set import as_labels
+from diki.data.groups import once_each
 from diki.encode.features import Shares, gate_shares, head_shares
 from diki.errors import listed
-from diki.fit.copies import find_groups, pictures_per_class
-from diki.fit.gate import fit_gate
-from diki.fit.head import LeftOut, fit_head
+from diki.fit.gate import draw_anchors, fit_gate
+from diki.fit.groups import Grouping, count_by_class, find_groups
+from diki.fit.head import fit_head
 from diki.fit.outcome import LEAST_TO_HOLD_OUT, Accuracy, Outcome
-from diki.task.base import MAX_DIGESTS, Rules
-from diki.task.examples import Examples, example_id
-from diki.task.ridge_task import RidgeTask
+from diki.fit.trust import novelty_of, track_record_of
+from diki.task.base import MAX_DIGESTS, TRUST, Rules
+from diki.task.examples import Examples, example_id, strata
+from diki.task.ridge_task import OneClassTask, RidgeTask
 
 
 def derive(examples: Examples, backbone: Backbone) -> Outcome:
@@ -27,28 +30,36 @@ def derive(examples: Examples, backbone: Backbone) -> Outcome:
     shares = _available(examples, head_shares(depth), gate_shares(depth))
     examples, is_first = _shuffled(examples)
     distinct = examples if is_first.all() else examples.take(is_first.nonzero()[:, 0])
-    groups = find_groups(distinct.features, shares, distinct.targets)
-    distinct = replace(distinct, groups=groups)
-    classes, targets, tuning = distinct.classes, distinct.targets, distinct.tuning
+    features, classes, targets = distinct.features, distinct.classes, distinct.targets
+    grouping = find_groups(features, shares, targets, distinct.names, distinct.given_groups)
+    distinct, tuning = replace(distinct, groups=grouping.groups), distinct.tuning
 
     head, left_out = fit_head(distinct, shares, backbone.scale)
-    gate = fit_gate(distinct.features, gate_shares(depth), targets, groups, classes.texts)
-    kept = replace(examples, groups=groups[is_first.cumsum(0) - 1]).trimmed()
+    gated = (features, gate_shares(depth), strata(targets), grouping)
+    anchors = draw_anchors(*gated)
+    kept = replace(examples, groups=grouping.groups[is_first.cumsum(0) - 1]).trimmed()
     digests = torch.cat([kept.digests, kept.unkept, *([tuning.digests] if tuning else [])])
-    task = RidgeTask(
+    task = (OneClassTask if classes.only_one else RidgeTask)(
         method=examples.method,
         classes=classes,
         images=len(examples),
         digests=digests[digests >= 0].unique()[:MAX_DIGESTS],
         branch=tuning.branch if tuning else None,
-        gate=gate,
+        novelty=novelty_of(distinct, head, anchors, left_out),
+        track_record=track_record_of(distinct, head, left_out),
+        trust=TRUST,
+        gate=fit_gate(*gated, anchors, classes.texts),
         head=head,
         rules=Rules(),
     )
-    pictures = pictures_per_class(targets, groups).tolist()
-    enough = max(pictures) >= LEAST_TO_HOLD_OUT and len(left_out.rows)
-    accuracy = _accuracy(distinct, left_out) if enough else None
-    return Outcome(task, kept, accuracy, pictures, _contradictions(distinct))
+    pictures = count_by_class(targets, grouping.pictures).tolist()
+    accuracy, rows = None, left_out.rows
+    if not classes.only_one and max(pictures) >= LEAST_TO_HOLD_OUT and len(rows):
+        found, weights = head.calibrated(left_out.scores), once_each(grouping.groups[rows])
+        accuracy = Accuracy.of(found, targets[rows], features.embedding[rows], classes, weights)
+        accuracy = accuracy._replace(without_branch=int(left_out.unbranched.sum()))
+    notes = (*_contradictions(distinct, grouping), *_unjudged(distinct, pictures, accuracy))
+    return Outcome(task, kept, accuracy, pictures, notes)
 
 
 def _available(examples: Examples, wanted: Shares, fallback: Shares) -> Shares:
@@ -59,35 +70,37 @@ def _available(examples: Examples, wanted: Shares, fallback: Shares) -> Shares:
 def _shuffled(examples: Examples) -> tuple[Examples, Tensor]:
     """In an order that their hashes decide, and which rows are not a repeat of the row above."""
     keys = [
-        (xxhash.xxh3_64_intdigest(str(digest).encode(), examples.seed), target)
-        for digest, target in zip(examples.digests.tolist(), examples.targets.tolist(), strict=True)
+        (xxhash.xxh3_64_intdigest(str(digest).encode(), examples.seed), labels)
+        for digest, labels in zip(
+            examples.digests.tolist(), as_labels(examples.targets), strict=True
+        )
     ]
     order = sorted(range(len(keys)), key=lambda row: (keys[row], examples.names[row]))
     is_first = [at == 0 or keys[row] != keys[order[at - 1]] for at, row in enumerate(order)]
     return examples.take(torch.tensor(order)), torch.tensor(is_first)
 
 
-def _accuracy(examples: Examples, left_out: LeftOut) -> Accuracy:
-    """A class is judged on the examples that the branch never saw, if it has any.
-
-    Those are a fifth of an old class and all of a new one, so each class is weighted by its size.
-    """
-    truths = examples.targets[left_out.rows]
-    judged = left_out.whole | ~torch.isin(truths, truths[left_out.whole])
-    counted = truths[judged]
-    weights = truths.bincount().double()[counted] / counted.bincount()[counted]
-    embeddings = examples.features.embedding[left_out.rows[judged]]
-    guesses = left_out.scores[judged].argmax(1)
-    return Accuracy.of(guesses, counted, embeddings, examples.classes, weights)
-
-
-def _contradictions(distinct: Examples) -> tuple[str, ...]:
+def _contradictions(distinct: Examples, grouping: Grouping) -> list[str]:
     """Each picture has one row for each of its labels, and those lie together."""
-    rows = (distinct.digests[1:] == distinct.digests[:-1]).nonzero()[:, 0].tolist()
-    if not rows:
-        return ()
-    names = [(*distinct.names[row], example_id(int(distinct.digests[row])))[0] for row in rows]
-    return (
-        f"These pictures are there under more than one label: {listed(sorted(set(names)), 5)}. "
-        "Update the task with each under its right label alone.",
-    )
+    same = (distinct.digests[1:] == distinct.digests[:-1]).nonzero()
+    pairs = torch.cat([same + torch.tensor([0, 1]), grouping.twins])
+    names = [
+        (*distinct.names[row], example_id(int(distinct.digests[row])))[0]
+        for row in pairs.flatten().tolist()
+    ]
+    if not names:
+        return []
+    return [
+        "These pictures, or near-copies of them, are there under more than one label: "
+        f"{listed(list(dict.fromkeys(names)), 6)}. Update the task with each under its right label."
+    ]
+
+
+def _unjudged(distinct: Examples, pictures: list[int], accuracy: Accuracy | None) -> list[str]:
+    if accuracy is None or distinct.classes.multi_label:
+        return []
+    groups = count_by_class(distinct.targets, distinct.groups).tolist()
+    counted = zip(distinct.classes.names, groups, pictures, strict=True)
+    if lone := [name for name, groups, pictures in counted if groups == 1 < pictures]:
+        return [f"The accuracy leaves out these classes, which lie in one group: {listed(lone)}."]
+    return []

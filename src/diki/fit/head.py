@@ -1,101 +1,91 @@
 """Fitting a head's members, and calibrating it on the answers of examples that were left out."""
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from diki.encode.features import ADAPTED, Shares
-from diki.fit.copies import pictures_per_class
-from diki.fit.solve import Solve
+from diki.fit.calibration import fit_inverse_temperature, fit_thresholds
+from diki.fit.groups import count_by_class
+from diki.fit.solve import PENALTY, Solve
 from diki.task.examples import Examples
-from diki.task.head import Head, Member, guess_by_name
+from diki.task.head import ClassHead, Head, Member, TagHead, guess_by_name
 
-_USUAL_INVERSE_TEMPERATURE = 10.0
+MOST_LEFT_OUT = 4096  # examples, and so also in one group
+_LEAST_GROUPS = 32  # to leave out, however large they are
 _NAME_WEIGHT = 0.5
 _TUNED_NAME_WEIGHT = 0.4
 _ADAPTED_WEIGHT = 1 / 3  # alone, that member is the weaker on a small set
 _FEW = 4  # images a class up to which good names may count for more than their usual weight
 _PLENTY = 16  # images from which a class needs no help against larger ones
-_MOST_LEFT_OUT = 4096
 
 
 class LeftOut(NamedTuple):
-    """Answers for some examples, each from a fit to neither it nor a copy of it."""
+    """Answers for some examples, each from a fit without its group."""
 
     rows: Tensor
     scores: Tensor
-    whole: Tensor  # false where the branch trained on it, so that the frozen member answered alone
+    frozen_scores: Tensor  # those of the frozen member alone
+    unbranched: Tensor  # true where the branch trained on it, so that only that member answered
 
 
 def fit_head(examples: Examples, shares: Shares, scale: float) -> tuple[Head, LeftOut]:
     """The examples must come shuffled. `scale` is the backbone's, from cosine to logit."""
-    targets, texts = examples.targets, scale * examples.classes.texts
-    counts = targets.bincount().clamp(max=_PLENTY)
-    name_weight = _worth_of_names(examples.features.embedding, targets, texts)
-    if counts.median() > _FEW:
-        name_weight = min(name_weight, _NAME_WEIGHT)
-    rows = _rows_to_leave_out(targets, examples.groups)
-    frozen, scores = _fit_member(examples, shares, texts, name_weight, rows)
-    members, whole = {"frozen": frozen}, torch.ones(len(rows), dtype=torch.bool)
+    targets, texts = examples.targets, (scale * examples.classes.texts).half().float()
+    name_weight, boost = 0.0, torch.ones(len(texts))
+    if not examples.classes.multi_label and len(texts) > 1:
+        counts = targets.bincount().clamp(max=_PLENTY)
+        boost = (counts.max() / counts) ** 0.25
+        name_weight = _worth_of_names(examples.features.embedding, targets, texts)
+        if counts.median() > _FEW:
+            name_weight = min(name_weight, _NAME_WEIGHT)
+    solve = solve_member(examples, shares, texts, name_weight)
+    members = {"frozen": Member(texts, name_weight, solve.ridge)}
+    left_out = leave_out(examples, solve, boost)
     if tuning := examples.tuning:
-        adapted, its_scores = _fit_member(
-            examples, {ADAPTED: 1.0}, tuning.texts, _TUNED_NAME_WEIGHT, rows
-        )
-        trained_on = examples.groups[torch.isin(examples.digests, tuning.digests)]
-        whole = ~torch.isin(examples.groups[rows], trained_on)
-        weight = _ADAPTED_WEIGHT
-        scores[whole] = scores[whole].lerp(its_scores[whole], weight)
+        texts = tuning.texts.half().float()
+        solve = solve_member(examples, {ADAPTED: 1.0}, texts, _TUNED_NAME_WEIGHT)
         members = {
-            "frozen": replace(frozen, weight=1 - weight),
-            "adapted": replace(adapted, weight=weight),
+            "frozen": replace(members["frozen"], weight=1 - _ADAPTED_WEIGHT),
+            "adapted": Member(texts, _TUNED_NAME_WEIGHT, solve.ridge, _ADAPTED_WEIGHT),
         }
-    boost = (counts.max() / counts) ** 0.25
-    scores = scores * boost
-    head = Head(members, boost, fit_inverse_temperature(scores, targets[rows]))
-    return head, LeftOut(rows, scores, whole)
+        trained_on = examples.groups[torch.isin(examples.digests, tuning.digests)]
+        unbranched = torch.isin(examples.groups[left_out.rows], trained_on)
+        weights = _ADAPTED_WEIGHT * ~unbranched[:, None]
+        scores = left_out.scores.lerp(leave_out(examples, solve, boost).scores, weights)
+        left_out = left_out._replace(scores=scores, unbranched=unbranched)
+    judged = (left_out.scores, targets[left_out.rows])
+    if examples.classes.multi_label:
+        inverse_temperature, thresholds = fit_thresholds(*judged)
+        return TagHead(members, boost, inverse_temperature, thresholds=thresholds), left_out
+    return ClassHead(members, boost, fit_inverse_temperature(*judged)), left_out
 
 
-def fit_inverse_temperature(scores: Tensor, targets: Tensor) -> float:
-    """The multiplier that makes left-out scores most likely, under a log-normal prior.
-
-    Without the prior, a set with no mistake would drive it to infinity.
-    """
-    from scipy.optimize import minimize_scalar
-
-    def cost(logarithm: float) -> float:
-        logits = _USUAL_INVERSE_TEMPERATURE * math.exp(logarithm) * scores
-        losses = F.cross_entropy(logits, targets, reduction="none")
-        return float(losses.sum(dtype=torch.float64)) + 2 * logarithm**2
-
-    best = minimize_scalar(cost, bounds=(-3, 1.5), options={"xatol": 1e-3})
-    return _USUAL_INVERSE_TEMPERATURE * math.exp(best.x)
-
-
-def _fit_member(
-    examples: Examples, shares: Shares, texts: Tensor, name_weight: float, rows: Tensor
-) -> tuple[Member, Tensor]:
-    """The member, and its left-out scores for `rows`."""
-    texts = texts.half().float()
+def solve_member(
+    examples: Examples, shares: Shares, texts: Tensor, name_weight: float, penalty: float = PENALTY
+) -> Solve:
     embeddings = examples.features.parts[next(iter(shares))]
 
     def guess(rows: Tensor) -> Tensor:
         return guess_by_name(embeddings[rows], texts, name_weight)
 
-    solve = Solve(examples.features, shares, examples.targets, len(texts), guess)
-    return Member(texts, name_weight, solve.ridge), solve.left_out(rows, examples.groups[rows])
+    return Solve(examples.features, shares, examples.targets, len(texts), guess, penalty=penalty)
 
 
-def _rows_to_leave_out(targets: Tensor, groups: Tensor) -> Tensor:
-    """A bounded number, in whole groups. A class's only picture cannot be spared."""
-    sizes = groups.bincount()
-    spared = (pictures_per_class(targets, groups)[targets] > 1) & (sizes[groups] <= _MOST_LEFT_OUT)
+def leave_out(examples: Examples, solve: Solve, boost: Tensor) -> LeftOut:
+    """A bounded number, in whole groups. A class's only group cannot be spared."""
+    targets, groups = examples.targets, examples.groups
+    sizes = groups.bincount()[groups]
+    spared = (sizes <= MOST_LEFT_OUT) & (sizes < len(groups))
+    if not examples.classes.multi_label:
+        spared &= count_by_class(targets, groups)[targets] > 1
     candidates = torch.tensor(list(dict.fromkeys(groups[spared].tolist())), dtype=torch.long)
-    chosen = candidates[sizes[candidates].cumsum(0) <= _MOST_LEFT_OUT]
-    return torch.isin(groups, chosen).nonzero()[:, 0]
+    fitting = int((groups.bincount()[candidates].cumsum(0) <= MOST_LEFT_OUT).sum())
+    rows = torch.isin(groups, candidates[: max(fitting, _LEAST_GROUPS)]).nonzero()[:, 0]
+    scores = (solve.left_out(rows, groups[rows]) * boost)[spared[rows]]
+    return LeftOut(rows[spared[rows]], scores, scores, torch.zeros(len(scores), dtype=torch.bool))
 
 
 def _worth_of_names(embeddings: Tensor, targets: Tensor, texts: Tensor) -> float:

@@ -6,7 +6,9 @@ import torch
 
 from diki.data.decoded_set import decode_set, report_empty
 from diki.data.labelled import LabelledSet
+from diki.data.tags import doubts_of_classes
 from diki.encode.encoder import Encoder
+from diki.errors import DikiError, UsageError
 from diki.fit.derive import derive
 from diki.fit.outcome import Accuracy, Outcome
 from diki.fit.paper import learn_paper
@@ -30,20 +32,42 @@ def learn_task(
 ) -> Outcome:
     backbone = encoder.backbone
     _ = backbone.scale  # refuses a model without text before any image is read
+    if train.multi_label and settings.method == "diki":
+        raise UsageError("The method diki gives an image one label. Use --method ridge.")
     decoded = decode_set(
         train, val, backbone.preprocessing, skip_unreadable=skip_unreadable, progress=progress
     )
     labelled = decoded.data
+    _check_classes(labelled, settings)
     classes = Classes(
         names=labelled.classes,
         descriptions=tuple(map(labelled.description, labelled.classes)),
         template=settings.template,
         texts=backbone.encode_texts(labelled.prompts(settings.template)),
+        multi_label=labelled.multi_label,
     )
     learn = learn_paper if settings.method == "diki" else _learn_from_examples
     outcome = learn(TrainingSet(encoder, decoded, progress), classes, settings, progress)
-    notes = (*decoded.warnings, *report_empty(decoded.empty_classes), *outcome.notes)
-    return replace(outcome, notes=notes)
+    notes = (*decoded.warnings, *report_empty(decoded.empty_classes), *_doubts(labelled))
+    return replace(outcome, notes=(*notes, *outcome.notes))
+
+
+def _check_classes(data: LabelledSet, settings: Settings) -> None:
+    if not data.classes:
+        raise DikiError(f"No image of {data.source} has a tag. Fill in its labels.")
+    if len(data.classes) == 1 and settings.method == "diki":
+        raise DikiError(
+            f"There is only one class with images, {data.classes[0]!r}, in {data.source}. The "
+            "method diki needs at least two classes. Use --method ridge."
+        )
+
+
+def _doubts(data: LabelledSet) -> list[str]:
+    if not data.multi_label:
+        return doubts_of_classes(data.classes)
+    if max(map(len, data.labels)) > 1 or not any(" " in name for name in data.classes):
+        return []
+    return ["No cell holds more than one tag. Join tags with semicolons; spaces do not part them."]
 
 
 def _learn_from_examples(
@@ -51,7 +75,8 @@ def _learn_from_examples(
 ) -> Outcome:
     """`ridge`, or `diki-plus`, which trains a branch first."""
     features, tuning = data.features, None
-    if settings.method == "diki-plus":
+    method = "ridge" if classes.multi_label else settings.method
+    if method == "diki-plus" and len(classes) > 1:
         split = Split.of(data, settings.seed)
         if len(split.held_out):  # or no one could tell whether the branch had done harm
             tuning = tune(data, classes, split.fit, settings, progress)
@@ -62,16 +87,17 @@ def _learn_from_examples(
         targets=data.targets[rows],
         digests=data.decoded.digests[rows],
         groups=torch.arange(len(rows)),
+        given_groups=data.decoded.groups[rows],
         names=tuple(data.decoded.names[row] for row in rows.tolist()),
         classes=classes,
-        method=settings.method,
+        method=method,
         seed=settings.seed,
         tuning=tuning,
         unkept=torch.empty(0, dtype=torch.long),
     )
     outcome = derive(examples, data.backbone)
-    if not len(val):
+    if not len(val) or classes.only_one:
         return outcome
-    guesses = outcome.task.probabilities(features[val], torch.ones(len(val))).argmax(1)
-    accuracy = Accuracy.of(guesses, data.targets[val], features.embedding[val], classes)
-    return replace(outcome, accuracy=accuracy)
+    found = outcome.task.probabilities(features[val], torch.ones(len(val)))
+    judged = (data.targets[val], features.embedding[val], classes, data.decoded.weights(val))
+    return replace(outcome, accuracy=Accuracy.of(found, *judged))

@@ -6,9 +6,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from diki.errors import listed
+from diki.results import TagResult, TagScores
 from diki.task.base import Task
 from diki.task.classes import Classes
 from diki.task.examples import Examples
+from diki.task.track_record import interval
 
 LEAST_TO_HOLD_OUT = 4  # distinct pictures that a class needs before it can spare one
 _ENOUGH_TO_TELL = 10
@@ -16,23 +18,68 @@ _ENOUGH_TO_TELL = 10
 
 class Accuracy(NamedTuple):
     images: int
+    groups: int
     learned: float
-    zero_shot: float
+    zero_shot: float | None  # the frozen model has no thresholds for tags
+    tags: TagScores | None
+    without_branch: int = 0
 
     @classmethod
     def of(
         cls,
-        guesses: Tensor,
+        probabilities: Tensor,
         truths: Tensor,
         embeddings: Tensor,
         classes: Classes,
-        weights: Tensor | None = None,
+        weights: Tensor,
     ) -> "Accuracy":
-        """Of `guesses`, beside that of the frozen model on the same images."""
-        counts = (truths.new_ones(len(truths)) if weights is None else weights).double()
-        zero_shot = (embeddings.float() @ classes.texts.T).argmax(1)
-        learned, frozen = (counts[each == truths].sum() for each in (guesses, zero_shot))
-        return cls(len(truths), float(learned / counts.sum()), float(frozen / counts.sum()))
+        """Beside that of the frozen model on the same images. A group's `weights` sum to 1."""
+
+        def share(values: Tensor) -> float:
+            right = is_right(classes.chosen(values), truths)
+            return float(weights[right].double().sum() / weights.double().sum())
+
+        cosines = embeddings.float() @ classes.texts.T
+        counts = len(truths), round(float(weights.sum()))
+        if classes.multi_label:
+            tags = tag_scores(probabilities, truths, cosines, classes)
+            return cls(*counts, share(probabilities), None, tags)
+        return cls(*counts, share(probabilities), share(cosines), None)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return interval(self.learned, self.groups)
+
+
+def is_right(answers: Tensor, truths: Tensor) -> Tensor:
+    """A set of tags is right only as a whole."""
+    return (answers == truths).all(1) if truths.ndim > 1 else answers == truths
+
+
+def tag_scores(
+    probabilities: Tensor, truths: Tensor, cosines: Tensor, classes: Classes
+) -> TagScores:
+    """Means are over the tags that some image has. `cosines` are the frozen model's."""
+    from sklearn.metrics import average_precision_score
+
+    chosen = classes.chosen(probabilities)
+    hits, given, wanted = (each.sum(0).tolist() for each in (chosen & truths, chosen, truths))
+    present = [tag for tag, count in enumerate(wanted) if count]
+    learned, frozen = (
+        [float(average_precision_score(truths[:, tag], scores[:, tag])) for tag in present]
+        for scores in (probabilities, cosines)
+    )
+    return TagScores(
+        mean_average_precision=sum(learned) / max(len(present), 1),
+        zero_shot_mean_average_precision=sum(frozen) / max(len(present), 1),
+        micro_f1=2 * sum(hits) / max(sum(given) + sum(wanted), 1),
+        per_tag={
+            classes.names[tag]: TagResult(
+                wanted[tag], hits[tag] / max(given[tag], 1), hits[tag] / wanted[tag], precision
+            )
+            for tag, precision in zip(present, learned, strict=True)
+        },
+    )
 
 
 @dataclass(frozen=True)
@@ -45,16 +92,31 @@ class Outcome:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.notes, *self._of_size(), *self._of_gain()]
+        return [*self.notes, *self._of_measuring(), *self._of_size(), *self._of_gain()]
 
-    def _of_size(self) -> list[str]:
-        if self.accuracy is None:
-            unbranched = self.task.method == "diki-plus" and self.task.branch is None
+    def _of_measuring(self) -> list[str]:
+        unbranched = self.task.method == "diki-plus" and self.task.branch is None
+        if self.task.classes.only_one:
+            return [
+                f"The task has one class, {self.task.classes.names[0]!r}, so its answer is "
+                "novelty: above 1, an image is unknown. To measure it, evaluate with other images."
+            ]
+        if self.accuracy is None and max(self.pictures) < LEAST_TO_HOLD_OUT:
             return [
                 "There are too few images to hold any out, so accuracy was not measured and the "
                 f"gate is rough.{' No branch was trained.' if unbranched else ''} Give a class at "
                 f"least {LEAST_TO_HOLD_OUT} distinct images, or learn with --val."
             ]
+        if self.accuracy is None:
+            return [
+                "No group can be held out, so accuracy was not measured. Give each class images "
+                "from several groups, or learn with --val."
+            ]
+        return []
+
+    def _of_size(self) -> list[str]:
+        if self.accuracy is None and not self.task.classes.only_one:
+            return []
         counted = zip(self.task.classes.names, self.pictures, strict=True)
         if few := [name for name, count in counted if count < LEAST_TO_HOLD_OUT]:
             return [
@@ -64,9 +126,11 @@ class Outcome:
         return []
 
     def _of_gain(self) -> list[str]:
-        if self.accuracy is None or self.accuracy.learned > self.accuracy.zero_shot:
+        if self.accuracy is None or (zero_shot := self.accuracy.zero_shot) is None:
             return []
-        images, learned, zero_shot = self.accuracy
+        images, learned = self.accuracy.images, self.accuracy.learned
+        if learned > zero_shot:
+            return []
         found = (
             f"Learning did not help on the {images} held-out images: {learned:.1%}, against "
             f"{zero_shot:.1%} zero-shot."

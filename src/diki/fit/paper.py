@@ -1,10 +1,15 @@
 """Learning a task of `diki`, as the paper's authors coded it (Tang et al., arXiv 2407.05342)."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from diki.encode.features import EMBEDDING
 from diki.encode.passes import adapted_pass
-from diki.fit.copies import pictures_per_class
+from diki.fit.gate import draw_anchors
+from diki.fit.groups import count_by_class
+from diki.fit.head import MOST_LEFT_OUT
+from diki.fit.novelty import fit_novelty
 from diki.fit.outcome import Accuracy, Outcome
 from diki.fit.settings import Settings
 from diki.fit.split import Split
@@ -14,8 +19,9 @@ from diki.fit.two_towers import train_two_towers
 from diki.paper.gaussian import Gaussian
 from diki.paper.task import TEXT_WEIGHTS, PaperTask, branched_texts
 from diki.progress import Progress
-from diki.task.base import MAX_DIGESTS
+from diki.task.base import MAX_DIGESTS, TRUST
 from diki.task.classes import Classes
+from diki.task.novelty import Novelty
 
 _GATE_PROBES = 32
 
@@ -57,6 +63,9 @@ def learn_paper(
         images=len(split.all),
         digests=data.decoded.digests[split.all].unique()[:MAX_DIGESTS],
         branch=image_branch.snapshot(),
+        novelty=_novelty(data, split),
+        track_record=None,  # its only held-out images chose its epoch
+        trust=TRUST,
         gate=Gaussian.fit(embeddings[split.all]),
         text_branch=kept,
         text_weights=TEXT_WEIGHTS,
@@ -65,15 +74,25 @@ def learn_paper(
     )
     held, accuracy, notes = split.held_out, None, []
     if len(held):
-        accuracy = Accuracy.of(guesses, data.targets[held], embeddings[held], classes)
+        found = F.one_hot(guesses, len(classes)).float()
+        accuracy = Accuracy.of(
+            found, data.targets[held], embeddings[held], classes, split.held_out_weights(data)
+        )
     if (weight := _weight_on_new_images(embeddings, split)) < task.gate.open:
         notes.append(
             f"The gate is shut on held-out images (mean weight {weight:.2f}), so unless the task "
             "is named its answers stay near zero-shot. The method diki needs more images than "
             f"the backbone has features ({embeddings.shape[1]}); use diki-plus."
         )
-    pictures = pictures_per_class(data.targets[split.all], split.groups).tolist()
+    pictures = count_by_class(data.targets[split.all], split.grouping.pictures).tolist()
     return Outcome(task, None, accuracy, pictures, tuple(notes))
+
+
+def _novelty(data: TrainingSet, split: Split) -> Novelty:
+    features, shares = data.features[split.all], {EMBEDDING: 1.0}
+    anchors = draw_anchors(features, shares, data.targets[split.all], split.grouping)
+    rows = torch.arange(0, len(features), len(features) // MOST_LEFT_OUT + 1)
+    return fit_novelty(features, shares, split.grouping.groups, anchors, rows)
 
 
 def _weight_on_new_images(embeddings: Tensor, split: Split) -> float:

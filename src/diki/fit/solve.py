@@ -39,12 +39,17 @@ class Solve:
         penalty: float = PENALTY,
         damping: float = DAMPING,
     ):
-        """`guess` scores some rows. Fitting what it leaves over lets a few images improve on it."""
+        """`guess` scores some rows. Fitting what it leaves over lets a few images improve on it.
+
+        `targets` has a class for each example, or a row with a bool for each tag.
+        """
         self._features, self._shares = features, shares
         self._targets, self._classes, self._guess = targets, classes, guess
         self._penalty = penalty
-        counts = targets.bincount(minlength=classes)
-        balance = len(targets) / counts.count_nonzero() / counts[targets]
+        balance = torch.ones(len(targets))
+        if targets.ndim == 1:
+            counts = targets.bincount(minlength=classes)
+            balance = len(targets) / counts.count_nonzero() / counts[targets]
         self._root = balance.sqrt()[:, None]
         everything = torch.arange(len(targets))
         chunks = everything.split(_CHUNK)
@@ -81,19 +86,35 @@ class Solve:
 
         `groups` has a number for each of `rows`, which must hold whole groups.
         """
-        x = self._x(rows)
-        residuals = (self._y(rows) - x @ self._weights).double()
-        columns = F.one_hot(rows, len(self._targets)).T if self._dual else x.T
-        z = torch.linalg.solve_triangular(self._factor, columns.double(), upper=False).T
-        u = self._root[rows].double() / len(self._targets) ** 0.5
+        residuals = torch.empty(len(rows), self._classes)
         order = groups.argsort(stable=True)
         sizes = groups.bincount()[groups[order]]
-        for size in sizes.unique().tolist():
-            g = order[sizes == size].view(-1, size)  # all groups of one size are solved together
-            products = z[g] @ z[g].mT
-            rest = self._penalty * products if self._dual else torch.eye(size) - products
-            residuals[g] = torch.linalg.solve(rest - u[g] @ u[g].mT, residuals[g])
-        return F.one_hot(self._targets[rows], self._classes) - residuals.float() / self._root[rows]
+        for size in sizes.unique().tolist():  # groups of one size are solved together
+            for g in order[sizes == size].view(-1, size).split(max(_CHUNK // size, 1)):
+                residuals[g] = self._left_out_residuals(rows[g])
+        return self._labels(rows) - residuals / self._root[rows]
+
+    def covariance(self, features: Features) -> Tensor:
+        """S = λx(XᵀX + λI)⁻¹xᵀ: what the examples leave open about new images, pair by pair."""
+        x = (features.matrix(self._shares) - self._mean) * self._scale
+        if not self._dual:
+            z = self._whitened(x).float()
+            return self._penalty * z @ z.T
+        z = self._whitened(x @ self._x(torch.arange(len(self._targets))).T).float()
+        return x @ x.T - z @ z.T
+
+    def _left_out_residuals(self, g: Tensor) -> Tensor:
+        """`g` is (groups, size), and holds row numbers."""
+        rows = g.flatten()
+        x = self._x(rows)
+        residuals = (self._y(rows) - x @ self._weights).double().unflatten(0, g.shape)
+        z = self._whitened(F.one_hot(rows, len(self._targets)) if self._dual else x)
+        z, u = z.unflatten(0, g.shape), self._root[g].double() / len(self._targets) ** 0.5
+        rest = self._penalty * z @ z.mT if self._dual else torch.eye(g.shape[1]) - z @ z.mT
+        return torch.linalg.solve(rest - u @ u.mT, residuals).float()
+
+    def _whitened(self, vectors: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self._factor, vectors.T.double(), upper=False).T
 
     def _x(self, rows: Tensor) -> Tensor:
         centred = self._features[rows].matrix(self._shares) - self._mean
@@ -103,8 +124,11 @@ class Solve:
         return self._root[rows] * (self._wanted(rows) - self._bias)
 
     def _wanted(self, rows: Tensor) -> Tensor:
-        labels = F.one_hot(self._targets[rows], self._classes).float()
-        return labels - self._guess(rows) if self._guess else labels
+        return self._labels(rows) - (self._guess(rows) if self._guess else 0)
+
+    def _labels(self, rows: Tensor) -> Tensor:
+        targets = self._targets[rows]
+        return (targets if targets.ndim > 1 else F.one_hot(targets, self._classes)).float()
 
     def _factorised(self, gram: Tensor) -> Tensor:
         gram.diagonal().add_(self._penalty)

@@ -42,7 +42,7 @@ class TrainingSet:
             images, hardware = map(self.decoded.image, rows), self.backbone.hardware
             return stacked(work, rows, images, hardware, stage=stage, progress=self._progress)
 
-        used = (self.targets >= 0).nonzero()[:, 0]
+        used = torch.cat([self.decoded.train, self.decoded.val])
         found = parallel.by_rows(encode, used.tolist())
         if len(used) == len(self.targets):
             return found

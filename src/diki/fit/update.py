@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 
 from diki.data.batches import decode
-from diki.data.decoded_set import DecodedSet, decode_set, report_empty
+from diki.data.decoded_set import DecodedSet, as_labels, as_targets, decode_set, report_empty
 from diki.data.images import ImageSource
 from diki.data.labelled import LabelledSet
 from diki.data.labels import distinct_labels, label_key, prompt
 from diki.data.manifests import Descriptions, describe
+from diki.data.tags import doubts_of_classes
 from diki.encode.encoder import Encoder
 from diki.encode.features import Features
-from diki.errors import DikiError, UsageError
+from diki.errors import DikiError, UsageError, listed
 from diki.fit.arrivals import Arrivals
 from diki.fit.forgetting import digests_to_forget, read_unwanted
 from diki.fit.relabelling import Fate, Relabelling
-from diki.progress import Progress
+from diki.progress import Progress, silent
 from diki.results import Changes
 from diki.task.classes import Classes
 from diki.task.examples import Examples
@@ -29,8 +30,9 @@ from diki.task.examples import Examples
 
 class _Row(NamedTuple):
     digest: int
-    label: str  # its `label_key`
+    labels: frozenset[str]  # the `label_key` of its class, or of each tag
     names: tuple[str, ...]
+    group: int  # the user's
 
 
 class Edited(NamedTuple):
@@ -52,14 +54,16 @@ class Update:
         data: LabelledSet | None,
         *,
         relabelling: Relabelling,
-        forget: ImageSource | Iterable[ImageSource],
-        descriptions: Descriptions | None,
-        skip_unreadable: bool,
-        progress: Progress,
+        multi_label: bool,
+        forget: ImageSource | Iterable[ImageSource] = (),
+        descriptions: Descriptions | None = None,
+        skip_unreadable: bool = False,
+        progress: Progress = silent,
     ):
         self._backbone = encoder.backbone
         self._data = data
         self._relabelling = relabelling
+        self._multi_label = multi_label
         self._unwanted = read_unwanted(forget, self._backbone.preprocessing)
         self._descriptions = descriptions
         self._skip_unreadable = skip_unreadable
@@ -81,30 +85,31 @@ class Update:
         self._relabelling.check(spellings)
         new = self._decoded
         before = self._arrivals.recognised(before)
-        old_rows = _rows(before.digests, before.targets, before.classes.names, before.names)
-        new_rows = _rows(new.digests, new.targets, new.data.classes, new.names) if new else []
+        old_rows = _rows(before, before.classes.names, before.given_groups, range(len(before)))
+        new_rows = _rows(new, new.data.classes, new.groups, new.train.tolist()) if new else []
         names = dict.fromkeys(before.unkept.tolist(), ()) | _names(new_rows + old_rows)
         forgotten = digests_to_forget(names, self._unwanted)
         rows = [row for row in _joined(old_rows, new_rows) if self._stays(row, forgotten)]
-        present = {row.label for row in rows}
+        present = {key for row in rows for key in row.labels if not self._relabelling.drops(key)}
         fates = self._relabelling.fates([name for name in spellings if label_key(name) in present])
-        if len(fates) < 2:
-            left = f"only the class {fates[0].name!r}" if fates else "no class"
+        if not fates:
             raise DikiError(
-                f"This would leave the task with {left}, and it needs two, so nothing was "
-                "changed. To delete the whole task, use `diki remove`."
+                "This would leave the task with no class, so nothing was changed. To delete the "
+                "whole task, use `diki remove`."
             )
 
         origins = [_origin(fate, before.classes) for fate in fates]
         classes = self._classes(fates, origins, before.classes)
         targets = {source: at for at, fate in enumerate(fates) for source in fate.sources}
+        labels = [[targets[key] for key in row.labels & present] for row in rows]
         digests = torch.tensor([row.digest for row in rows])
         after = replace(
             before,
             features=self._features(before, digests.tolist()),
-            targets=torch.tensor([targets[row.label] for row in rows]),
+            targets=as_targets(labels, len(fates), multi_label=self._multi_label),
             digests=digests,
             groups=torch.arange(len(rows)),
+            given_groups=torch.tensor([row.group for row in rows]),
             names=tuple(row.names for row in rows),
             classes=classes,
             unkept=before.unkept[~torch.isin(before.unkept, torch.tensor([*forgotten]))],
@@ -116,7 +121,8 @@ class Update:
             ]
             after = replace(after, tuning=replace(tuning, texts=torch.stack(texts)))
         changes = self._changes(old_rows, new_rows, forgotten, before.classes, fates)
-        return Edited(after, changes, self._warnings(before, after, new_rows, forgotten))
+        warnings = [*self._warnings(before, after, new_rows, forgotten), *self._doubts(changes)]
+        return Edited(after, changes, warnings)
 
     @cached_property
     def _decoded(self) -> DecodedSet | None:
@@ -126,7 +132,6 @@ class Update:
             self._data,
             None,
             self._backbone.preprocessing,
-            least_classes=1,
             skip_unreadable=self._skip_unreadable,
             progress=self._progress,
         )
@@ -135,7 +140,9 @@ class Update:
         return decoded
 
     def _stays(self, row: _Row, forgotten: set[int]) -> bool:
-        return row.digest not in forgotten and not self._relabelling.drops(row.label)
+        """An image goes with its class, but outlives a tag."""
+        dropped = not self._multi_label and any(map(self._relabelling.drops, row.labels))
+        return row.digest not in forgotten and not dropped
 
     def _features(self, before: Examples, digests: list[int]) -> Features:
         """An image that the task already has needs no pass."""
@@ -165,7 +172,7 @@ class Update:
         if new := [each for each in prompts if each not in self._texts]:
             self._texts.update(zip(new, self._backbone.encode_texts(new), strict=True))
         texts = torch.stack([self._texts[each] for each in prompts])
-        return Classes(names, descriptions, old.template, texts)
+        return Classes(names, descriptions, old.template, texts, old.multi_label)
 
     def _changes(
         self,
@@ -176,13 +183,13 @@ class Update:
         fates: list[Fate],
     ) -> Changes:
         had = {row.digest for row in old_rows}
-        labelled = {(row.digest, row.label) for row in old_rows}
+        labelled = {(row.digest, row.labels) for row in old_rows}
         taken = [row for row in new_rows if self._stays(row, forgotten)]
         arrived = {row.digest for row in taken}
         became = {source: fate.name for fate in fates for source in fate.sources}
         return Changes(
             added=sum(row.digest not in had for row in taken),
-            relabelled=sum(r.digest in had and (r.digest, r.label) not in labelled for r in taken),
+            relabelled=sum(r.digest in had and (r.digest, r.labels) not in labelled for r in taken),
             removed=sum(
                 r.digest not in arrived and not self._stays(r, forgotten) for r in old_rows
             ),
@@ -216,13 +223,26 @@ class Update:
             )
         return warnings
 
+    def _doubts(self, changes: Changes) -> list[str]:
+        if not self._multi_label:
+            return doubts_of_classes(changes.new_classes)
+        if not changes.new_classes:
+            return []
+        return [
+            f"Earlier images count as lacking the new tags ({listed(changes.new_classes)}). Give "
+            "those that show one again, with all their tags; `diki audit` finds them."
+        ]
+
 
 def _rows(
-    digests: Tensor, targets: Tensor, classes: Sequence[str], names: Sequence[tuple[str, ...]]
+    data: Examples | DecodedSet, classes: Sequence[str], groups: Tensor, rows: Iterable[int]
 ) -> list[_Row]:
     keys = [label_key(name) for name in classes]
-    listed_rows = zip(digests.tolist(), targets.tolist(), names, strict=True)
-    return [_Row(each, keys[target], name) for each, target, name in listed_rows if target >= 0]
+    digests, labels, given = data.digests.tolist(), as_labels(data.targets), groups.tolist()
+    return [
+        _Row(digests[row], frozenset(keys[at] for at in labels[row]), data.names[row], given[row])
+        for row in rows
+    ]
 
 
 def _names(rows: list[_Row]) -> dict[int, tuple[str, ...]]:
@@ -234,12 +254,14 @@ def _names(rows: list[_Row]) -> dict[int, tuple[str, ...]]:
 
 
 def _joined(old: list[_Row], new: list[_Row]) -> list[_Row]:
-    """A picture that comes again takes its new label, and keeps its old names to be found by."""
+    """A picture that comes again takes its new label, and keeps its old names and group."""
     earlier, arrived = _names(old), _names(new)
+    groups = {row.digest: row.group for row in old}
     rows = [row for row in old if row.digest not in arrived]
     for row in new:
         lapsed = [name for name in earlier.get(row.digest, ()) if name not in arrived[row.digest]]
-        rows.append(row._replace(names=(*row.names, *lapsed)))
+        group = row.group or groups.get(row.digest, 0)
+        rows.append(row._replace(names=(*row.names, *lapsed), group=group))
     return rows
 
 

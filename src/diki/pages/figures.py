@@ -14,7 +14,7 @@ from scipy.ndimage import gaussian_filter
 
 
 class Panel(NamedTuple):
-    picture: Image.Image
+    picture: Image.Image | None  # None if its file is gone
     heading: str
     caption: str
 
@@ -46,11 +46,16 @@ def overlay(picture: Image.Image, relevance: np.ndarray) -> Image.Image:
 
 
 def contact_sheet(rows: Sequence[Sequence[Panel]]) -> bytes:
-    figure = new_figure(2.6 * len(rows[0]), 3.0 * len(rows))
-    grid = figure.subplots(len(rows), len(rows[0]), squeeze=False)
-    for panels, line in zip(rows, grid, strict=True):
-        for panel, axes in zip(panels, line, strict=True):
-            axes.imshow(panel.picture)
+    columns = max(map(len, rows))
+    figure = new_figure(2.6 * columns, 3.0 * len(rows))
+    grid = figure.add_gridspec(len(rows), columns)
+    for row, panels in enumerate(rows):
+        for column, panel in enumerate(panels):
+            axes = figure.add_subplot(grid[row, column], box_aspect=1)
+            if panel.picture:
+                axes.imshow(panel.picture)
+            else:
+                axes.text(0.5, 0.5, "No file to show", ha="center", color="grey")
             axes.set(xticks=[], yticks=[])
             axes.set_title(_fitted(panel.heading, 1), fontsize=9, fontweight="bold")
             axes.set_xlabel(_fitted(panel.caption, 2), fontsize=9)

@@ -11,6 +11,7 @@ from diki.backbone.model import Backbone
 from diki.encode.features import ADAPTED, EMBEDDING, Features, Part
 from diki.paper.gaussian import Gaussian
 from diki.task.base import Match, Task
+from diki.task.head import toned_down
 
 TEXT_WEIGHTS = (0.0, 0.25, 0.5, 0.75, 1.0)
 
@@ -36,7 +37,8 @@ class PaperTask(Task):
         cosines = interpolated_cosines(
             features.parts[ADAPTED], self.texts, self.text_weights, branch_weights
         )
-        return (self.inverse_temperature * cosines).softmax(1)
+        found = (self.inverse_temperature * cosines).softmax(1)
+        return toned_down(found, self.match(features).margin, self.trust)
 
     def direction(self, position: int, branch_weight: float) -> Tensor:
         return self.texts[round(branch_weight / self.text_weights[1]), position]
@@ -49,7 +51,8 @@ class PaperTask(Task):
                 backbone, self.text_branch, self.text_weights, asked, texts[new]
             )
             known.update(zip(asked, encoded.unbind(1), strict=True))
-        return replace(self, texts=torch.stack([known[prompt] for prompt in prompts], dim=1))
+        texts = torch.stack([known[prompt] for prompt in prompts], dim=1)
+        return replace(self, texts=texts, trust=1.0)  # an unknown image gets zero-shot's scores
 
 
 def branched_texts(

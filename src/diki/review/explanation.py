@@ -1,6 +1,7 @@
-"""Where the frozen model and the bank looked, for the labels that each of them gave."""
+"""What spoke for the frozen model's label and for the bank's, and which examples are nearest."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -8,24 +9,37 @@ import torch
 from PIL import Image
 
 from diki.answer.question import Question
+from diki.answer.scores import Answer
 from diki.answer.stream import answer_stream, prediction_of
 from diki.data.images import ImageSource
+from diki.data.labels import label_key
+from diki.data.preprocessing import Preprocessing
 from diki.defaults import TOP
 from diki.encode.encoder import Encoder
 from diki.errors import UnreadableImageError, UsageError
 from diki.pages.figures import Panel, contact_sheet, overlay
-from diki.results import Explanation, LabelScore
+from diki.results import Explanation, LabelScore, Neighbour
 from diki.review.attention import attention_map, map_of_answer
+from diki.review.neighbours import nearest, picture_of
+from diki.review.patches import patch_scores
+from diki.task.examples import Examples
 
 MAX_IMAGES = 64
 
 
 def explain(
-    encoder: Encoder, question: Question, sources: Iterable[ImageSource]
+    encoder: Encoder,
+    question: Question,
+    sources: Iterable[ImageSource],
+    examples_of: Callable[[str], Examples],
+    neighbours: int,
 ) -> list[Explanation]:
     given = list(islice(sources, MAX_IMAGES + 1))
     if not 0 < len(given) <= MAX_IMAGES:
         raise UsageError(f"Give from 1 to {MAX_IMAGES} images to explain at a time.")
+    if neighbours < 0:
+        raise UsageError(f"The number of neighbours must be 0 or more, not {neighbours}.")
+    examples_of = cache(examples_of)
     explanations, unreadable = [], []
     for row, (image, found) in enumerate(answer_stream(encoder, question, given)):
         if found is None or image.pixels is None:
@@ -34,12 +48,16 @@ def explain(
         pixels = torch.from_numpy(image.pixels)
         score, label = question.zero_shot(found.embedding).softmax(0).max(0)
         frozen_map = attention_map(question.backbone.image, pixels, question.texts[label])
+        near: tuple[Neighbour, ...] = ()
+        if neighbours and found.task and (member := question.tasks[found.task].member):
+            (near,) = nearest(examples_of(found.task), member.ridge, found.features, neighbours)
         explanation = Explanation(
             prediction=prediction_of(question, image, found, TOP),
             zero_shot=LabelScore(question.spelling(int(label), found.route.task), float(score)),
             picture=Image.fromarray(image.pixels),
             frozen_map=frozen_map.numpy(),
-            bank_map=map_of_answer(question, found, pixels).numpy(),
+            bank_map=_bank_map(question, found, pixels).numpy(),
+            neighbours=near,
         )
         explanations.append(explanation)
     if unreadable:
@@ -47,12 +65,23 @@ def explain(
     return explanations
 
 
-def draw(explanations: Iterable[Explanation]) -> bytes:
-    """A PNG with a row an image: the picture, the frozen model's map, and the bank's."""
+def _bank_map(question: Question, found: Answer, pixels: torch.Tensor) -> torch.Tensor:
+    if found.task and (member := (task := question.tasks[found.task]).member):
+        label = question.labels[found.probabilities.argmax()]
+        position = task.classes.positions.get(label_key(label))
+        if position is not None and not task.classes.only_one:
+            return patch_scores(question.backbone.image, pixels, member.ridge, position)
+    return map_of_answer(question, found, pixels)
+
+
+def draw(explanations: Iterable[Explanation], preprocessing: Preprocessing) -> bytes:
+    """A PNG with a row an image: the picture, both maps, and the nearest examples."""
     rows = []
     for each in explanations:
         found, frozen = each.prediction, each.zero_shot
-        answered = f"{found.label}: {found.score:.2f}" + ("" if found.familiar else " (unfamiliar)")
+        answered = f"{found.label}: {found.score:.2f}"
+        if found.task and not found.familiar:
+            answered = f"unknown (best guess: {found.label})"
         panels = [
             Panel(each.picture, "Image", Path(found.image or "").name),
             Panel(
@@ -64,5 +93,11 @@ def draw(explanations: Iterable[Explanation]) -> bytes:
                 overlay(each.picture, each.bank_map), f"Bank: {found.task or 'no task'}", answered
             ),
         ]
+        for near in each.neighbours:
+            picture = picture_of(near.image, near.id, preprocessing)
+            name = Path(near.image).name if near.image else near.id
+            panels.append(
+                Panel(picture, f"Example: {near.label}", f"{name}: {near.similarity:.2f}")
+            )
         rows.append(panels)
     return contact_sheet(rows)

@@ -1,11 +1,12 @@
 """The routes. They take uploads only, never a path or a URL, and none changes the bank."""
 
 import asyncio
+import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI, Form, Request, UploadFile
+from fastapi import Depends, FastAPI, Form, Request, Response, UploadFile
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 
@@ -18,6 +19,7 @@ from diki.pages.html import inline_picture, render
 from diki.serve.batcher import Batcher, Hint
 from diki.serve.limits import MAX_IMAGES, MAX_LABELS, RequestGuard
 
+_WARNINGS = 3  # proxies refuse a long header
 _POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; "
     "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
@@ -32,13 +34,16 @@ async def _hint(
     ] = None,
     template: Annotated[str | None, Form(description="The prompt for each label, with {}.")] = None,
     top: Annotated[int, Form(ge=1, description="How many labels to list.")] = TOP,
+    min_accuracy: Annotated[
+        float | None, Form(description="Accept only answers that are right this often.")
+    ] = None,
 ) -> Hint:
     if "labels" in await request.form():  # Python's spelling; ignored, it gives a wrong answer
         raise UsageError("The form field is `label`. Repeat it for each label.")
     if label and len(label) > MAX_LABELS:
         raise UsageError(f"{len(label)} labels are over the limit of {MAX_LABELS}. Send fewer.")
     labels = tuple(text for text in label or () if text)  # a form sends its empty fields too
-    return Hint(task or None, labels or None, template or None, top)
+    return Hint(task or None, labels or None, template or None, top, min_accuracy)
 
 
 async def _contents(images: list[UploadFile]) -> list[bytes]:
@@ -71,10 +76,12 @@ def create_app(bank: Bank, token: str | None = None) -> FastAPI:
 
     @app.post("/predict")
     async def predict(
-        images: list[UploadFile], hint: Annotated[Hint, Depends(_hint)]
+        images: list[UploadFile], hint: Annotated[Hint, Depends(_hint)], response: Response
     ) -> list[dict[str, Any]]:
         """One prediction for each image, in order. An unreadable image gets an `error`."""
         found = await batcher.predict(hint, await _contents(images))
+        if warnings := [*dict.fromkeys(each.warning for each in found if each.warning)]:
+            response.headers["Diki-Warnings"] = json.dumps(warnings[:_WARNINGS])
         pairs = zip(images, found, strict=True)
         return [replace(each, image=image.filename).to_dict() for image, each in pairs]
 
@@ -82,7 +89,9 @@ def create_app(bank: Bank, token: str | None = None) -> FastAPI:
     async def explain(
         images: list[UploadFile], hint: Annotated[Hint, Depends(_hint)]
     ) -> list[dict[str, Any]]:
-        """As `/predict`, with the `picture` and the bank's attention `map` as data URLs."""
+        """As `/predict`, with the `picture` and the bank's `map` as data URLs."""
+        if hint.min_accuracy is not None:
+            raise UsageError("Only /predict takes `min_accuracy`.")
         loop = asyncio.get_running_loop()
         return [
             await loop.run_in_executor(model_thread, _explained, bank, hint, content)
@@ -95,7 +104,9 @@ def create_app(bank: Bank, token: str | None = None) -> FastAPI:
 
 def _explained(bank: Bank, hint: Hint, image: bytes) -> dict[str, Any]:
     try:
-        (found,) = bank.explain(image, task=hint.task, labels=hint.labels, template=hint.template)
+        (found,) = bank.explain(
+            image, task=hint.task, labels=hint.labels, template=hint.template, neighbours=0
+        )
     except UnreadableImageError:
         return bank.predict(image, **hint._asdict())[0].to_dict()
     return replace(found.prediction, top=found.prediction.top[: hint.top]).to_dict() | {

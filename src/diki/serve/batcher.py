@@ -17,6 +17,7 @@ class Hint(NamedTuple):
     labels: tuple[str, ...] | None
     template: str | None
     top: int
+    min_accuracy: float | None
 
 
 @dataclass(eq=False)

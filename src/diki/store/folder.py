@@ -90,9 +90,9 @@ class BankFolder:
                     header = _checked_header(file, version_of(file))
                     if backbone:
                         check_backbone(file, BackboneRecord(**header["backbone"]), backbone)
-                    tasks.append(
-                        TaskInfo(name, header["method"], [*header["classes"]], header["images"])
-                    )
+                    facts = header["method"], [*header["classes"]], header["images"]
+                    tags = header["head"]["kind"] == "tags"
+                    tasks.append(TaskInfo(name, *facts, multi_label=tags))
             except DikiError as error:
                 logger.warning("%s", error)
                 tasks.append(TaskInfo(name, None, [], None, str(error)))

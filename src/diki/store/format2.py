@@ -11,9 +11,10 @@ Arrays = dict[str, np.ndarray]
 Shape = tuple[int | str, ...]  # a name stands for a length that is the same wherever it occurs
 
 EXAMPLES = "examples."
+RECORD = ("confidences", "right", "weights")
 _PARTS = ("embedding", "adapted", "mean", "deviation")
 _BRANCHES = ("softmax", "sigmoid")
-_HEAD_OF_GATE = {"neighbours": "ridge", "gaussian": "text"}
+_HEAD_OF_GATE = {"neighbours": ("ridge", "tags", "one-class"), "gaussian": ("text",)}
 
 
 def read(header: Header, opened: Any, *, examples: bool) -> tuple[Header, Arrays]:
@@ -52,7 +53,7 @@ def check_shapes(header: Header, shapes: dict[str, Any]) -> None:
 
 def _expected_shapes(header: Header, shapes: dict[str, Any]) -> dict[str, Shape]:
     _check_kind("gate", header["gate"], tuple(_HEAD_OF_GATE))
-    _check_kind("head", header["head"], (_HEAD_OF_GATE[header["gate"]["kind"]],))
+    _check_kind("head", header["head"], _HEAD_OF_GATE[header["gate"]["kind"]])
     classes = len(header["classes"])
     if len(header["descriptions"]) != classes:
         raise ValueError("its classes and their descriptions differ in number")
@@ -62,6 +63,11 @@ def _expected_shapes(header: Header, shapes: dict[str, Any]) -> dict[str, Shape]
             _check_kind(name, branch, _BRANCHES)
             shape = (len(branch["blocks"]), f"{name} length", width)
             expected |= {f"{name}.keys": shape, f"{name}.values": shape}
+    if "novelty" in header:
+        inputs = shapes["novelty.mean"][0]
+        expected |= {"novelty.scale": (inputs,), "novelty.basis": ("directions", inputs + 1)}
+        if header["gate"]["kind"] == "neighbours":
+            expected |= {f"record.{name}": ("answers",) for name in RECORD}
     if header["gate"]["kind"] == "gaussian":
         return expected | {
             "gate.mean": ("features",),
@@ -85,9 +91,14 @@ def _expected_shapes(header: Header, shapes: dict[str, Any]) -> dict[str, Shape]
             f"head.{name}.weights": (inputs, classes),
             f"head.{name}.bias": (classes,),
         }
+    if has_tags := header["head"]["kind"] == "tags":
+        expected["head.thresholds"] = (classes,)
     if kept := header["examples"]:
         expected |= {f"{EXAMPLES}features.{part}": (kept, widths[part]) for part in widths}
-        expected |= {f"{EXAMPLES}{name}": (kept,) for name in ("targets", "digests", "groups")}
+        expected |= {f"{EXAMPLES}{name}": (kept,) for name in ("digests", "groups")}
+        expected[f"{EXAMPLES}targets"] = (kept, classes) if has_tags else (kept,)
+        if f"{EXAMPLES}given_groups" in shapes:
+            expected[f"{EXAMPLES}given_groups"] = (kept,)
         expected[f"{EXAMPLES}names"] = ("characters",)
         if header["branch"]:
             expected[f"{EXAMPLES}trained"] = ("trained",)

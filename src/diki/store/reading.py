@@ -1,8 +1,9 @@
 """A task file as a task to answer from, or as the examples to update."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,18 +14,22 @@ from diki.backbone.branch import Branch
 from diki.backbone.model import Backbone
 from diki.encode.features import Features, Part
 from diki.errors import DamagedBankError, DikiError
+from diki.fit.novelty import novelty_of_gaussian
+from diki.fit.trust import trust_from_anchors
 from diki.paper.gaussian import Gaussian
 from diki.paper.task import PaperTask
 from diki.store.contents import naming_damage, read_contents
 from diki.store.folder import BackboneRecord, check_backbone
-from diki.store.format2 import EXAMPLES
+from diki.store.format2 import EXAMPLES, RECORD
 from diki.store.writing import NAME_ENCODING
 from diki.task.base import Rules, Task
 from diki.task.classes import Classes
 from diki.task.examples import MAX_EXAMPLES, Examples, Tuning
 from diki.task.gate import NeighbourGate
-from diki.task.head import Head, Member, Ridge
-from diki.task.ridge_task import RidgeTask
+from diki.task.head import ClassHead, Head, Member, Ridge, TagHead
+from diki.task.novelty import Novelty
+from diki.task.ridge_task import OneClassTask, RidgeTask
+from diki.task.track_record import TrackRecord
 
 
 def read_task(file: Path, backbone: Backbone) -> Task:
@@ -37,13 +42,15 @@ def read_examples(file: Path, backbone: Backbone) -> tuple[Examples, list[str]]:
     """The examples, and warnings of what a task derived from them would lose."""
     with naming_damage(file):
         stored = _Stored(file, backbone, examples=True)
-        if not stored.has_anchors:
-            raise DikiError(
-                f"{file.stem!r} is a task of the method diki, which keeps no examples and cannot "
-                "be updated. Learn the new images as a task of their own, or learn this one anew "
-                "from all its images with --replace. Tasks of diki-plus and ridge can be updated."
-            )
-        return stored.examples() if stored.header["examples"] else stored.anchors_as_examples()
+        return stored.kept_examples()
+
+
+def read_whole(file: Path, backbone: Backbone) -> tuple[Task, Examples]:
+    """From one reading, so that the two agree whatever another process does."""
+    with naming_damage(file):
+        stored = _Stored(file, backbone, examples=True)
+        examples, _ = stored.kept_examples()
+        return stored.ridge_task(), examples
 
 
 class _Stored:
@@ -56,6 +63,7 @@ class _Stored:
                 f"{file} was learned with other image preprocessing than {ours.id} has now. "
                 "Restore the backbone's processor settings, or learn the task again."
             )
+        self._name = file.stem
         self.has_anchors = self.header["gate"]["kind"] == "neighbours"
         self._parts = {name: Part(**part) for name, part in self.header.get("parts", {}).items()}
         self._classes = Classes(
@@ -63,18 +71,23 @@ class _Stored:
             descriptions=tuple(self.header["descriptions"]),
             template=self.header["template"],
             texts=self._tensor("texts"),
+            multi_label=self.header["head"]["kind"] == "tags",
         )
 
     def paper_task(self) -> PaperTask:
         gate, head = self.header["gate"], self.header["head"]
+        gaussian = Gaussian(
+            self._tensor("gate.mean"),
+            self._tensor("gate.whitening"),
+            **{key: float(gate[key]) for key in ("offset", "open", "shut")},
+        )
         return PaperTask(
             *self._common(),
             branch=self._branch("branch"),
-            gate=Gaussian(
-                self._tensor("gate.mean"),
-                self._tensor("gate.whitening"),
-                **{key: float(gate[key]) for key in ("offset", "open", "shut")},
-            ),
+            novelty=self._novelty() or novelty_of_gaussian(gaussian, self.header["images"]),
+            track_record=None,
+            trust=head.get("trust", 1.0),
+            gate=gaussian,
             text_branch=self._branch("text_branch"),
             text_weights=tuple(head["text_weights"]),
             texts=self._tensor("head.texts"),
@@ -82,10 +95,21 @@ class _Stored:
         )
 
     def ridge_task(self) -> RidgeTask:
-        gate, head = self.header["gate"], self.header["head"]
-        return RidgeTask(
+        gate, saved, head = self.header["gate"], self.header["head"], self._head()
+        if novelty := self._novelty():
+            confidences, right, weights = (self._tensor(f"record.{name}") for name in RECORD)
+            record = TrackRecord(confidences, right.bool(), weights)
+        else:
+            novelty, record = trust_from_anchors(self._anchors_as_examples()[0], head)
+        kind: Callable[..., RidgeTask] = RidgeTask
+        if saved["kind"] == "one-class":
+            kind = partial(OneClassTask, steepness=saved["steepness"])
+        return kind(
             *self._common(),
             branch=self._branch("branch") if self.header["branch"] else None,
+            novelty=novelty,
+            track_record=record,
+            trust=saved.get("trust", 1.0),
             gate=NeighbourGate(
                 anchors=self._features("gate.anchors", gate["shares"]).to(torch.float32),
                 targets=self._tensor("gate.targets"),
@@ -95,28 +119,36 @@ class _Stored:
                 threshold=float(gate["threshold"]),
                 centring=gate["centring"],
             ),
-            head=Head(
-                members={name: self._member(name) for name in head["members"]},
-                boost=self._tensor("head.boost"),
-                inverse_temperature=float(head["inverse_temperature"]),
-                doubt=head["doubt"],
-                least_certainty=head["least_certainty"],
-            ),
+            head=head,
             rules=Rules(**self.header["rules"]),
         )
 
-    def examples(self) -> tuple[Examples, list[str]]:
+    def kept_examples(self) -> tuple[Examples, list[str]]:
+        if not self.has_anchors:
+            raise DikiError(
+                f"{self._name!r} is a task of the method diki, which keeps no examples and cannot "
+                "be updated or audited, nor suggest images. Learn the new images as a task of "
+                "their own, or learn this one anew from all its images with --replace. Tasks of "
+                "diki-plus and ridge keep their examples."
+            )
+        return self._examples() if self.header["examples"] else self._anchors_as_examples()
+
+    def _examples(self) -> tuple[Examples, list[str]]:
         tuning = None
         if self.header["branch"]:
             trained = self._tensor(f"{EXAMPLES}trained")
             tuning = Tuning(self._branch("branch"), self._tensor("head.adapted.texts"), trained)
         digests, learned = self._tensor(f"{EXAMPLES}digests"), self._tensor("digests")
         names = self._arrays[f"{EXAMPLES}names"].tobytes().decode(*NAME_ENCODING)
+        targets, given = self._tensor(f"{EXAMPLES}targets"), f"{EXAMPLES}given_groups"
         examples = Examples(
             features=self._features(f"{EXAMPLES}features", self.header["parts"]),
-            targets=self._tensor(f"{EXAMPLES}targets"),
+            targets=targets.bool() if self._classes.multi_label else targets,
             digests=digests,
             groups=self._tensor(f"{EXAMPLES}groups"),
+            given_groups=self._tensor(given)
+            if given in self._arrays
+            else torch.zeros_like(digests),
             names=tuple(map(tuple, json.loads(names))),
             classes=self._classes,
             method=self.header["method"],
@@ -131,7 +163,7 @@ class _Stored:
             f"{MAX_EXAMPLES:,}. This update refits it from the {len(examples):,} that were kept."
         ]
 
-    def anchors_as_examples(self) -> tuple[Examples, list[str]]:
+    def _anchors_as_examples(self) -> tuple[Examples, list[str]]:
         """Format 1 kept no examples. Each anchor gets a hash of its features, made negative."""
         features = self._features("gate.anchors", self.header["gate"]["shares"])
         hashes = [xxhash.xxh3_64_intdigest(row.tobytes()) for row in features.embedding.numpy()]
@@ -141,6 +173,7 @@ class _Stored:
             targets=targets,
             digests=torch.tensor([~(each >> 1) for each in hashes]),
             groups=torch.arange(len(targets)),
+            given_groups=torch.zeros_like(targets),
             names=((),) * len(targets),
             classes=self._classes,
             method="ridge",
@@ -164,6 +197,29 @@ class _Stored:
 
     def _common(self) -> tuple[str, Classes, int, Tensor]:
         return self.header["method"], self._classes, self.header["images"], self._tensor("digests")
+
+    def _head(self) -> Head:
+        saved = self.header["head"]
+        fields = (
+            {name: self._member(name) for name in saved["members"]},
+            self._tensor("head.boost"),
+            float(saved["inverse_temperature"]),
+            saved["doubt"],
+            saved["least_certainty"],
+        )
+        if self._classes.multi_label:
+            return TagHead(*fields, thresholds=self._tensor("head.thresholds"))
+        return ClassHead(*fields)
+
+    def _novelty(self) -> Novelty | None:
+        """Format 1 has none."""
+        if not (saved := self.header.get("novelty")):
+            return None
+        mean, scale = self._tensor("novelty.mean"), self._tensor("novelty.scale")
+        basis = torch.from_numpy(self._arrays["novelty.basis"])
+        return Novelty(
+            self._shares(saved["shares"]), mean, scale, basis, saved["usual"], saved["far"]
+        )
 
     def _member(self, name: str) -> Member:
         saved = self.header["head"]["members"][name]

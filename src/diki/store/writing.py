@@ -14,10 +14,11 @@ from diki.encode.features import Shares
 from diki.paper.task import PaperTask
 from diki.store.contents import FORMAT, HEADER_KEY
 from diki.store.folder import BackboneRecord
-from diki.store.format2 import EXAMPLES, Header, checksums
+from diki.store.format2 import EXAMPLES, RECORD, Header, checksums
 from diki.task.base import Task
 from diki.task.examples import Examples
-from diki.task.ridge_task import RidgeTask
+from diki.task.head import TagHead
+from diki.task.ridge_task import OneClassTask, RidgeTask
 
 Tensors = dict[str, Tensor]
 # Four bytes a character put the names before the fp16 tensors. A file thus ends in what every
@@ -45,11 +46,26 @@ def task_bytes(task: Task, examples: Examples | None, backbone: Backbone) -> byt
             _put_paper_task(task, header, tensors)
         case RidgeTask():
             _put_ridge_task(task, header, tensors)
+    _put_trust(task, header, tensors)
     if examples is not None:
         _put_examples(examples, header, tensors)
     arrays = {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
     header["checksums"] = checksums(header, arrays)
     return save(arrays, {HEADER_KEY: json.dumps(header)})
+
+
+def _put_trust(task: Task, header: Header, tensors: Tensors) -> None:
+    novelty = task.novelty
+    header["head"]["trust"] = task.trust
+    header["parts"] = {part.name: part._asdict() for part in sorted(task.parts)}
+    header["novelty"] = {
+        "shares": _by_name(novelty.shares),
+        "usual": novelty.usual,
+        "far": novelty.far,
+    }
+    tensors |= {f"novelty.{name}": getattr(novelty, name) for name in ("mean", "scale", "basis")}
+    if task.track_record:
+        tensors |= {f"record.{name}": getattr(task.track_record, name).float() for name in RECORD}
 
 
 def _put_branch(name: str, branch: Branch | None, header: Header, tensors: Tensors) -> None:
@@ -78,7 +94,6 @@ def _put_paper_task(task: PaperTask, header: Header, tensors: Tensors) -> None:
 
 def _put_ridge_task(task: RidgeTask, header: Header, tensors: Tensors) -> None:
     gate, head = task.gate, task.head
-    header["parts"] = {part.name: part._asdict() for part in sorted(task.parts)}
     header["rules"] = asdict(task.rules)
     header["gate"] = {
         "kind": "neighbours",
@@ -95,6 +110,10 @@ def _put_ridge_task(task: RidgeTask, header: Header, tensors: Tensors) -> None:
         "members": {},
     }
     tensors |= {"gate.targets": gate.targets, "head.boost": head.boost}
+    if isinstance(head, TagHead):
+        header["head"]["kind"], tensors["head.thresholds"] = "tags", head.thresholds
+    elif isinstance(task, OneClassTask):
+        header["head"] |= {"kind": "one-class", "steepness": task.steepness}
     for part, values in gate.anchors.parts.items():
         tensors[f"gate.anchors.{part.name}"] = values.half()
     for name, member in head.members.items():
@@ -115,9 +134,10 @@ def _put_examples(examples: Examples, header: Header, tensors: Tensors) -> None:
     header["parts"] = {part.name: part._asdict() for part in sorted(examples.features.parts)}
     names = json.dumps(examples.names, ensure_ascii=False).encode(*NAME_ENCODING)
     stored = {
-        "targets": examples.targets,
+        "targets": examples.targets.int() if examples.classes.multi_label else examples.targets,
         "digests": examples.digests,
         "groups": examples.groups,
+        "given_groups": examples.given_groups,
         "names": torch.from_numpy(np.frombuffer(names, "<i4").copy()),
     }
     stored |= {f"features.{part.name}": x for part, x in examples.features.parts.items()}

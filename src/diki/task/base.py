@@ -11,8 +11,12 @@ from diki.backbone.branch import Branch
 from diki.backbone.model import Backbone
 from diki.encode.features import Features, Part, Shares
 from diki.task.classes import Classes
+from diki.task.head import Member
+from diki.task.novelty import Novelty
+from diki.task.track_record import TrackRecord
 
 MAX_DIGESTS = 65_536
+TRUST = 0.2  # the best score of an unknown image is then 0.6 among two classes, and 0.28 among ten
 
 
 class Match(NamedTuple):
@@ -54,6 +58,9 @@ class Task(ABC):
     images: int
     digests: Tensor  # of the images that it learned from, up to `MAX_DIGESTS`
     branch: Branch | None
+    novelty: Novelty
+    track_record: TrackRecord | None
+    trust: float  # how much of its lead the best label keeps if the image is unknown
 
     @property
     @abstractmethod
@@ -64,6 +71,11 @@ class Task(ABC):
     def anchors(self) -> Anchors | None:
         return None
 
+    @property
+    def member(self) -> Member | None:
+        """The part of its head that reads frozen features, and is linear in the tokens."""
+        return None
+
     @abstractmethod
     def match(self, features: Features) -> Match:
         """From frozen features alone."""
@@ -71,6 +83,10 @@ class Task(ABC):
     @abstractmethod
     def probabilities(self, features: Features, branch_weights: Tensor) -> Tensor:
         """(images, classes). `features` has the embedding through the branch, at those weights."""
+
+    def novelties(self, features: Features) -> Tensor:
+        """From frozen features alone."""
+        return self.novelty(features)
 
     @abstractmethod
     def direction(self, position: int, branch_weight: float) -> Tensor:

@@ -14,13 +14,29 @@ class Classes:
     descriptions: tuple[str, ...]  # what stands for each class in its prompt
     template: str
     texts: Tensor  # the frozen model's unit features of the prompts
+    multi_label: bool = False  # they are tags, of which an image may have any number
 
     def __len__(self) -> int:
         return len(self.names)
 
     @property
+    def only_one(self) -> bool:
+        """Then there is no other label to give, and so no accuracy: novelty is the answer."""
+        return len(self) == 1 and not self.multi_label
+
+    @property
     def prompts(self) -> list[str]:
         return [prompt(self.template, description) for description in self.descriptions]
+
+    def chosen(self, probabilities: Tensor) -> Tensor:
+        """The answer for each image, in the form of `Examples.targets`."""
+        return probabilities >= 0.5 if self.multi_label else probabilities.argmax(-1)
+
+    def confidence(self, probabilities: Tensor) -> Tensor:
+        """The probability that the whole of each answer is right."""
+        if self.multi_label:
+            return probabilities.maximum(1 - probabilities).prod(-1)
+        return probabilities.amax(-1)
 
     @cached_property
     def positions(self) -> dict[str, int]:

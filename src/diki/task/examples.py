@@ -23,12 +23,13 @@ class Tuning:
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Row r of each of the first five fields is one image."""
+    """Row r of each of the first six fields is one image."""
 
     features: Features  # in fp16, as they are stored, so that a refit sees what the first fit saw
-    targets: Tensor
+    targets: Tensor  # its class, or a bool for each tag
     digests: Tensor  # hashes of the pixels; negative where those are not known
-    groups: Tensor  # copies of one picture share a number
+    groups: Tensor  # those that are left out together share a number
+    given_groups: Tensor  # the `group_number` that the user gave it, or 0
     names: tuple[tuple[str, ...], ...]  # the paths that it came under, the latest first
     classes: Classes
     method: str
@@ -46,22 +47,33 @@ class Examples:
             targets=self.targets[rows],
             digests=self.digests[rows],
             groups=self.groups[rows],
+            given_groups=self.given_groups[rows],
             names=tuple(self.names[row] for row in rows.tolist()),
         )
 
     def trimmed(self) -> "Examples":
         """At most `MAX_EXAMPLES`, evenly by class."""
-        kept = evenly_by_class(self.targets, MAX_EXAMPLES)
+        kept = in_turns(strata(self.targets))[:MAX_EXAMPLES]
         unkept = torch.cat([self.unkept, self.digests]).unique()
         unkept = unkept[(unkept >= 0) & ~torch.isin(unkept, self.digests[kept])]
         return replace(self.take(kept), unkept=unkept)
 
 
-def evenly_by_class(targets: Tensor, most: int) -> Tensor:
-    """The first row of each class, then the second of each, and so on, up to `most` rows."""
-    grouped = targets.argsort(stable=True)
-    turn = torch.arange(len(targets)) - torch.searchsorted(targets[grouped], targets[grouped])
-    return grouped[turn.argsort(stable=True)][:most]
+def strata(targets: Tensor) -> Tensor:
+    """A class to draw each image by. That of a tagged image stands for its rarest tag."""
+    if targets.ndim == 1:
+        return targets
+    order = targets.sum(0).argsort(stable=True)
+    untagged = ~targets.any(1, keepdim=True)
+    rarest = torch.cat([targets[:, order], untagged], dim=1).byte().argmax(1)
+    return rarest.unique(return_inverse=True)[1]
+
+
+def in_turns(kinds: Tensor) -> Tensor:
+    """The first row of each kind, then the second of each, and so on."""
+    grouped = kinds.argsort(stable=True)
+    turn = torch.arange(len(kinds)) - torch.searchsorted(kinds[grouped], kinds[grouped])
+    return grouped[turn.argsort(stable=True)]
 
 
 def example_id(digest: int) -> str:

@@ -23,7 +23,7 @@ def numbered(
     images, targets = [image for image, _ in pairs], [int(target) for _, target in pairs]
     if not set(targets) <= set(range(len(classes))):
         raise ValueError(f"its labels are not numbered from 0 to {len(classes) - 1}")
-    return LabelledSet(source, images, targets, tuple(classes))
+    return LabelledSet(source, images, [(target,) for target in targets], tuple(classes))
 
 
 def with_validation(train: LabelledSet, test: LabelledSet, seed: int) -> Splits:

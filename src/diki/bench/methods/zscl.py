@@ -41,7 +41,7 @@ class ZsclStar(FineTuning):
                 "ZSCL needs reference images and captions from outside the tasks. Give "
                 "--set reference_images=FOLDER --set reference_captions=FILE."
             )
-        self._references = setup.images(LabelledSet(str(folder), files, [0] * len(files), ("",)))
+        self._references = setup.images(LabelledSet(str(folder), files, [(0,)] * len(files), ("",)))
 
     def learn(self, task: TrainingTask) -> None:
         """The result is the mean of the starting weights and of a snapshot every so many steps."""

@@ -1,0 +1,93 @@
+"""An image's labels as people write them: one class, joined tags, a list, or a column a tag."""
+
+import ast
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from diki.errors import DikiError, listed
+
+logger = logging.getLogger("diki")
+POINTER = "For several labels an image, learn with --multi-label (multi_label=True)."
+_SEPARATORS = re.compile(r"[;|,]")
+_QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
+_WRITTEN_LIST = re.compile(rf"[\[({{](?:{_QUOTED}|[\s,])*[\])}}]")
+_MARKS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "x"), True)
+_MARKS |= dict.fromkeys(("0", "0.0", "false", "no", "n", ""), False)
+
+
+def labels_of(value: Any, where: str, *, multi_label: bool) -> list[str]:
+    """What a cell or a pair says of its image. A missing value gives no label."""
+    if getattr(value, "ndim", 0) > 0:
+        value = value.tolist()
+    if isinstance(value, str) and _WRITTEN_LIST.fullmatch(value.strip()):
+        value = [_unquoted(each, where) for each in re.findall(_QUOTED, value)]
+    is_list = isinstance(value, list | tuple | set | frozenset)
+    if is_list and not multi_label:
+        raise DikiError(f"{where} has the labels {value!r}. Give each image one class. {POINTER}")
+    if is_list:
+        texts = [text_of(each) for each in value]
+    elif multi_label:
+        texts = _SEPARATORS.split(re.sub(r"^\[(.*)\]$", r"\1", text_of(value)))
+    else:
+        texts = [text_of(value)]
+    if set(texts) <= {"0", "1"} and len(texts) > len(set(texts)):
+        raise DikiError(
+            f"{where} has the labels {value!r}, which name no tag. Give a list of names, or a "
+            "table with a column of 0 and 1 for each tag."
+        )
+    return [text.strip() for text in texts if text.strip()]
+
+
+def text_of(value: Any) -> str:
+    value = value.item() if hasattr(value, "item") else value
+    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
+
+
+def marked_tags(
+    source: str, columns: Mapping[str, Sequence[str]], places: Sequence[str]
+) -> list[list[str]]:
+    """Each row's tags, from the columns that hold 0 and 1. `places` names the rows in messages."""
+    tags: list[list[str]] = [[] for _ in places]
+    others = []
+    for name, cells in columns.items():
+        marks = [cell.lower() in _MARKS for cell in cells if cell]
+        if 2 * sum(marks) < len(marks):
+            others.append(name)
+            continue
+        for its, place, cell in zip(tags, places, cells, strict=True):
+            if cell.lower() not in _MARKS:
+                raise DikiError(f"{place} has {cell!r} under {name!r}. Give a tag 0 or 1.")
+            if _MARKS[cell.lower()]:
+                its.append(name)
+    if len(others) == len(columns):
+        raise DikiError(
+            f"{source} has no tags in its columns ({listed(others)}). Give it a column called "
+            "'labels', with tags joined by semicolons, or a column of 0 and 1 for each tag."
+        )
+    if others:
+        logger.warning("These columns of %s are not read as tags: %s.", source, listed(others))
+    return tags
+
+
+def doubts_of_classes(classes: Sequence[str]) -> list[str]:
+    """A warning if the classes look like joined tags. A comma counts only beside a shared part."""
+    parts = {name: {part.strip() for part in _SEPARATORS.split(name)} for name in classes}
+    counts = Counter(part for each in parts.values() for part in each)
+    joined = [
+        name
+        for name, each in parts.items()
+        if len(each) > 1 and ("," not in name or max(counts[part] for part in each) > 1)
+    ]
+    return [f"Each of these is learned as one class: {listed(joined, 3)}. {POINTER}"] * bool(joined)
+
+
+def _unquoted(text: str, where: str) -> str:
+    try:
+        written: str = ast.literal_eval(text)
+        return written.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON splits emoji
+    except (SyntaxError, ValueError) as error:
+        raise DikiError(f"{where} has the tag {text}, whose backslash means nothing.") from error

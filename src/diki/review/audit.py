@@ -1,0 +1,60 @@
+"""Wrong labels: the examples that the others, taken together, speak against."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diki.fit.groups import count_by_class
+from diki.fit.head import MOST_LEFT_OUT, solve_member
+from diki.results import Suspect
+from diki.review.neighbours import described, label_text
+from diki.task.base import Task
+from diki.task.examples import Examples
+
+_PENALTY = 0.8  # stiffer than the head's, so that wrong labels do not vouch for each other
+_STEEPNESS = 10.0  # from a margin to a score
+
+
+def audit(task: Task, examples: Examples, top: int | None) -> dict[int, Suspect]:
+    """By row, the likeliest first."""
+    if task.classes.only_one or not (member := task.member) or len(examples) < 2:
+        return {}
+    shares = member.ridge.shares
+    solve = solve_member(examples, shares, member.texts, member.name_weight, _PENALTY)
+    scores = solve.left_out(torch.arange(len(examples)), _groups(examples))
+    judge = _against_tags if task.classes.multi_label else _against_class
+    margins, suggested = judge(scores, examples.targets)
+    order = margins.argsort(descending=True, stable=True)
+    return {
+        row: Suspect(
+            *described(examples, row),
+            suggested=label_text(task.classes, suggested[row]),
+            score=float((_STEEPNESS * margins[row]).sigmoid()),
+        )
+        for row in order[: top or int((margins > 0).sum())].tolist()
+    }
+
+
+def _groups(examples: Examples) -> Tensor:
+    """A group that cannot be left out whole is judged image by image."""
+    groups = examples.groups
+    sizes = groups.bincount()[groups]
+    whole = (sizes <= MOST_LEFT_OUT) & (sizes < len(groups))
+    if not examples.classes.multi_label:
+        lone = count_by_class(examples.targets, groups)[examples.targets] == 1
+        whole &= ~torch.isin(groups, groups[lone])
+    return torch.where(whole, groups, groups.max() + 1 + torch.arange(len(groups)))
+
+
+def _against_class(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """How far the best other class leads each example's own, and which that is."""
+    own = F.one_hot(targets, scores.shape[1]).bool()
+    best, suggested = scores.masked_fill(own, -torch.inf).max(1)
+    return best - scores[own], suggested
+
+
+def _against_tags(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for each example's most doubtful tag, present against absent."""
+    against = (2 * scores - 1) * torch.where(targets, -1, 1)
+    worst = against.amax(1, keepdim=True)
+    return worst[:, 0], targets ^ ((against > 0) | (against == worst))

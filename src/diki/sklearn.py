@@ -1,0 +1,144 @@
+"""One task as a scikit-learn classifier, whose X is images."""
+
+import os
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets, unique_labels
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from diki.answer.question import Question
+from diki.answer.stream import answer_stream, array_of
+from diki.backbone.hardware import Hardware
+from diki.backbone.model import Backbone
+from diki.data.images import ImageSource
+from diki.data.labelled import LabelledSet
+from diki.data.labels import DEFAULT_TEMPLATE, label_key
+from diki.defaults import BACKBONE
+from diki.encode.cache import FeatureCache
+from diki.encode.encoder import Encoder
+from diki.errors import UsageError, listed
+from diki.fit.derive import derive
+from diki.fit.learn import learn_task
+from diki.fit.outcome import Outcome
+from diki.fit.relabelling import Relabelling
+from diki.fit.settings import Settings
+from diki.fit.update import Update
+from diki.store.folder import BackboneRecord, check_backbone
+
+__all__ = ["DikiClassifier"]
+
+_load = lru_cache(maxsize=1)(Backbone.load)  # the folds of a cross-validation share it
+
+
+class DikiClassifier(ClassifierMixin, BaseEstimator):
+    """X is a sequence of paths, bytes, PIL images or uint8 arrays, or one column of them.
+
+    The parameters are those of `Bank.create` and `Bank.learn`. With `cache`, a folder, each image
+    goes through the model once, however many folds it is in. A pickle holds the task, and not the
+    backbone.
+    """
+
+    def __init__(
+        self,
+        backbone: str | os.PathLike[str] = BACKBONE,
+        *,
+        method: str = "ridge",
+        template: str = DEFAULT_TEMPLATE,
+        seed: int = 0,
+        device: str | None = None,
+        precision: str | None = None,
+        batch_size: int | None = None,
+        cache: str | os.PathLike[str] | None = None,
+    ):
+        self.backbone = backbone
+        self.method = method
+        self.template = template
+        self.seed = seed
+        self.device = device
+        self.precision = precision
+        self.batch_size = batch_size
+        self.cache = cache
+
+    def fit(self, X: Any, y: Any) -> Self:
+        settings = Settings.of(self.method, template=self.template, seed=self.seed)
+        data, classes = _labelled(X, y)
+        encoder = self._encoder()
+        self._record = BackboneRecord.of(encoder.backbone.checkpoint)
+        return self._keep(learn_task(encoder, data, None, settings), classes)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+        """`Bank.update`. New classes may come at any time, so `classes` is never needed."""
+        named = [] if classes is None else [classes]
+        if not hasattr(self, "classes_"):
+            return self.fit(X, y)._keep(self._outcome, self.classes_, *named)
+        if self._outcome.examples is None:
+            raise UsageError("The method diki cannot be taught more. Use ridge or diki-plus.")
+        (data, new), encoder = _labelled(X, y), self._fitted_encoder()
+        update = Update(encoder, data, relabelling=Relabelling({}, None), multi_label=False)
+        outcome = derive(update.applied(self._outcome.examples).examples, encoder.backbone)
+        return self._keep(outcome, self.classes_, new, *named)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """A column for each of `classes_`. One that has had no image yet gets 0."""
+        encoder, task = self._fitted_encoder(), self._outcome.task
+        question = Question(encoder.backbone, {"task": task}, named=True)
+        answers = answer_stream(encoder, question, _images(X))
+        rows = ((image, found.probabilities if found else None) for image, found in answers)
+        found = array_of(rows, len(task.classes)).astype(np.float64)
+        columns = [task.classes.positions.get(label_key(str(each)), -1) for each in self.classes_]
+        padded = np.pad(found / found.sum(1, keepdims=True), ((0, 0), (0, 1)))
+        return padded[:, columns]
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self.predict_proba(X).argmax(1)
+        return np.asarray(self.classes_[best])
+
+    def _keep(self, outcome: Outcome, *classes: Any) -> Self:
+        merged = unique_labels(*classes)
+        if len({label_key(str(each)) for each in merged}) < len(merged):
+            raise UsageError(
+                f"Some of the classes {listed([str(each) for each in merged])} differ only in "
+                "case or spaces, and would be learned as one. Rename them."
+            )
+        self.classes_: np.ndarray = merged
+        self._outcome = outcome
+        return self
+
+    def _encoder(self) -> Encoder:
+        backbone = _load(
+            os.fspath(self.backbone), Hardware.choose(self.device, self.precision, self.batch_size)
+        )
+        return Encoder(backbone, FeatureCache(self.cache, backbone) if self.cache else None)
+
+    def _fitted_encoder(self) -> Encoder:
+        check_is_fitted(self)
+        encoder = self._encoder()
+        check_backbone(
+            Path("This classifier"), self._record, BackboneRecord.of(encoder.backbone.checkpoint)
+        )
+        return encoder
+
+
+def _images(X: Any) -> list[ImageSource]:
+    """A table's only column counts as a sequence."""
+    if isinstance(X, str | bytes | os.PathLike):
+        raise UsageError("X is a sequence with an image for each label. Put this one in a list.")
+    if getattr(X, "ndim", 1) == 2:
+        if X.shape[1] != 1:
+            raise UsageError(f"X has {X.shape[1]} columns. Give only the one with the images.")
+        return list(np.asarray(X)[:, 0])
+    return list(X)
+
+
+def _labelled(X: Any, y: Any) -> tuple[LabelledSet, np.ndarray]:
+    images, labels = _images(X), column_or_1d(y, warn=True)
+    check_classification_targets(labels)
+    if len(images) != len(labels) or not images:
+        raise UsageError(
+            f"X has {len(images)} images and y has {len(labels)} labels. Give one each."
+        )
+    return LabelledSet.of("X", images, [[str(label)] for label in labels]), unique_labels(labels)
