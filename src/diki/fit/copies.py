@@ -24,8 +24,9 @@ _WINDOW = 1024
 _BAR = 0.35
 _LOW_BAR = 0.14
 _NEIGHBOUR = 8  # images come in copies if, as a rule, the nearest classmate leads this one by …
-_LEAD_IN_SET = 0.28  # … this much in the whole set, or …
-_LEAD_IN_CLASS = 0.38  # … this much in their class
+_LEAD_IN_SET = 0.22  # … this much in the whole set, or …
+_LEAD_IN_CLASS = 0.33  # … this much in their class
+_CHANCE = 0.13  # the bars suit sets in which unrelated images get no more alike than this
 _BURST = 0.95  # a long burst is whitened away too, but its frames have such a cosine before that
 _TWIN = 0.2  # of the squared distance to the next nearest image
 
@@ -69,7 +70,9 @@ def _linked(residuals: Tensor, targets: Tensor) -> Iterator[Tensor]:
     cosines, identity = x @ x.T, torch.eye(len(x))
     whitened = identity - torch.cholesky_inverse(torch.linalg.cholesky(cosines + identity))
     lengths = whitened.diagonal().clamp(min=1e-6).sqrt()
-    likeness = torch.where(cosines > _BURST, cosines, whitened / lengths / lengths[:, None])
+    likeness = whitened / lengths / lengths[:, None]
+    likeness /= max(_by_chance(likeness, targets) / _CHANCE, 1)
+    likeness = torch.where(cosines > _BURST, cosines, likeness).fill_diagonal_(1)
     classes = torch.arange(len(x)).split(targets.unique(return_counts=True)[1].tolist())
     blocks = [likeness[rows[:, None], rows] for rows in classes]
     leads = [_leads(block) for block in blocks]
@@ -79,9 +82,18 @@ def _linked(residuals: Tensor, targets: Tensor) -> Iterator[Tensor]:
         yield torch.stack([rows, rows[_first_of_cluster(block, bar)]], dim=1)
 
 
+def _by_chance(likeness: Tensor, targets: Tensor) -> float:
+    """The best likeness that an image usually finds in one class other than its own."""
+    others = len(targets.unique()) - 1
+    if not others:
+        return 0.0
+    foreign = likeness.masked_fill(targets[:, None] == targets, -1)
+    return float(foreign.topk(others).values[:, -1].median())
+
+
 def _leads(likeness: Tensor) -> Tensor:
     nearest = likeness.topk(min(_NEIGHBOUR + 1, len(likeness))).values  # the image itself is first
-    return nearest[:, min(1, len(likeness) - 1)] - nearest[:, -1]
+    return nearest[:, min(1, len(likeness) - 1)] - nearest[:, -1].clamp(min=0)
 
 
 def _first_of_cluster(likeness: Tensor, bar: float) -> Tensor:

@@ -57,7 +57,7 @@ def derive(examples: Examples, backbone: Backbone) -> Outcome:
     if not classes.only_one and max(pictures) >= LEAST_TO_HOLD_OUT and len(rows):
         found, weights = head.calibrated(left_out.scores), once_each(grouping.groups[rows])
         accuracy = Accuracy.of(found, targets[rows], features.embedding[rows], classes, weights)
-        accuracy = accuracy._replace(without_branch=int(left_out.unbranched.sum()))
+        accuracy = accuracy._replace(without_branch=int(left_out.unbranched.sum()), in_turns=True)
     notes = (*_contradictions(distinct, grouping), *_unjudged(distinct, pictures, accuracy))
     return Outcome(task, kept, accuracy, pictures, notes)
 

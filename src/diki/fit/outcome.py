@@ -14,6 +14,7 @@ from diki.task.track_record import interval
 
 LEAST_TO_HOLD_OUT = 4  # distinct pictures that a class needs before it can spare one
 _ENOUGH_TO_TELL = 10
+_SHARED_FITS = 1.5  # answers left out in turn err together, which raises the variance so much
 
 
 class Accuracy(NamedTuple):
@@ -23,6 +24,7 @@ class Accuracy(NamedTuple):
     zero_shot: float | None  # the frozen model has no thresholds for tags
     tags: TagScores | None
     without_branch: int = 0
+    in_turns: bool = False  # each image was left out in turn, and was fitted to in the other turns
 
     @classmethod
     def of(
@@ -48,7 +50,7 @@ class Accuracy(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float]:
-        return interval(self.learned, self.groups)
+        return interval(self.learned, self.groups / (_SHARED_FITS if self.in_turns else 1))
 
 
 def is_right(answers: Tensor, truths: Tensor) -> Tensor:

@@ -9,19 +9,17 @@ import torch
 from PIL import Image
 
 from diki.answer.question import Question
-from diki.answer.scores import Answer
 from diki.answer.stream import answer_stream, prediction_of
 from diki.data.images import ImageSource
-from diki.data.labels import label_key
 from diki.data.preprocessing import Preprocessing
 from diki.defaults import TOP
 from diki.encode.encoder import Encoder
 from diki.errors import UnreadableImageError, UsageError
 from diki.pages.figures import Panel, contact_sheet, overlay
 from diki.results import Explanation, LabelScore, Neighbour
-from diki.review.attention import attention_map, map_of_answer
+from diki.review.attention import attention_map
 from diki.review.neighbours import nearest, picture_of
-from diki.review.patches import patch_scores
+from diki.review.patches import map_of_label
 from diki.task.examples import Examples
 
 MAX_IMAGES = 64
@@ -56,22 +54,13 @@ def explain(
             zero_shot=LabelScore(question.spelling(int(label), found.route.task), float(score)),
             picture=Image.fromarray(image.pixels),
             frozen_map=frozen_map.numpy(),
-            bank_map=_bank_map(question, found, pixels).numpy(),
+            bank_map=map_of_label(question, found, pixels).numpy(),
             neighbours=near,
         )
         explanations.append(explanation)
     if unreadable:
         raise UnreadableImageError("\n  ".join(["These images cannot be read:", *unreadable]))
     return explanations
-
-
-def _bank_map(question: Question, found: Answer, pixels: torch.Tensor) -> torch.Tensor:
-    if found.task and (member := (task := question.tasks[found.task]).member):
-        label = question.labels[found.probabilities.argmax()]
-        position = task.classes.positions.get(label_key(label))
-        if position is not None and not task.classes.only_one:
-            return patch_scores(question.backbone.image, pixels, member.ridge, position)
-    return map_of_answer(question, found, pixels)
 
 
 def draw(explanations: Iterable[Explanation], preprocessing: Preprocessing) -> bytes:

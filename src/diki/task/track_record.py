@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-CONFIDENCE = 0.9
+# Of each threshold's bound. Taking the lowest of many that pass leaves 90% for the one taken.
+_CONFIDENCE = 0.93
 _FACTORS = 1.1 ** np.arange(1, 100)  # by which a task's examples might grow
 
 
@@ -37,16 +38,16 @@ class TrackRecord:
     def threshold(self, accuracy: float) -> float | None:
         """The least confidence from which answers are right that often, if there is one."""
         confidences, right, counts = self._from_the_top
-        passed = np.flatnonzero(lower_bound(right, counts, CONFIDENCE) >= accuracy)
+        passed = np.flatnonzero(lower_bound(right, counts, _CONFIDENCE) >= accuracy)
         return float(confidences[passed[-1]]) if len(passed) else None
 
     def shortfall(self, accuracy: float) -> tuple[int, bool]:
         """How many more groups a threshold takes, and whether more like these would do."""
         _, right, counts = self._from_the_top
         for factor in _FACTORS:
-            if (lower_bound(factor * right, factor * counts, CONFIDENCE) >= accuracy).any():
+            if (lower_bound(factor * right, factor * counts, _CONFIDENCE) >= accuracy).any():
                 return math.ceil((factor - 1) * counts[-1]), True
-        return math.ceil(math.log(1 - CONFIDENCE) / math.log(accuracy)), not len(counts)
+        return math.ceil(math.log(1 - _CONFIDENCE) / math.log(accuracy)), not len(counts)
 
     @cached_property
     def _from_the_top(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
