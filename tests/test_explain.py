@@ -8,7 +8,9 @@ from diki import Bank, DikiError
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
 from diki.encode.passes import frozen_pass
+from diki.review import patches
 from diki.review.attention import attention_map
+from diki.review.patches import patch_scores
 
 CORNERS = [(0, 0), (0, 1), (1, 0), (1, 1)]
 
@@ -72,3 +74,27 @@ def test_the_command_draws_a_row_for_each_image(cli, bank, data, tmp_path):
 def test_an_unreadable_image_is_named(bank, tmp_path):
     with pytest.raises(DikiError, match=r"gone\.png: no such file"):
         bank.explain([tmp_path / "gone.png"])
+
+
+def test_the_nearest_examples_come_with_their_files(bank, data):
+    file = data / "cold/train/teal/012.png"
+    near = bank.explain(file)[0].neighbours
+    assert (near[0].image, near[0].similarity) == (str(file), pytest.approx(1, abs=1e-3))
+    assert [each.label for each in near] == ["teal"] * 3
+    assert bank.explain(file, labels=["zebra", "piano"])[0].neighbours == ()
+
+
+def test_patch_scores_add_up_to_the_heads_reading_of_the_tokens(bank):
+    tower, ridge = bank._backbone.image, bank._tasks.one("cold").member.ridge
+    pixels = torch.tensor(np.asarray(tiny.picture((20, 40, 220), 5, size=32)))
+    terms = frozen_pass(tower, pixels[None]).matrix(ridge.shares)[0] * ridge.scale
+    expected = float((terms * ridge.weights[:, 1])[tower.features :].sum())
+    assert patch_scores(tower, pixels, ridge, 1).sum() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("peak", "kept"), [((0, 3), False), ((0, 1), True), ((2, 2), True)])
+def test_attention_that_rests_in_a_corner_gives_way_to_patch_scores(bank, monkeypatch, peak, kept):
+    attention = torch.zeros(4, 4)
+    attention[peak] = 1
+    monkeypatch.setattr(patches, "map_of_answer", lambda *_: attention)
+    assert np.array_equal(bank.explain(tiny.images("cold")[0])[0].bank_map, attention) == kept

@@ -106,6 +106,27 @@ def test_format_1_keeps_its_answers_beside_a_new_task(tmp_path):
     assert bank.predict(tiny.picture((250,) * 3, 50))[0].label == "250"
 
 
+def test_format_1_gets_novelty_and_thresholds_from_what_it_kept(tmp_path):
+    bank = copy_of("1-mixed", tmp_path)
+    own, foreign = tiny.images("cold", 20), tiny.images("warm")
+    found = bank.predict(own + foreign, task="cold", min_accuracy=0.8)
+    assert abs(np.median([each.novelty for each in found[:60]])) < 0.3
+    assert all(each.novelty > 1 and not each.accepted for each in found[60:])
+    assert sum(each.accepted for each in found) > 45
+    own, foreign = bank.predict([tiny.images("plants")[0], foreign[0]], task="plants")
+    assert own.novelty < 1 < foreign.novelty
+    bank.update("cold", [(tiny.pairs("cold", 8)[0][0], "teal")])
+    assert bank.audit("cold")[0].suggested == "blue"
+
+
+def test_format_1_is_audited_and_explained_from_its_anchors(tmp_path):
+    bank = copy_of("1-mixed", tmp_path)
+    (suspect,) = bank.audit("new-reds", top=1, report=tmp_path / "audit.html")
+    assert bank.update("new-reds", forget=suspect.id).changes.removed == 1
+    assert bank.explain(tiny.images("cold")[0], task="cold")[0].neighbours[0].label == "blue"
+    assert len(bank.suggest("cold", tiny.images("warm"), top=2)) == 2
+
+
 def test_tasks_of_two_formats_share_a_domain(tmp_path):
     bank = copy_of("1-mixed", tmp_path)
     shutil.copy(FORMATS / "bank-2/tasks/new-reds.safetensors", bank.path / "tasks")

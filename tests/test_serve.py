@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import threading
@@ -39,6 +40,17 @@ def test_predict_gives_the_librarys_answers(client, bank):
     rows = post(client, IMAGES, label=["red", "zebra"]).json()
     assert_answers(rows, bank.predict(IMAGES, labels=["red", "zebra"]))
     assert list(rows[0]) == ["image", "task", "label", "score", "familiar", "top", "novelty"]
+
+
+def test_a_minimum_accuracy_adds_accepted_and_warns_in_a_header(client, bank):
+    rows = post(client, IMAGES, min_accuracy=0.8).json()
+    expected = [found.accepted for found in bank.predict(IMAGES, min_accuracy=0.8)]
+    assert [row["accepted"] for row in rows] == expected and set(expected) == {True, False}
+    (bank.path / "tasks/cold.safetensors").rename(bank.path / "tasks/冷.safetensors")
+    reply = post(client, IMAGES, min_accuracy=0.999, task="冷")
+    (warning,) = json.loads(reply.headers["diki-warnings"])
+    assert "'冷' cannot promise" in warning and not any(row["accepted"] for row in reply.json())
+    assert post(client, IMAGES, min_accuracy=90).status_code == 422
 
 
 def test_tasks_health_and_openapi(client):

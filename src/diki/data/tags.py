@@ -34,12 +34,13 @@ def labels_of(value: Any, where: str, *, multi_label: bool) -> list[str]:
         texts = _SEPARATORS.split(re.sub(r"^\[(.*)\]$", r"\1", text_of(value)))
     else:
         texts = [text_of(value)]
+    texts = [text.strip() for text in texts if text.strip()]
     if set(texts) <= {"0", "1"} and len(texts) > len(set(texts)):
         raise DikiError(
             f"{where} has the labels {value!r}, which name no tag. Give a list of names, or a "
             "table with a column of 0 and 1 for each tag."
         )
-    return [text.strip() for text in texts if text.strip()]
+    return texts
 
 
 def text_of(value: Any) -> str:

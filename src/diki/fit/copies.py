@@ -23,6 +23,7 @@ from diki.fit.solve import column_scales
 _WINDOW = 1024
 _BAR = 0.35
 _LOW_BAR = 0.14
+_FEW = 36  # images; below, a class's mean holds much of each picture, and copies keep less likeness
 _NEIGHBOUR = 8  # images come in copies if, as a rule, the nearest classmate leads this one by …
 _LEAD_IN_SET = 0.22  # … this much in the whole set, or …
 _LEAD_IN_CLASS = 0.33  # … this much in their class
@@ -77,8 +78,9 @@ def _linked(residuals: Tensor, targets: Tensor) -> Iterator[Tensor]:
     blocks = [likeness[rows[:, None], rows] for rows in classes]
     leads = [_leads(block) for block in blocks]
     in_copies = torch.cat(leads).median() >= _LEAD_IN_SET
+    low_bar = _LOW_BAR * min(len(x) / _FEW, 1)
     for rows, block, lead in zip(classes, blocks, leads, strict=True):
-        bar = _LOW_BAR if in_copies or lead.median() >= _LEAD_IN_CLASS else _BAR
+        bar = low_bar if in_copies or lead.median() >= _LEAD_IN_CLASS else _BAR
         yield torch.stack([rows, rows[_first_of_cluster(block, bar)]], dim=1)
 
 

@@ -12,7 +12,7 @@ from diki.task.base import Task
 from diki.task.examples import Examples
 
 _PENALTY = 0.8  # stiffer than the head's, so that wrong labels do not vouch for each other
-_STEEPNESS = 10.0  # from a margin to a score
+_STEEPNESS = 4.0  # from a margin to a score
 
 
 def audit(task: Task, examples: Examples, top: int | None) -> dict[int, Suspect]:

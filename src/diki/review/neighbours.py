@@ -1,5 +1,6 @@
 """A task's examples as people see them: their names, their labels, and those nearest an image."""
 
+import os
 from collections.abc import Iterable
 
 import torch
@@ -48,7 +49,7 @@ def nearest(
 
 def picture_of(path: str | None, identity: str, preprocessing: Preprocessing) -> Image.Image | None:
     """An example as the model saw it, unless its file is gone or now holds another picture."""
-    pixels = decode(path, preprocessing).pixels if path else None
+    pixels = decode(path, preprocessing).pixels if path and os.path.isfile(path) else None  # noqa: PTH113
     if pixels is None or example_id(digest(pixels)) != identity:
         return None
     return Image.fromarray(pixels)
