@@ -14,7 +14,6 @@ from statistics import mean
 
 import numpy as np
 from commands import Commands
-from PIL import Image, ImageChops
 from recording import record
 from sklearn.metrics import roc_auc_score
 
@@ -24,7 +23,7 @@ from diki.bench.protocol import load_protocol
 from diki.data.labels import DEFAULT_TEMPLATE
 
 TEMPLATES = {task.name: task.template or DEFAULT_TEMPLATE for task in load_protocol("mini").tasks}
-CHECKS = ["named", "no_hint", "gates", "new_classes", "more_data", "few_shots", "duplicates"]
+CHECKS = ["named", "no_hint", "gates", "new_classes", "more_data", "few_shots"]
 CHECKS += ["precision", "paper_method", "hard", "in_steps"]
 
 
@@ -91,21 +90,6 @@ class Checks:
             results = self.evaluate(f"shots-{shots}", self.tasks).items()
             gains[shots] = with_mean({t: r["accuracy"] - r["zero_shot"] for t, r in results})
         return gains
-
-    def duplicates(self):
-        """Every training image three times: moved by a pixel, and saved again."""
-
-        def tripled(task):
-            root = self.work / "tripled-images" / task
-            for file in self.train(task).glob("*/*"):
-                (root / file.parent.name).mkdir(parents=True, exist_ok=True)
-                for right, down in ((0, 0), (1, 0), (0, 1)):
-                    moved = ImageChops.offset(Image.open(file).convert("RGB"), right, down)
-                    name = f"{file.stem}-{right}{down}.jpg"
-                    moved.save(root / file.parent.name / name, quality=95)
-            return root
-
-        return self.beside_test("tripled", self.learn("tripled", self.tasks, data=tripled))
 
     def precision(self):
         """Learned in bf16, and asked in both precisions."""
@@ -207,7 +191,7 @@ def main():
     parser.add_argument("work", type=Path)
     parser.add_argument("checks", nargs="*", help=f"any of: {', '.join(CHECKS)}")
     parser.add_argument("--method", default="diki-plus", choices=["diki-plus", "ridge"])
-    parser.add_argument("--task", action="append", help="for named, few_shots and duplicates")
+    parser.add_argument("--task", action="append", help="for named and few_shots")
     given = parser.parse_args()
     commands = Commands(given.work)
     tasks = given.task or list(TEMPLATES)

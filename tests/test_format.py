@@ -1,7 +1,8 @@
 """Banks of every released format still open and give their answers. Never rewrite these files.
 
 `bank-1-mixed` and `bank-2` reach every path of answering: two tasks that contest an image, tasks of
-all three methods side by side, and taught labels among untaught ones.
+all three methods side by side, and taught labels among untaught ones. `bank-2-trust` has stored
+novelty and track records, the user's groups, a task of tags and a task of one class.
 """
 
 import json
@@ -48,6 +49,18 @@ def test_a_stored_bank_gives_its_stored_answers(name):
     bank = Bank.open(FORMATS / f"bank-{name}", **tiny.FP32)
     assert {task.method for task in bank.tasks()} == {"diki", "diki-plus", "ridge"}
     check_answers(bank, name)
+
+
+@pytest.mark.parametrize("task", ["cold", "good", "reds", "tags"])
+def test_a_stored_task_keeps_its_novelty_its_thresholds_and_its_tags(task):
+    tagged = np.asarray(Image.open(FORMATS / "strip-tags.png")).reshape(-1, 40, 40, 3)
+    bank = Bank.open(FORMATS / "bank-2-trust", **tiny.FP32)
+    predictions = bank.predict([*STRIP[::3], *tagged], task=task, min_accuracy=0.6)
+    answers = json.loads((FORMATS / "answers-2-trust.json").read_text())[task]
+    for found, answer in zip(predictions, answers, strict=True):
+        labels = found.to_dict().get("labels")
+        assert [found.label, found.familiar, found.accepted, labels] == answer[:4]
+        assert [found.score, found.novelty] == pytest.approx(answer[4:], rel=1e-2, abs=1e-2)
 
 
 def test_every_format_has_a_stored_bank():
@@ -113,8 +126,8 @@ def test_format_1_gets_novelty_and_thresholds_from_what_it_kept(tmp_path):
     assert abs(np.median([each.novelty for each in found[:60]])) < 0.3
     assert all(each.novelty > 1 and not each.accepted for each in found[60:])
     assert sum(each.accepted for each in found) > 45
-    own, foreign = bank.predict([tiny.images("plants")[0], foreign[0]], task="plants")
-    assert own.novelty < 1 < foreign.novelty
+    own = [each.novelty for each in bank.predict(tiny.images("plants", 20), task="plants")]
+    assert abs(np.median(own)) < 0.5 and bank.predict(foreign[0], task="plants")[0].novelty > 1
     bank.update("cold", [(tiny.pairs("cold", 8)[0][0], "teal")])
     assert bank.audit("cold")[0].suggested == "blue"
 

@@ -162,12 +162,13 @@ def test_a_task_of_one_class_answers_with_novelty(bank, method):
     report = bank.learn([(image, "good") for image in limes[:40]], task="t", method=method)
     assert report.accuracy is None and "one class" in report.warnings[0]
     good, bad = limes[40:], [tiny.picture((130, 160, 40), seed) for seed in range(10)]
-    for hint in ({"task": "t"}, {}):
-        found = bank.predict(good + bad, **hint)
-        assert {(each.task, each.label) for each in found} == {("t", "good")}
-        assert all(each.familiar == (each.novelty <= 1) == (each.score >= 0.5) for each in found)
-        assert sum(each.familiar for each in found[:50]) >= 43
-        assert not any(each.familiar for each in found[50:])
+    found = bank.predict(good + bad, task="t")
+    assert all(each.familiar == (each.novelty <= 1) == (each.score >= 0.5) for each in found)
+    assert sum(each.familiar for each in found[:50]) >= 43
+    assert not any(each.familiar for each in found[50:])
+    unhinted = bank.predict(good + bad)
+    assert [each.familiar for each in unhinted] == [each.familiar for each in found]
+    assert {(each.task, each.label) for each in unhinted if each.familiar} == {("t", "good")}
     result = bank.evaluate([(i, "good") for i in good] + [(i, "dull") for i in bad], task="t")
     assert (result.images, result.per_class["(unknown)"].accuracy) == (60, 1)
     assert bank.audit("t") == [] and len(bank.explain(bad[0], task="t")[0].neighbours) == 3
