@@ -44,7 +44,10 @@ def test_the_commands_run(cli):
         assert cli(*shlex.split(command)).code == 0, command
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/updating.md"])
+PAGES = ["python", "updating", "trust", "labelling", "tags"]
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_the_python_runs(page, capsys):
     exec("\n".join(blocks(page, "python")), {})
     assert capsys.readouterr().out
