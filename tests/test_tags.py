@@ -62,6 +62,7 @@ def tagging(bank):
         "image,labels\na.png,['bare soil' 'grass']\nb.png,[grass]\nc.png,[]\n",
         "image,label\na.png,bare soil\nb.png,grass\na.png,grass\nc.png,\n",
         "filename, bare soil, grass, tanks\na.png, 1, 1, 0\nb.png, 0, 1, 0\nc.png, 0, 0, 0\n",
+        "image,bare soil,grass\na.png,1.000e+00,1.00\nb.png,0.000e+00,1.00\nc.png,0E0,0.00\n",
         ",image,bare soil,grass,note\n0,a.png,TRUE,x,dim\n1,b.png,FALSE,1.0,\n2,c.png,,,\n",
     ],
 )

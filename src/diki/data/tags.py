@@ -15,8 +15,8 @@ POINTER = "For several labels an image, learn with --multi-label (multi_label=Tr
 _SEPARATORS = re.compile(r"[;|,]")
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _WRITTEN_LIST = re.compile(rf"[\[({{](?:{_QUOTED}|[\s,])*[\])}}]")
-_MARKS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "x"), True)
-_MARKS |= dict.fromkeys(("0", "0.0", "false", "no", "n", ""), False)
+_ZEROS = r"([.,]0*)?(e\+?0+)?"  # as spreadsheets and NumPy write whole numbers
+_MARK = re.compile(rf"(?P<set>1{_ZEROS}|true|yes|y|x)|0{_ZEROS}|false|no|n|", re.I)
 
 
 def labels_of(value: Any, where: str, *, multi_label: bool) -> list[str]:
@@ -55,19 +55,19 @@ def marked_tags(
     tags: list[list[str]] = [[] for _ in places]
     others = []
     for name, cells in columns.items():
-        marks = [cell.lower() in _MARKS for cell in cells if cell]
+        marks = [bool(_MARK.fullmatch(cell)) for cell in cells if cell]
         if 2 * sum(marks) < len(marks):
             others.append(name)
             continue
         for its, place, cell in zip(tags, places, cells, strict=True):
-            if cell.lower() not in _MARKS:
+            if not (mark := _MARK.fullmatch(cell)):
                 raise DikiError(f"{place} has {cell!r} under {name!r}. Give a tag 0 or 1.")
-            if _MARKS[cell.lower()]:
+            if mark["set"]:
                 its.append(name)
     if len(others) == len(columns):
         raise DikiError(
-            f"{source} has no tags in its columns ({listed(others)}). Give it a column called "
-            "'labels', with tags joined by semicolons, or a column of 0 and 1 for each tag."
+            f"{source} has no tags in its columns. Give it a column called 'labels', with tags "
+            "joined by semicolons, or a column of 0 and 1 for each tag."
         )
     if others:
         logger.warning("These columns of %s are not read as tags: %s.", source, listed(others))
