@@ -89,7 +89,8 @@ def test_patch_scores_add_up_to_the_heads_reading_of_the_tokens(bank):
     pixels = torch.tensor(np.asarray(tiny.picture((20, 40, 220), 5, size=32)))
     terms = frozen_pass(tower, pixels[None]).matrix(ridge.shares)[0] * ridge.scale
     expected = float((terms * ridge.weights[:, 1])[tower.features :].sum())
-    assert patch_scores(tower, pixels, ridge, 1).sum() == pytest.approx(expected, abs=1e-4)
+    found = patch_scores(tower, pixels, ridge.shares, ridge.scale * ridge.weights[:, 1])
+    assert found.sum() == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("peak", "kept"), [((0, 3), False), ((0, 1), True), ((2, 2), True)])
@@ -98,3 +99,12 @@ def test_attention_that_rests_in_a_corner_gives_way_to_patch_scores(bank, monkey
     attention[peak] = 1
     monkeypatch.setattr(patches, "map_of_answer", lambda *_: attention)
     assert np.array_equal(bank.explain(tiny.images("cold")[0])[0].bank_map, attention) == kept
+
+
+def test_a_task_of_one_class_maps_what_is_novel(empty_bank):
+    plain = [tiny.picture((128, 128, 128), seed) for seed in range(30)]
+    empty_bank.learn([(image, "good") for image in plain], task="t", method="ridge")
+    for row, column in CORNERS:
+        spoilt = plain[0].copy()
+        spoilt.paste((250, 0, 0), (20 * column, 20 * row, 20 * column + 20, 20 * row + 20))
+        assert brightest_corner(empty_bank.explain(spoilt)[0].bank_map) == (row, column)

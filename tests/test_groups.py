@@ -120,7 +120,16 @@ def test_classes_that_lie_in_one_group_are_named(empty_bank):
     assert report.accuracy is None and "No group can be held out" in report.warnings[0]
     assert empty_bank.evaluate(tiny.pairs("warm", seed=1), task="a").accuracy == 1
     report = empty_bank.learn(frame.assign(group=["video"] * 10 + [None] * 20), task="b")
-    assert report.held_out == 20 and "lie in one group: 'red'" in report.warnings[0]
+    assert report.held_out == 20 and "lies in one group: 'red'" in report.warnings[0]
+    found = empty_bank.predict(tiny.images("warm"), task="b", min_accuracy=0.7)
+    assert {each.label for each in found if each.accepted} == {"orange", "pink"}
+
+
+def test_the_papers_method_names_a_picture_under_two_labels(empty_bank, data):
+    file = data / "cold/train/blue/000.png"
+    pairs = [*tiny.pairs("warm"), (file, "red"), (file, "pink")]
+    report = empty_bank.learn(pairs, task="t", method="diki", epochs=1)
+    assert f"more than one label: {str(file)!r}" in str(report.warnings[0])
 
 
 def test_validation_images_from_a_training_group_are_not_counted(empty_bank):

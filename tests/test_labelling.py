@@ -179,6 +179,15 @@ def test_sorting_overwrites_nothing_and_follows_no_link(cli, bank, data, tmp_pat
     assert {"blue/000 (2).png", "blue/001 (2).png", "teal (2)/010.png"} <= found.keys()
 
 
+def test_sorting_again_keeps_a_correction(cli, bank, data, tmp_path):
+    out = tmp_path / "sorted"
+    cli("predict", bank.path, data / "cold/train", "--sort-into", out)
+    min((out / "blue").iterdir()).rename(out / "teal/moved.png")
+    before = sorted(out.glob("*/*"))
+    assert cli("predict", bank.path, data / "cold/train", "--sort-into", out).code == 0
+    assert sorted(out.glob("*/*")) == before
+
+
 def test_copies_inside_the_pile_are_not_sorted_again(cli, bank, tmp_path):
     pile = tiny.write_folders(tmp_path / "pile", tiny.pairs("cold", 2) + tiny.pairs("warm", 2))
     arguments = ("predict", bank.path, pile, "--sort-into", pile / "sorted", "--format", "jsonl")

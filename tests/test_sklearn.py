@@ -28,6 +28,11 @@ def test_it_gives_a_banks_probabilities_in_the_order_of_its_classes(model, empty
     assert model.predict(ASKED).tolist() == [10] * 4 + [2] * 4 + [1] * 4
 
 
+def test_whole_floats_are_the_classes_that_integers_are(model):
+    model.fit(X[:20], NUMBERS[:20]).partial_fit(X[15:], NUMBERS[15:] * 1.0)
+    assert model.predict(ASKED).tolist() == [10] * 4 + [2] * 4 + [1] * 4
+
+
 def test_it_is_cross_validated_on_pictures_arrays_and_paths(model, data):
     files = sorted(data.glob("warm/train/*/*"))
     labels = [file.parent.name for file in files]

@@ -63,6 +63,7 @@ def tagging(bank):
         "image,label\na.png,bare soil\nb.png,grass\na.png,grass\nc.png,\n",
         "filename, bare soil, grass, tanks\na.png, 1, 1, 0\nb.png, 0, 1, 0\nc.png, 0, 0, 0\n",
         "image,bare soil,grass\na.png,1.000e+00,1.00\nb.png,0.000e+00,1.00\nc.png,0E0,0.00\n",
+        "image,labels\na.png,\"[np.str_('bare soil'), 'grass', None]\"\nb.png,grass\nc.png,[nan]\n",
         ",image,bare soil,grass,note\n0,a.png,TRUE,x,dim\n1,b.png,FALSE,1.0,\n2,c.png,,,\n",
     ],
 )
@@ -92,12 +93,42 @@ def test_lists_and_columns_in_python_read_like_a_table(tmp_path):
         ("image,grass\na.png,1\nb.png,-1\nc.png,0\n", "line 3, has '-1' under 'grass'"),
         ("image,note\na.png,dim\n", "no tags in its columns"),
         ('image,labels\na.png,"[0, 1, 1]"\n', "name no tag"),
+        ('image,labels\na.png,"[0.0, 1.0]"\n', "name no tag"),
+        ('image,labels\na.png,"[True, False]"\n', "name no tag"),
     ],
 )
 def test_doubtful_tags_are_refused_with_their_cause(tmp_path, text, message):
     (tmp_path / "t.csv").write_text(text)
     with pytest.raises(DikiError, match=message):
         listing(tmp_path / "t.csv")
+
+
+def test_a_column_of_marks_is_a_tag_whatever_it_is_called(tmp_path):
+    frame = pd.DataFrame({"path": ["a.png", "b.png"], "red": 1, "target": [1, 0], "group": [0, 1]})
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    for data in (frame, tmp_path / "t.csv"):
+        found = {name: set(tags) for name, tags in listing(data).items()}
+        assert found == {"a.png": {"red", "target"}, "b.png": {"red", "group"}}
+
+
+def test_two_marks_that_could_be_numbered_tags_get_a_warning(bank):
+    pairs = [(image, [at % 2, 1 - at % 2]) for at, image in enumerate(tiny.images("warm"))]
+    assert "every tag" in bank.learn(pairs, task="t", multi_label=True).warnings[0]
+
+
+def test_an_array_of_one_number_is_one_class():
+    pairs = [("a.png", np.array([3])), ("b.png", np.array([[4]])), ("c.png", "()")]
+    assert sorted(read_labelled(pairs, "train").classes) == ["()", "3", "4"]
+
+
+def test_a_folder_for_no_tag_can_be_made_by_hand(cli, tagging, tmp_path):
+    (blank, _), *_, (full, _) = scenes(1, seed=5)
+    full.save(tmp_path / "full.png")
+    out = tmp_path / "sorted"
+    cli("predict", tagging.path, tmp_path / "full.png", "--task", "land", "--sort-into", out)
+    (out / "no tag").mkdir()
+    blank.save(out / "no tag/blank.png")
+    assert listing(out)["k.png"] == []
 
 
 def test_tags_without_the_flag_point_to_it(cli, bank, tmp_path):

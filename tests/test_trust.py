@@ -28,7 +28,8 @@ def shades(count, seed):
 
 def record_of(confidences, right):
     confidences = torch.as_tensor(confidences, dtype=torch.float32)
-    return TrackRecord(confidences, torch.as_tensor(right), torch.ones(len(confidences)))
+    weights, judged = torch.ones(len(confidences)), torch.tensor([True])
+    return TrackRecord(confidences, torch.as_tensor(right), weights, judged)
 
 
 def test_a_threshold_keeps_its_promise_nine_times_in_ten():

@@ -89,7 +89,7 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
         answers = answer_stream(encoder, question, _images(X))
         rows = ((image, found.probabilities if found else None) for image, found in answers)
         found = array_of(rows, len(task.classes)).astype(np.float64)
-        columns = [task.classes.positions.get(label_key(str(each)), -1) for each in self.classes_]
+        columns = [task.classes.positions.get(label_key(_name(each)), -1) for each in self.classes_]
         padded = np.pad(found / found.sum(1, keepdims=True), ((0, 0), (0, 1)))
         return padded[:, columns]
 
@@ -141,4 +141,9 @@ def _labelled(X: Any, y: Any) -> tuple[LabelledSet, np.ndarray]:
         raise UsageError(
             f"X has {len(images)} images and y has {len(labels)} labels. Give one each."
         )
-    return LabelledSet.of("X", images, [[str(label)] for label in labels]), unique_labels(labels)
+    return LabelledSet.of("X", images, [[_name(label)] for label in labels]), unique_labels(labels)
+
+
+def _name(label: Any) -> str:
+    """To scikit-learn, 1, 1.0 and True are one class."""
+    return str(label) if isinstance(label, str) else str(int(label))

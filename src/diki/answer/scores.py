@@ -64,6 +64,8 @@ def scored(question: Question, images: Encoded, routes: Sequence[Route]) -> list
             task, frozen = question.tasks[name], images.frozen[rows]
             novelties[rows] = task.novelties(frozen)
             stands = (task.match(frozen).margin >= 0) & (own[rows].argmax(1) == best[rows])
+            if task.track_record:
+                stands &= question.placed(name, task.track_record.judged)[best[rows]]
             confidences[rows] = stands * task.classes.confidence(own[rows].minimum(found[rows]))
     return [
         Answer(

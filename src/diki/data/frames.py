@@ -5,7 +5,7 @@ from typing import Any
 from diki.data.labelled import LabelledSet
 from diki.data.manifests import IMAGE_COLUMNS, TAG_COLUMNS, as_seen
 from diki.data.tables import column_positions
-from diki.data.tags import POINTER, labels_of, marked_tags
+from diki.data.tags import POINTER, columns_of_marks, labels_of, marked_tags
 from diki.errors import DikiError, listed
 
 _SOURCE = "the given DataFrame"
@@ -31,6 +31,10 @@ def read_frame(frame: Any, multi_label: bool) -> dict[str, LabelledSet]:
         )
     places = [f"Row {index} of the DataFrame" for index in frame.index]
     columns = {name: _cells(frame.iloc[:, at]) for name, at in positions.items()}
+    if multi_label:
+        texts = {name: list(map(str, columns[name])) for name in columns.keys() - {"path"}}
+        for name in columns_of_marks(texts):
+            del columns[name], positions[name]
     for name in ("path", "split") if multi_label else ("path", "label", "split"):
         for place, cell in zip(places, columns.get(name, ()), strict=False):
             if isinstance(cell, str) and not cell:

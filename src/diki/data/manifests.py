@@ -7,12 +7,13 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from diki.data.labelled import LabelledSet
 from diki.data.labels import label_key
 from diki.data.tables import Row, read_table, read_text
-from diki.data.tags import POINTER, labels_of, marked_tags
+from diki.data.tags import POINTER, columns_of_marks, labels_of, marked_tags
 from diki.errors import DikiError, listed
 
 Descriptions = Mapping[str, str] | str | os.PathLike[str]
@@ -34,13 +35,7 @@ _DESCRIPTION_COLUMNS = {
 
 def read_manifest(file: Path, multi_label: bool) -> dict[str, LabelledSet]:
     """The set for each value of the `split` column; without one, the only key is empty."""
-    rows = read_table(
-        file,
-        TAG_COLUMNS if multi_label else IMAGE_COLUMNS,
-        is_first_row=lambda cells: _locate(file, cells[0]).is_file(),
-        needed=1 if multi_label else 2,
-        hint="" if multi_label else POINTER,
-    )
+    rows = _read_rows(file, multi_label)
     labels = dict(zip((row.line for row in rows), _labels(file, rows, multi_label), strict=True))
     by_split = defaultdict(list)
     for row in rows:
@@ -85,6 +80,19 @@ def _read_descriptions(file: Path, known: set[str]) -> dict[str, str]:
         if descriptions.setdefault(label_key(label), text) != text:
             raise DikiError(f"{file}, line {line}: {label!r} is described twice. Keep one row.")
     return descriptions
+
+
+def _read_rows(file: Path, multi_label: bool) -> list[Row]:
+    read = partial(read_table, file, is_first_row=lambda cells: _locate(file, cells[0]).is_file())
+    if not multi_label:
+        return read(IMAGE_COLUMNS, hint=POINTER)
+    rows = read(TAG_COLUMNS, needed=1)
+    names = {name for row in rows for name in row.cells}
+    if tags := columns_of_marks(
+        {name: [row.cells.get(name, "") for row in rows] for name in names}
+    ):
+        return read({name: its for name, its in TAG_COLUMNS.items() if name not in tags}, needed=1)
+    return rows
 
 
 def _labels(file: Path, rows: list[Row], multi_label: bool) -> list[list[str]]:

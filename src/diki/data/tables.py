@@ -132,7 +132,7 @@ def _json_rows(file: Path, text: str, columns: Columns, needed: int) -> Iterator
             raise DikiError(f"{file}, line {line}: not a JSON object. Correct it.") from error
         positions = column_positions(file, list(record), columns, needed)
         values = list(record.values())
-        if not positions or any(isinstance(values[at], dict) for at in positions.values()):
+        if not positions or any(isinstance(values[at], dict) for at in [*positions.values()][:2]):
             raise _NoHeaderError(f"{file}, line {line},")
         others = {at: name for at, name in enumerate(record) if at not in positions.values()}
         yield _row(line, [str(value).strip() for value in values], positions, others)

@@ -14,17 +14,18 @@ logger = logging.getLogger("diki")
 POINTER = "For several labels an image, learn with --multi-label (multi_label=True)."
 _SEPARATORS = re.compile(r"[;|,]")
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
-_WRITTEN_LIST = re.compile(rf"[\[({{](?:{_QUOTED}|[\s,])*[\])}}]")
+_WRITTEN_LIST = re.compile(rf"[\[({{](?:{_QUOTED}|np\.str_|None|nan|[\s,()])*[\])}}]")
 _ZEROS = r"([.,]0*)?(e\+?0+)?"  # as spreadsheets and NumPy write whole numbers
 _MARK = re.compile(rf"(?P<set>1{_ZEROS}|true|yes|y|x)|0{_ZEROS}|false|no|n|", re.I)
 
 
 def labels_of(value: Any, where: str, *, multi_label: bool) -> list[str]:
     """What a cell or a pair says of its image. A missing value gives no label."""
-    if getattr(value, "ndim", 0) > 0:
+    if getattr(value, "ndim", 0) > 0 and (multi_label or math.prod(value.shape) != 1):
         value = value.tolist()
     if isinstance(value, str) and _WRITTEN_LIST.fullmatch(value.strip()):
-        value = [_unquoted(each, where) for each in re.findall(_QUOTED, value)]
+        written = [_unquoted(each, where) for each in re.findall(_QUOTED, value)]
+        value = written if written or multi_label else value
     is_list = isinstance(value, list | tuple | set | frozenset)
     if is_list and not multi_label:
         raise DikiError(f"{where} has the labels {value!r}. Give each image one class. {POINTER}")
@@ -35,7 +36,7 @@ def labels_of(value: Any, where: str, *, multi_label: bool) -> list[str]:
     else:
         texts = [text_of(value)]
     texts = [text.strip() for text in texts if text.strip()]
-    if set(texts) <= {"0", "1"} and len(texts) > len(set(texts)):
+    if len(texts) > 1 and _are_marks(texts) and not _can_be_names(texts):
         raise DikiError(
             f"{where} has the labels {value!r}, which name no tag. Give a list of names, or a "
             "table with a column of 0 and 1 for each tag."
@@ -46,6 +47,13 @@ def labels_of(value: Any, where: str, *, multi_label: bool) -> list[str]:
 def text_of(value: Any) -> str:
     value = value.item() if hasattr(value, "item") else value
     return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
+
+
+def columns_of_marks(columns: Mapping[str, Sequence[str]]) -> set[str]:
+    """Which of "label" and "group" hold only 0 and 1, and so are tags with such a name."""
+    if "label" in columns and not _are_marks(columns["label"]):
+        return set()
+    return {name for name in ("label", "group") if _are_marks(columns.get(name, ()))}
 
 
 def marked_tags(
@@ -84,6 +92,15 @@ def doubts_of_classes(classes: Sequence[str]) -> list[str]:
         if len(each) > 1 and ("," not in name or max(counts[part] for part in each) > 1)
     ]
     return [f"Each of these is learned as one class: {listed(joined, 3)}. {POINTER}"] * bool(joined)
+
+
+def _are_marks(cells: Sequence[str]) -> bool:
+    return any(cells) and all(map(_MARK.fullmatch, cells))
+
+
+def _can_be_names(marks: Sequence[str]) -> bool:
+    """Tags may be numbered, or called x and y."""
+    return len(set(marks)) == len(marks) and all(len(mark) == 1 for mark in marks)
 
 
 def _unquoted(text: str, where: str) -> str:

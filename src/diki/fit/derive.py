@@ -16,12 +16,12 @@ from diki.data.groups import once_each
 from diki.encode.features import Shares, gate_shares, head_shares
 from diki.errors import listed
 from diki.fit.gate import draw_anchors, fit_gate
-from diki.fit.groups import Grouping, count_by_class, find_groups
+from diki.fit.groups import contradictions, count_by_class, find_groups
 from diki.fit.head import fit_head
 from diki.fit.outcome import LEAST_TO_HOLD_OUT, Accuracy, Outcome
 from diki.fit.trust import novelty_of, track_record_of
 from diki.task.base import MAX_DIGESTS, TRUST, Rules
-from diki.task.examples import Examples, example_id, strata
+from diki.task.examples import Examples, strata
 from diki.task.ridge_task import OneClassTask, RidgeTask
 
 
@@ -58,8 +58,9 @@ def derive(examples: Examples, backbone: Backbone) -> Outcome:
         found, weights = head.calibrated(left_out.scores), once_each(grouping.groups[rows])
         accuracy = Accuracy.of(found, targets[rows], features.embedding[rows], classes, weights)
         accuracy = accuracy._replace(without_branch=int(left_out.unbranched.sum()), in_turns=True)
-    notes = (*_contradictions(distinct, grouping), *_unjudged(distinct, pictures, accuracy))
-    return Outcome(task, kept, accuracy, pictures, notes)
+    notes = contradictions(distinct.digests, targets, distinct.names, grouping.twins)
+    notes += _unjudged(distinct, pictures, accuracy)
+    return Outcome(task, kept, accuracy, pictures, tuple(notes))
 
 
 def _available(examples: Examples, wanted: Shares, fallback: Shares) -> Shares:
@@ -80,27 +81,14 @@ def _shuffled(examples: Examples) -> tuple[Examples, Tensor]:
     return examples.take(torch.tensor(order)), torch.tensor(is_first)
 
 
-def _contradictions(distinct: Examples, grouping: Grouping) -> list[str]:
-    """Each picture has one row for each of its labels, and those lie together."""
-    same = (distinct.digests[1:] == distinct.digests[:-1]).nonzero()
-    pairs = torch.cat([same + torch.tensor([0, 1]), grouping.twins])
-    names = [
-        (*distinct.names[row], example_id(int(distinct.digests[row])))[0]
-        for row in pairs.flatten().tolist()
-    ]
-    if not names:
-        return []
-    return [
-        "These pictures, or near-copies of them, are there under more than one label: "
-        f"{listed(list(dict.fromkeys(names)), 6)}. Update the task with each under its right label."
-    ]
-
-
 def _unjudged(distinct: Examples, pictures: list[int], accuracy: Accuracy | None) -> list[str]:
     if accuracy is None or distinct.classes.multi_label:
         return []
     groups = count_by_class(distinct.targets, distinct.groups).tolist()
     counted = zip(distinct.classes.names, groups, pictures, strict=True)
     if lone := [name for name, groups, pictures in counted if groups == 1 < pictures]:
-        return [f"The accuracy leaves out these classes, which lie in one group: {listed(lone)}."]
+        return [
+            "The accuracy leaves out these classes, and --min-accuracy accepts none of them, since "
+            f"each lies in one group: {listed(lone)}."
+        ]
     return []

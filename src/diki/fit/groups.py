@@ -14,8 +14,9 @@ from torch import Tensor
 
 from diki.data.groups import originals
 from diki.encode.features import Features, Shares
+from diki.errors import listed
 from diki.fit.copies import find_copies
-from diki.task.examples import strata
+from diki.task.examples import example_id, strata
 
 
 class Grouping(NamedTuple):
@@ -58,6 +59,22 @@ def count_by_class(targets: Tensor, numbers: Tensor) -> Tensor:
     """How many different `numbers` the images of each class have."""
     rows, classes = targets.nonzero().T if targets.ndim > 1 else (slice(None), targets)
     return torch.stack([classes, numbers[rows]]).unique(dim=1)[0].bincount()
+
+
+def contradictions(
+    digests: Tensor, targets: Tensor, names: Sequence[Sequence[str]], twins: Tensor
+) -> list[str]:
+    """A warning that names the pictures, and the twins, that come under several labels."""
+    labelled = torch.stack([digests, strata(targets)]).unique(dim=1)[0]
+    torn = torch.isin(digests, labelled[1:][labelled[1:] == labelled[:-1]]).nonzero()[:, 0]
+    rows = torch.cat([torn[digests[torn].argsort(stable=True)], twins.flatten()]).tolist()
+    shown = dict.fromkeys((*names[row], example_id(int(digests[row])))[0] for row in rows)
+    if not shown:
+        return []
+    return [
+        "These pictures, or near-copies of them, are there under more than one label: "
+        f"{listed(list(shown), 6)}. Give each under its right label alone."
+    ]
 
 
 def _connected(links: Tensor, count: int) -> Tensor:

@@ -65,6 +65,8 @@ def _check_classes(data: LabelledSet, settings: Settings) -> None:
 def _doubts(data: LabelledSet) -> list[str]:
     if not data.multi_label:
         return doubts_of_classes(data.classes)
+    if len(data.classes) > 1 and min(map(len, data.labels)) == len(data.classes):
+        return ["Every image has every tag. List only the names of the tags that each one has."]
     if max(map(len, data.labels)) > 1 or not any(" " in name for name in data.classes):
         return []
     return ["No cell holds more than one tag. Join tags with semicolons; spaces do not part them."]

@@ -7,7 +7,7 @@ from torch import Tensor
 from diki.encode.features import EMBEDDING
 from diki.encode.passes import adapted_pass
 from diki.fit.gate import draw_anchors
-from diki.fit.groups import count_by_class
+from diki.fit.groups import contradictions, count_by_class
 from diki.fit.head import MOST_LEFT_OUT
 from diki.fit.novelty import fit_novelty
 from diki.fit.outcome import Accuracy, Outcome
@@ -72,7 +72,9 @@ def learn_paper(
         texts=branched_texts(backbone, kept, TEXT_WEIGHTS, classes.prompts, classes.texts),
         inverse_temperature=backbone.scale,
     )
-    held, accuracy, notes = split.held_out, None, []
+    held, accuracy, targets = split.held_out, None, data.targets[split.all]
+    names = [data.decoded.names[row] for row in split.all.tolist()]
+    notes = contradictions(data.decoded.digests[split.all], targets, names, split.grouping.twins)
     if len(held):
         found = F.one_hot(guesses, len(classes)).float()
         accuracy = Accuracy.of(
@@ -84,7 +86,7 @@ def learn_paper(
             "is named its answers stay near zero-shot. The method diki needs more images than "
             f"the backbone has features ({embeddings.shape[1]}); use diki-plus."
         )
-    pictures = count_by_class(data.targets[split.all], split.grouping.pictures).tolist()
+    pictures = count_by_class(targets, split.grouping.pictures).tolist()
     return Outcome(task, None, accuracy, pictures, tuple(notes))
 
 

@@ -13,20 +13,31 @@ from diki.answer.question import Question
 from diki.answer.scores import Answer
 from diki.backbone.tower import ImageTower
 from diki.data.labels import label_key
+from diki.encode.features import Shares
 from diki.review.attention import map_of_answer
-from diki.task.head import Ridge
 
 
 def map_of_label(question: Question, found: Answer, pixels: Tensor) -> Tensor:
-    """Attention is sharper on an object. On a texture it rests in a corner, and says nothing."""
+    """Attention is sharper on an object. On a texture it rests in a corner, and says nothing.
+
+    A task of one class has no label to speak for, so its map shows what makes the image novel.
+    """
+    tower, task = question.backbone.image, question.tasks.get(found.task or "")
+    if task and task.classes.only_one:
+        weights = task.novelty.scale * task.novelty.unexplained(found.features)[0, :-1]
+        return _smoothed(patch_scores(tower, pixels, task.novelty.shares, weights))
     attention = map_of_answer(question, found, pixels)
-    if not found.task or not _peaks_in_a_corner(attention):
+    if not task or not task.member or not _peaks_in_a_corner(attention):
         return attention
-    task, label = question.tasks[found.task], question.labels[found.probabilities.argmax()]
-    position = task.classes.positions.get(label_key(label))
-    if position is None or task.member is None or task.classes.only_one:
+    position = task.classes.positions.get(label_key(question.labels[found.probabilities.argmax()]))
+    if position is None:
         return attention
-    scores = patch_scores(question.backbone.image, pixels, task.member.ridge, position)
+    ridge = task.member.ridge
+    weights = ridge.scale * ridge.weights[:, position]
+    return _smoothed(patch_scores(tower, pixels, ridge.shares, weights))
+
+
+def _smoothed(scores: Tensor) -> Tensor:
     return (torch.from_numpy(gaussian_filter(scores.numpy(), 1)) - scores.median()).relu()
 
 
@@ -36,11 +47,12 @@ def _peaks_in_a_corner(grid: Tensor) -> bool:
 
 
 @torch.no_grad()
-def patch_scores(tower: ImageTower, pixels: Tensor, ridge: Ridge, position: int) -> Tensor:
-    """For one image and class: (grid, grid). The embedding's part has no place, so is left out."""
-    widths = [tower.shape.width if part.block else tower.features for part in ridge.shares]
-    columns = (ridge.scale * ridge.weights[:, position]).split(widths)
-    weights = {part: its for part, its in zip(ridge.shares, columns, strict=True) if part.block}
+def patch_scores(tower: ImageTower, pixels: Tensor, shares: Shares, reading: Tensor) -> Tensor:
+    """Of features·reading: (grid, grid). The embedding's part has no place, so is left out."""
+    columns = reading.split(
+        [tower.shape.width if part.block else tower.features for part in shares]
+    )
+    weights = {part: its for part, its in zip(shares, columns, strict=True) if part.block}
     x, reached, scores = tower.embed(pixels[None]), 0, []
     for part in sorted(weights, key=lambda part: part.block):
         x, reached = tower.run(x, start=reached, stop=part.block), part.block

@@ -6,8 +6,11 @@ import logging
 import os
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import xxhash
 
 from diki.data.folders import each_image, is_clutter
 from diki.data.images import ImageSource, path_of
@@ -17,7 +20,8 @@ from diki.errors import DikiError, listed
 from diki.results import Prediction
 
 logger = logging.getLogger("diki")
-_UNKNOWN, _REVIEW, _UNTAGGED = "unknown", "review", "no tag"
+_Place = tuple[str, bool]  # a folder's name, and whether that is a label
+_RESERVED = _UNKNOWN, _REVIEW, _UNTAGGED = "unknown", "review", "no tag"
 _UNSAFE = re.compile(
     r'[<>:"/\\|?*\x00-\x1f\x7f]|^\.|\.$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))', re.I
 )
@@ -34,7 +38,12 @@ class Sorter:
         if os.path.lexists(root) and not root.is_dir():
             raise DikiError(f"{root} is a file. Give --sort-into a folder.")
         self._index = read_index(root)
-        self._folders: dict[tuple[str, bool], Path] = {}
+        self._folders: dict[_Place, Path] = {}
+        self._placed: set[int] = set()
+        self._unread: dict[int, list[Path]] = defaultdict(list)  # labelled files, by their size
+        for file in root.glob("*/*"):
+            if self._index.get(file.parent.name, []) is not None and file.is_file():
+                self._unread[file.stat().st_size].append(file)
 
     def unsorted(self, paths: Iterable[str]) -> Iterator[ImageSource]:
         """The images at those paths, without the copies, which may lie in a folder among them."""
@@ -57,10 +66,8 @@ class Sorter:
             places = [(label, True) for label in labels] or [(_UNTAGGED, False)]
             self._tasks.update(filter(None, [found.task]))
         try:
-            for place in places:
-                if place not in self._folders:
-                    self._folders[place] = self._new_folder(*place)
-                self.copied += _copy_into(self._folders[place], Path(found.image))
+            if not self._was_placed(image := Path(found.image)):
+                self.copied += sum(_copy_into(self._folder(place), image) for place in places)
         except OSError as error:
             raise DikiError(
                 f"Cannot copy {found.image} into {self.root} ({error.strerror}). Give another "
@@ -76,25 +83,42 @@ class Sorter:
                 listed(sorted(self._tasks)),
             )
 
-    def _new_folder(self, name: str, is_label: bool) -> Path:
+    def _folder(self, place: _Place) -> Path:
+        if not self._folders:  # these keep their meaning, even if a person is the one to make them
+            self.root.mkdir(parents=True, exist_ok=True)
+            self._folders = {(name, False): self._free_folder(name, False) for name in _RESERVED}
+        if place not in self._folders:
+            self._folders[place] = self._free_folder(*place)
+        self._folders[place].mkdir(exist_ok=True)
+        return self._folders[place]
+
+    def _free_folder(self, name: str, is_label: bool) -> Path:
         """The first name that is free, or that an earlier run gave the same meaning."""
-        self.root.mkdir(parents=True, exist_ok=True)
         meaning = [name] if is_label else [] if name == _UNTAGGED else None
         stem = _UNSAFE.sub("_", name.encode()[:_MAX_BYTES].decode(errors="ignore").strip())
-        reserved = (_UNKNOWN, _REVIEW, _UNTAGGED) if is_label else ()
         # Folders that were made by hand stand for their names. Some disks ignore case.
         taken = {entry.name: [entry.name] for entry in self.root.iterdir()} | self._index
         for candidate in _numbered(stem):
             folder, key = self.root / candidate, label_key(candidate)
             others = (its for other, its in taken.items() if label_key(other) == key)
             unusable = folder.is_symlink() or folder.is_file() or is_clutter(candidate)
-            if not unusable and key not in reserved and all(its == meaning for its in others):
+            if not unusable and all(its == meaning for its in others):
                 break
         if meaning != [candidate] and candidate not in self._index:
             self._index[candidate] = meaning
             add_to_index(self.root, candidate, meaning)
-        folder.mkdir(exist_ok=True)
         return folder
+
+    def _was_placed(self, image: Path) -> bool:
+        """Whether it had a label here before this run. A person may have corrected that one."""
+        size = image.stat().st_size
+        while self._unread[size]:
+            self._placed.add(_checksum(self._unread[size].pop()))
+        return bool(self._placed) and _checksum(image) in self._placed
+
+
+def _checksum(file: Path) -> int:
+    return xxhash.xxh3_128_intdigest(file.read_bytes())
 
 
 def _copy_into(folder: Path, source: Path) -> bool:

@@ -11,7 +11,7 @@ Arrays = dict[str, np.ndarray]
 Shape = tuple[int | str, ...]  # a name stands for a length that is the same wherever it occurs
 
 EXAMPLES = "examples."
-RECORD = ("confidences", "right", "weights")
+RECORD = ("confidences", "right", "weights", "judged")
 _PARTS = ("embedding", "adapted", "mean", "deviation")
 _BRANCHES = ("softmax", "sigmoid")
 _HEAD_OF_GATE = {"neighbours": ("ridge", "tags", "one-class"), "gaussian": ("text",)}
@@ -68,6 +68,7 @@ def _expected_shapes(header: Header, shapes: dict[str, Any]) -> dict[str, Shape]
         expected |= {"novelty.scale": (inputs,), "novelty.basis": ("directions", inputs + 1)}
         if header["gate"]["kind"] == "neighbours":
             expected |= {f"record.{name}": ("answers",) for name in RECORD}
+            expected["record.judged"] = (classes,)
     if header["gate"]["kind"] == "gaussian":
         return expected | {
             "gate.mean": ("features",),

@@ -97,8 +97,8 @@ class _Stored:
     def ridge_task(self) -> RidgeTask:
         gate, saved, head = self.header["gate"], self.header["head"], self._head()
         if novelty := self._novelty():
-            confidences, right, weights = (self._tensor(f"record.{name}") for name in RECORD)
-            record = TrackRecord(confidences, right.bool(), weights)
+            confidences, right, weights, judged = (self._tensor(f"record.{x}") for x in RECORD)
+            record = TrackRecord(confidences, right.bool(), weights, judged.bool())
         else:
             novelty, record = trust_from_anchors(self._anchors_as_examples()[0], head)
         kind: Callable[..., RidgeTask] = RidgeTask

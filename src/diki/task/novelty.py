@@ -31,5 +31,10 @@ class Novelty:
         x = self.inputs(features)
         return x.square().sum(1) - (x @ self.basis.to(torch.float32).T).square().sum(1)
 
+    def unexplained(self, features: Features) -> Tensor:
+        """What the examples leave of x. Its product with x is the variance."""
+        x, basis = self.inputs(features), self.basis.to(torch.float32)
+        return x - x @ basis.T @ basis
+
     def inputs(self, features: Features) -> Tensor:
         return F.pad((features.matrix(self.shares) - self.mean) * self.scale, (0, 1), value=1.0)

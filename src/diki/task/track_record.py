@@ -29,11 +29,12 @@ def interval(share: float, count: float) -> tuple[float, float]:
 
 @dataclass(frozen=True, eq=False)
 class TrackRecord:
-    """A value for each left-out answer."""
+    """The first three have a value for each left-out answer."""
 
     confidences: Tensor
     right: Tensor
     weights: Tensor  # the answers of one group weigh 1 together
+    judged: Tensor  # (classes,): false for one in a single group, which cannot be left out
 
     def threshold(self, accuracy: float) -> float | None:
         """The least confidence from which answers are right that often, if there is one."""
