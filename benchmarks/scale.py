@@ -23,6 +23,7 @@ from diki import Bank
 from diki.backbone.hardware import Hardware
 from diki.bench.machine import peak_memory_mb
 
+CHECKS = ["diki-plus", "diki", "update", "suggest", "predict"]
 CLASSES = 1000
 SIDE = 64
 HARDWARE = {"device": "cpu", "precision": "fp32", "batch_size": 256}
@@ -75,6 +76,16 @@ def update(work, examples):
     }
 
 
+def suggest(work, images):
+    """Twenty picks from a pile that is drawn as it is read, on features of the real width."""
+    bank, mosaics = Bank.open(work / "wide", **HARDWARE), Mosaics(images + 200, classes=10)
+    bank.learn([mosaics[row] for row in range(200)], task="few", method="ridge", replace=True)
+    started = time.perf_counter()
+    bank.suggest("few", (mosaics[row][0] for row in range(200, len(mosaics))))
+    seconds = time.perf_counter() - started
+    return {"seconds": seconds, "peak_memory_mb": peak_memory_mb(Hardware.choose(**HARDWARE))}
+
+
 def predict(work, paths):
     """The command's time and memory as it passes a tenth of the paths, and all of them."""
     mosaics = Mosaics(2 * CLASSES)
@@ -97,25 +108,26 @@ def predict(work, paths):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", type=Path)
-    parser.add_argument("checks", nargs="*", default=["diki-plus", "diki", "update", "predict"])
+    parser.add_argument("checks", nargs="*", default=CHECKS)
     parser.add_argument("--images", type=int, default=100_000)
     parser.add_argument("--paths", type=int, default=1_000_000)
     given = parser.parse_args()
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     import tiny
 
-    shutil.rmtree(given.work / "bank", ignore_errors=True)
-    Bank.create(given.work / "bank", backbone=tiny.save_siglip(given.work / "model", size=SIDE))
+    for bank, shape in (("bank", {"size": SIDE}), ("wide", {"width": 768})):
+        shutil.rmtree(given.work / bank, ignore_errors=True)
+        model = tiny.save_siglip(given.work / f"{bank}-model", **shape)
+        Bank.create(given.work / bank, backbone=model)
+    sizes = (given.images // 10, given.images)
     for name in given.checks:
         if name == "predict":
             figures = predict(given.work, given.paths)
         elif name == "update":
-            shutil.rmtree(given.work / "wide", ignore_errors=True)
-            model = tiny.save_siglip(given.work / "wide-model", width=768)
-            Bank.create(given.work / "wide", backbone=model)
             figures = {size: alone(update, given.work, size) for size in (1000, 10_000, 19_900)}
+        elif name == "suggest":
+            figures = {images: alone(suggest, given.work, images) for images in sizes}
         else:
-            sizes = (given.images // 10, given.images)
             figures = {images: alone(learn, given.work, name, images) for images in sizes}
         record("scale", name, figures, Hardware.choose(**HARDWARE))
 
