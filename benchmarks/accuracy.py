@@ -38,7 +38,8 @@ class Checks:
         self.run = run
 
     def named(self):
-        return self.beside_test("bank", self.learn("bank", self.tasks))
+        self.learn("bank", self.tasks)
+        return self.evaluate("bank", self.tasks)
 
     def no_hint(self):
         """All 12 tasks in one bank. An answer is right if both its task and its label are."""
@@ -111,7 +112,8 @@ class Checks:
 
     def hard(self):
         tasks = sorted(folder.name for folder in (self.data / "hard").iterdir())
-        return self.beside_test("hard", self.learn("hard", tasks))
+        self.learn("hard", tasks)
+        return self.evaluate("hard", tasks)
 
     def in_steps(self):
         """Every other class first. Its images are then deleted, and an update adds the rest."""
@@ -127,14 +129,8 @@ class Checks:
 
         self.learn("steps", tasks, data=lambda task: half(task, 0))
         shutil.rmtree(self.work / "half-0")
-        updates = (["update", self.work / "steps", t, half(t, 1), "--json"] for t in tasks)
-        reports = dict(zip(tasks, map(json.loads, self.run(updates)), strict=True))
-        return self.beside_test("steps", reports)
-
-    def beside_test(self, bank, reports):
-        """Each task's figures on its test images, with the accuracy that its report gave."""
-        results = self.evaluate(bank, list(reports))
-        return {t: results[t] | {"held_out": 100 * reports[t]["accuracy"]} for t in reports}
+        self.run(["update", self.work / "steps", task, half(task, 1)] for task in tasks)
+        return self.evaluate("steps", tasks)
 
     def train(self, task):
         return self.data / ("mini" if task in TEMPLATES else "hard") / task / "train"
@@ -147,9 +143,9 @@ class Checks:
             train = data(task) if data else self.train(task)
             template = TEMPLATES.get(task.removesuffix("-more"), DEFAULT_TEMPLATE)
             named = ["--task", task, "--template", template, "--method", self.method]
-            return ["learn", self.work / bank, train, *named, *options, "--replace", "--json"]
+            return ["learn", self.work / bank, train, *named, *options, "--replace"]
 
-        return dict(zip(tasks, map(json.loads, self.run(map(command, tasks))), strict=True))
+        self.run(map(command, tasks))
 
     def evaluate(self, bank, tasks):
         commands = (["evaluate", self.work / bank, self.test(t), "--task", t] for t in tasks)
