@@ -10,7 +10,7 @@ import torch
 
 from diki import DikiError
 from diki.encode.features import EMBEDDING, Features
-from diki.fit.novelty import fit_novelty, novelty_of_gaussian
+from diki.fit.novelty import MOST_DIRECTIONS, fit_novelty, novelty_of_gaussian
 from diki.fit.solve import PENALTY
 from diki.paper.gaussian import Gaussian
 from diki.task.track_record import TrackRecord
@@ -122,6 +122,14 @@ def test_novelty_is_scaled_by_the_variance_left_without_each_group():
         variances.append(float(x[row] @ x[row] - k @ torch.linalg.solve(gram, k)))
     expected = np.median(variances), max(variances)
     assert (novelty.usual, novelty.far) == pytest.approx(expected, abs=1e-3)
+
+
+def test_novelty_stays_bounded_with_many_anchors():
+    torch.manual_seed(0)
+    features, rows = Features({EMBEDDING: torch.randn(3000, 30)}), torch.arange(3000)
+    novelty = fit_novelty(features, WHOLE, rows, rows, rows[::30])
+    assert len(novelty.basis) == MOST_DIRECTIONS
+    assert abs(novelty(Features({EMBEDDING: torch.randn(500, 30)})).median()) < 0.2
 
 
 @pytest.mark.parametrize("images", [20, 200])

@@ -11,6 +11,7 @@ from diki.fit.solve import PENALTY, column_scales
 from diki.paper.gaussian import Gaussian
 from diki.task.novelty import Novelty
 
+MOST_DIRECTIONS = 2048  # the fit is cubic in them
 _BEYOND = 0.05
 _LEAST_SPREAD = 1e-3
 _FAR_OVER_USUAL = 1.7  # of the left-out variance, on real tasks
@@ -24,11 +25,12 @@ def fit_novelty(
     rows: Tensor,
     best_scores: Tensor | float = 0.0,
 ) -> Novelty:
-    """The basis spans the rows `anchors`. `best_scores` are those of `rows`, when left out.
+    """The basis spans the first `anchors`. `best_scores` are those of `rows`, when left out.
 
     With A = (K + λI)⁻¹ = L⁻ᵀL⁻¹ over the anchors, the basis is L⁻¹X. Without the anchors of a
     group g, the variance at x would be higher by aᵀ(A_gg)⁻¹a, where a = (Ak)_g.
     """
+    anchors = anchors[:MOST_DIRECTIONS]
     mean = features[anchors].matrix(shares).mean(0)
     novelty = Novelty(shares, mean, column_scales(features, shares), torch.empty(0))
     x, identity = novelty.inputs(features[anchors]), torch.eye(len(anchors))
