@@ -68,16 +68,13 @@ def draw(explanations: Iterable[Explanation], preprocessing: Preprocessing) -> b
     rows = []
     for each in explanations:
         found, frozen = each.prediction, each.zero_shot
+        guessed = f"{frozen.label}: {frozen.score:.2f}" if len(found.top) > 1 else frozen.label
         answered = f"{found.label}: {found.score:.2f}"
         if found.task and not found.familiar:
             answered = f"unknown (best guess: {found.label})"
         panels = [
             Panel(each.picture, "Image", Path(found.image or "").name),
-            Panel(
-                overlay(each.picture, each.frozen_map),
-                "Frozen model",
-                f"{frozen.label}: {frozen.score:.2f}",
-            ),
+            Panel(overlay(each.picture, each.frozen_map), "Frozen model", guessed),
             Panel(
                 overlay(each.picture, each.bank_map), f"Bank: {found.task or 'no task'}", answered
             ),
