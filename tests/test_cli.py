@@ -22,7 +22,10 @@ def test_learn_makes_the_bank_and_reports_accuracy_beside_zero_shot(cli, siglip,
     assert " held-out images: 100.0% (zero-shot: " in run.out
     report = cli("learn", tmp_path / "new", data / "cold", "--method", "ridge", "--json").json
     assert (report["task"], report["held_out"], report["accuracy"]) == ("cold", 30, 1)
-    assert list(report)[-2:] == ["seconds", "warnings"]
+    assert list(report) == [
+        *("task", "method", "classes", "images", "held_out", "accuracy", "zero_shot_accuracy"),
+        *("seconds", "warnings", "accuracy_interval", "groups", "without_branch"),
+    ]
     assert cli("tasks", tmp_path / "new", "--json").json == [
         {"name": "cold", "method": "ridge", "classes": ["blue", "navy", "teal"], "images": 30},
         {"name": "warm", "method": "diki-plus", "classes": ["orange", "pink", "red"], "images": 30},
