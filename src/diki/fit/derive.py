@@ -17,7 +17,7 @@ from diki.encode.features import Shares, gate_shares, head_shares
 from diki.errors import listed
 from diki.fit.gate import draw_anchors, fit_gate
 from diki.fit.groups import contradictions, count_by_class, find_groups
-from diki.fit.head import fit_head
+from diki.fit.head import fit_head, judged_classes
 from diki.fit.outcome import LEAST_TO_HOLD_OUT, Accuracy, Outcome
 from diki.fit.trust import novelty_of, track_record_of
 from diki.task.base import MAX_DIGESTS, TRUST, Rules
@@ -84,9 +84,8 @@ def _shuffled(examples: Examples) -> tuple[Examples, Tensor]:
 def _unjudged(distinct: Examples, pictures: list[int], accuracy: Accuracy | None) -> list[str]:
     if accuracy is None or distinct.classes.multi_label:
         return []
-    groups = count_by_class(distinct.targets, distinct.groups).tolist()
-    counted = zip(distinct.classes.names, groups, pictures, strict=True)
-    if lone := [name for name, groups, pictures in counted if groups == 1 < pictures]:
+    counted = zip(distinct.classes.names, judged_classes(distinct).tolist(), pictures, strict=True)
+    if lone := [name for name, judged, pictures in counted if not judged and pictures > 1]:
         return [
             "The accuracy leaves out these classes, and --min-accuracy accepts none of them, since "
             f"each lies in one group: {listed(lone)}."

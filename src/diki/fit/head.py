@@ -74,13 +74,25 @@ def solve_member(
     return Solve(examples.features, shares, examples.targets, len(texts), guess, penalty=penalty)
 
 
-def leave_out(examples: Examples, solve: Solve, boost: Tensor) -> LeftOut:
-    """A bounded number, in whole groups. A class's only group cannot be spared."""
-    targets, groups = examples.targets, examples.groups
-    sizes = groups.bincount()[groups]
-    spared = (sizes <= MOST_LEFT_OUT) & (sizes < len(groups))
+def judged_classes(examples: Examples) -> Tensor:
+    """Which classes left-out answers speak for: every tag, and a class with several groups."""
+    if examples.classes.multi_label:
+        return torch.ones(len(examples.classes), dtype=torch.bool)
+    return count_by_class(examples.targets, examples.groups) > 1
+
+
+def can_be_spared(examples: Examples) -> Tensor:
+    """For each example: its group is not too large, and is not its class's only one."""
+    sizes = examples.groups.bincount()[examples.groups]
+    spared = (sizes <= MOST_LEFT_OUT) & (sizes < len(sizes))
     if not examples.classes.multi_label:
-        spared &= count_by_class(targets, groups)[targets] > 1
+        spared &= judged_classes(examples)[examples.targets]
+    return spared
+
+
+def leave_out(examples: Examples, solve: Solve, boost: Tensor) -> LeftOut:
+    """A bounded number, in whole groups."""
+    groups, spared = examples.groups, can_be_spared(examples)
     candidates = torch.tensor(list(dict.fromkeys(groups[spared].tolist())), dtype=torch.long)
     fitting = int((groups.bincount()[candidates].cumsum(0) <= MOST_LEFT_OUT).sum())
     rows = torch.isin(groups, candidates[: max(fitting, _LEAST_GROUPS)]).nonzero()[:, 0]

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from diki.data.groups import once_each
 from diki.fit.gate import draw_anchors
-from diki.fit.groups import count_by_class, find_groups
-from diki.fit.head import MOST_LEFT_OUT, LeftOut, leave_out, solve_member
+from diki.fit.groups import find_groups
+from diki.fit.head import MOST_LEFT_OUT, LeftOut, judged_classes, leave_out, solve_member
 from diki.fit.novelty import fit_novelty
 from diki.fit.outcome import is_right
 from diki.task.examples import Examples
@@ -31,9 +31,8 @@ def track_record_of(examples: Examples, head: Head, left_out: LeftOut) -> TrackR
     classes, rows, found = examples.classes, left_out.rows, head.calibrated(left_out.scores)
     right = is_right(classes.chosen(found), examples.targets[rows])
     confidences = torch.zeros(len(rows)) if classes.only_one else classes.confidence(found)
-    judged = count_by_class(examples.targets, examples.groups) > 1
-    judged = judged.new_ones(len(classes)) if classes.multi_label else judged
-    return TrackRecord(confidences, right, once_each(examples.groups[rows]), judged)
+    weights = once_each(examples.groups[rows])
+    return TrackRecord(confidences, right, weights, judged_classes(examples))
 
 
 def trust_from_anchors(anchors: Examples, head: Head) -> tuple[Novelty, TrackRecord]:

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diki.fit.groups import count_by_class
-from diki.fit.head import MOST_LEFT_OUT, solve_member
+from diki.fit.head import can_be_spared, solve_member
 from diki.results import Suspect
 from diki.review.neighbours import described, label_text
 from diki.task.base import Task
@@ -38,11 +37,7 @@ def audit(task: Task, examples: Examples, top: int | None) -> dict[int, Suspect]
 def _groups(examples: Examples) -> Tensor:
     """A group that cannot be left out whole is judged image by image."""
     groups = examples.groups
-    sizes = groups.bincount()[groups]
-    whole = (sizes <= MOST_LEFT_OUT) & (sizes < len(groups))
-    if not examples.classes.multi_label:
-        lone = count_by_class(examples.targets, groups)[examples.targets] == 1
-        whole &= ~torch.isin(groups, groups[lone])
+    whole = ~torch.isin(groups, groups[~can_be_spared(examples)])
     return torch.where(whole, groups, groups.max() + 1 + torch.arange(len(groups)))
 
 
