@@ -39,8 +39,8 @@ class Sorter:
             raise DikiError(f"{root} is a file. Give --sort-into a folder.")
         self._index = read_index(root)
         self._folders: dict[_Place, Path] = {}
-        self._placed: set[int] = set()
         self._unread: dict[int, list[Path]] = defaultdict(list)  # labelled files, by their size
+        self._placed: dict[int, set[int]] = {}  # their checksums, once an image has that size
         for file in root.glob("*/*"):
             if self._index.get(file.parent.name, []) is not None and file.is_file():
                 self._unread[file.stat().st_size].append(file)
@@ -112,9 +112,9 @@ class Sorter:
     def _was_placed(self, image: Path) -> bool:
         """Whether it had a label here before this run. A person may have corrected that one."""
         size = image.stat().st_size
-        while self._unread[size]:
-            self._placed.add(_checksum(self._unread[size].pop()))
-        return bool(self._placed) and _checksum(image) in self._placed
+        if size in self._unread:
+            self._placed[size] = set(map(_checksum, self._unread.pop(size)))
+        return size in self._placed and _checksum(image) in self._placed[size]
 
 
 def _checksum(file: Path) -> int:
