@@ -56,7 +56,7 @@ def tagging(bank):
     "text",
     [
         "image,labels\na.png,bare soil;grass\nb.png,grass\nc.png,\n",
-        'path;Tags\na.png;"Grass; bare soil;"\nb.png;Grass\nc.png\n'.replace("Grass", "grass"),
+        'path;Tags\na.png;"grass; bare soil;"\nb.png;grass\nc.png\n',
         'image,label\na.png,"bare soil, grass"\nb.png,grass|grass\nc.png,\n',
         "image,labels\na.png,\"['bare soil', 'grass']\"\nb.png,['grass']\nc.png,[]\n",
         "image,labels\na.png,['bare soil' 'grass']\nb.png,[grass]\nc.png,[]\n",
