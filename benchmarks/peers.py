@@ -33,8 +33,8 @@ def one_pass(backbone, rounds):
     hardware, pixels = backbone.hardware, random_pixels(backbone)
 
     def peer(dtype):
-        model, values = _reference(backbone, dtype), _normalised(pixels, hardware.device, dtype)
-        return torch.no_grad()(lambda: _features(model, values))
+        model, values = reference(backbone, dtype), normalised(pixels, hardware.device, dtype)
+        return torch.no_grad()(lambda: reference_features(model, values))
 
     jobs = {"diki": lambda: frozen_pass(backbone.image, pixels)}
     jobs["transformers fp32"] = peer(torch.float32)
@@ -57,13 +57,15 @@ def training_step(backbone, rounds):
         yield F.cross_entropy(adapted_pass(tower, pixels, branch.rows()) @ texts.T, targets)
 
     lora = LoraConfig(r=8, target_modules=r"vision_model.*layers\.[0-7]\..*[qv]_proj")
-    model = inject_adapter_in_model(lora, _reference(backbone, hardware.dtype))
-    values = _normalised(pixels, hardware.device, hardware.dtype)
+    model = inject_adapter_in_model(lora, reference(backbone, hardware.dtype))
+    values = normalised(pixels, hardware.device, hardware.dtype)
     theirs = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-3)
 
     def peer():
         theirs.zero_grad()
-        F.cross_entropy(F.normalize(_features(model, values).float()) @ texts.T, targets).backward()
+        F.cross_entropy(
+            F.normalize(reference_features(model, values).float()) @ texts.T, targets
+        ).backward()
         theirs.step()
 
     steps = [torch.arange(len(pixels))]
@@ -95,16 +97,16 @@ def _rates(jobs, rounds, hardware, gflop):
     return {"batch": hardware.batch_size, "gflops": gflops, "rates": rates, "diki_over": ratios}
 
 
-def _reference(backbone, dtype):
+def reference(backbone, dtype):
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(backbone.checkpoint.folder, dtype=dtype)
     return model.to(backbone.hardware.device)
 
 
-def _normalised(pixels, device, dtype):
+def normalised(pixels, device, dtype):
     return (pixels.permute(0, 3, 1, 2) / 127.5 - 1).contiguous().to(device, dtype)
 
 
-def _features(model, values):
+def reference_features(model, values):
     return model.get_image_features(pixel_values=values).pooler_output

@@ -2,41 +2,50 @@
 
     python benchmarks/speed.py DATA WORK [CHECK...] [--device D] [--precision P]
 
-DATA holds mini/, as docs/accuracy.md describes. `one_pass` and `training_step` need neither the
-data nor a download: they time random weights of the real shapes. Figures go to
-results/speed-DEVICE-PRECISION.json.
+DATA holds mini/ and hard/, as docs/accuracy.md describes. Some checks use what earlier ones have
+left in WORK. `one_pass` and `training_step` need neither the data nor a download: they time random
+weights of the real shapes. Figures go to results/speed-DEVICE-PRECISION.json.
 """
 
 import argparse
 import io
 import json
+import random
 import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import engines
+import fidelity
 import httpx
+import numpy as np
 import peers
 import psutil
 from PIL import Image
 from recording import alone, record
 
 from diki import Bank
+from diki.backbone.checkpoint import Checkpoint
+from diki.backbone.families import load_image_tower
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
-from diki.bench.machine import peak_memory_mb
 from diki.defaults import BACKBONE
 from diki.encode.passes import frozen_pass
 
-CHECKS = ["one_pass", "training_step", "learn_ridge", "learn", "start", "many_tasks", "serve"]
+CHECKS = ["one_pass", "training_step", "learn_ridge", "learn", "from_files", "start"]
+CHECKS += ["many_tasks", "serve", "backbones"]
+CPU_CHECKS = ["int8", "exports", "engines"]
 DIKI = [sys.executable, "-m", "diki"]
 
 
 class Checks:
     def __init__(self, given):
         self.work, self.rounds, self.backbone = given.work, given.rounds, given.backbone
+        self.data = given.data
         self.eurosat = given.data / "mini/eurosat"
         self.hardware = Hardware.choose(given.device, given.precision)
         self.options = {"device": str(self.hardware.device), "precision": self.hardware.precision}
@@ -53,19 +62,49 @@ class Checks:
         return self.learn("ridge")
 
     def learn(self, method="diki-plus"):
-        """Loading aside, in seconds and in single passes over the same images."""
-        bank = self.new_bank(method)
-        template = "a centered satellite photo of {}."
-        report = bank.learn(self.eurosat / "train", method=method, template=template)
-        peak = peak_memory_mb(self.hardware)
+        """The command from start to finish, in seconds and in single passes over its images."""
+        shutil.rmtree(self.work / method, ignore_errors=True)
+        command = [*DIKI, "learn", self.work / method, self.eurosat / "train", *self.flags]
+        command += ["--method", method, "--backbone", self.backbone]
+        command += ["--template", "a centered satellite photo of {}."]
+        before = self.pass_rates([self.backbone])[self.backbone]
+        seconds, peak = run_measured(command)
+        rate = (before + self.pass_rates([self.backbone])[self.backbone]) / 2
+        images = Bank.open(self.work / method).tasks()[0].images
+        passes = seconds * rate / images
+        return {"images": images, "seconds": seconds, "passes": passes, "peak_memory_mb": peak}
+
+    def from_files(self):
+        files = sorted((self.data / "mini/pets/test").glob("*/*.jpg"))[::9][:32]
+        bank = Bank.open(self.work / "ridge", **self.options)
         backbone = Backbone.load(self.backbone, self.hardware)
-        pixels = peers.random_pixels(backbone)
-        timed = peers.median_seconds({"pass": lambda: frozen_pass(backbone.image, pixels)}, 3)
-        passes = report.seconds / (timed["pass"] / len(pixels) * report.images)
-        return report.to_dict() | {"passes": passes, "peak_memory_mb": peak}
+        return engines.from_files(bank, backbone, files, self.rounds)
+
+    def backbones(self):
+        names, found = [self.backbone, *fidelity.BACKBONES], {}
+        for name in names:
+            found[name] = fidelity.by_backbone(self.data, self.work, name, self.hardware.precision)
+        for name, rate in self.pass_rates(names).items():
+            checkpoint = Checkpoint.find(name)
+            download = sum(file.stat().st_size for file in checkpoint.folder.glob("*.safetensors"))
+            tower = load_image_tower(checkpoint, self.hardware.dtype)
+            weights = sum(tensor.numel() for tensor in tower.parameters())
+            found[name] |= {"rate": rate, "download_mb": download / 1e6, "millions": weights / 1e6}
+        return found
+
+    def int8(self):
+        return fidelity.int8(self.data, self.work, self.backbone)
+
+    def exports(self):
+        return fidelity.exports(self.data, self.work, self.backbone)
+
+    def engines(self):
+        images = sorted(self.data.glob("[hm]*/*/train/*/*"))
+        chosen = random.Random(0).sample(images, 2 * engines.CALIBRATION_IMAGES)
+        return engines.one_pass(self.backbone, chosen, self.work, self.rounds)
 
     def start(self):
-        """Seconds, each in a new process."""
+        """Each in a new process."""
         image = self.test_images(1)[0]
         commands = {
             "--help": [*DIKI, "--help"],
@@ -74,11 +113,11 @@ class Checks:
             "predict, ridge": [*DIKI, "predict", self.work / "ridge", image, *self.flags],
             "predict, diki-plus": [*DIKI, "predict", self.work / "diki-plus", image, *self.flags],
         }
-        jobs = {
-            name: lambda command=command: subprocess.run(command, capture_output=True, check=True)
-            for name, command in commands.items()
+        rounds = [list(map(run_measured, commands.values())) for _ in range(self.rounds)]
+        return {
+            name: {"seconds": seconds, "peak_memory_mb": peak}
+            for name, (seconds, peak) in zip(commands, np.median(rounds, axis=0), strict=True)
         }
-        return peers.median_seconds(jobs, self.rounds)
 
     def many_tasks(self):
         """100 copies of a task, so that every image is also contested between two of them."""
@@ -139,6 +178,15 @@ class Checks:
         report = self.new_bank("jpegs").learn(self.work / "photos", epochs=2, progress=note)
         return {"rate": (report.images - report.held_out) / (moments[1] - moments[0])}
 
+    def pass_rates(self, names):
+        """Images a second, for each of those backbones."""
+        jobs = {}
+        for name in names:
+            backbone = Backbone.load(name, self.hardware)
+            jobs[name] = partial(frozen_pass, backbone.inference, peers.random_pixels(backbone))
+        seconds = peers.median_seconds(jobs, self.rounds)
+        return {name: self.hardware.batch_size / taken for name, taken in seconds.items()}
+
     def new_bank(self, name):
         """With both towers and the tokenizer loaded."""
         shutil.rmtree(self.work / name, ignore_errors=True)
@@ -161,20 +209,34 @@ class Checks:
         return Backbone.load(folder, self.hardware)
 
 
+def run_measured(command):
+    """Its seconds, and its peak memory in MB, which is read a hundred times a second."""
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(0.01)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return time.perf_counter() - started, peak // 2**20
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("checks", nargs="*", help=f"any of: {', '.join(CHECKS)}, jpegs")
+    parser.add_argument(
+        "checks", nargs="*", help=f"any of: {', '.join(CHECKS + CPU_CHECKS)}, jpegs"
+    )
     parser.add_argument("--backbone", default=BACKBONE)
     parser.add_argument("--device")
     parser.add_argument("--precision")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--jpegs", type=int, default=20_000)
     parser.add_argument("--no-record", action="store_true", help="print the figures only")
     checks = Checks(given := parser.parse_args())
     kind = checks.hardware.device.type
-    for name in given.checks or CHECKS + ["jpegs"] * (kind == "cuda"):
+    for name in given.checks or CHECKS + {"cpu": CPU_CHECKS, "cuda": ["jpegs"]}.get(kind, []):
         figures = alone(getattr(checks, name))
         if given.no_record:
             print(name, checks.hardware, json.dumps(figures), flush=True)

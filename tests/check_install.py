@@ -42,6 +42,7 @@ def check(folder, requirements):
     assert "report.html" in diki("bench report runs")
     assert "mtil-fs" in diki("bench list")
     assert "pip install" in diki("serve bank", code=1)
+    assert "pip install" in diki("export bank food food.onnx", code=1)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,11 @@ def vit(tmp_path_factory):
     return tiny.save_vit(tmp_path_factory.mktemp("vit"))
 
 
+@pytest.fixture(scope="session")
+def dinov2(tmp_path_factory):
+    return tiny.save_dinov2(tmp_path_factory.mktemp("dinov2"))
+
+
 @pytest.fixture(scope="session", params=["siglip", "clip"])
 def backbone(request):
     return Backbone.load(request.getfixturevalue(request.param), Hardware.choose(**FP32))

@@ -60,12 +60,28 @@ def test_features_match_transformers_on_the_real_siglip_2():
     assert_matches_transformers(Backbone.load("google/siglip2-base-patch16-224", hardware))
 
 
-def test_vit_features_match_transformers(vit):
-    backbone = Backbone.load(vit, Hardware.choose("cpu", "fp32"))
+def assert_class_token_matches_transformers(name):
+    backbone = Backbone.load(name, Hardware.choose("cpu", "fp32"))
+    folder = backbone.checkpoint.folder
     with torch.no_grad():
-        tokens = transformers.ViTModel.from_pretrained(vit)(reference_pixels(vit)).last_hidden_state
-    found = frozen_pass(backbone.image, pixels_of(backbone)).embedding
-    torch.testing.assert_close(found, F.normalize(tokens[:, 0]), atol=1e-4, rtol=0)
+        found = transformers.AutoModel.from_pretrained(folder)(reference_pixels(folder))
+    ours = frozen_pass(backbone.image, pixels_of(backbone)).embedding
+    torch.testing.assert_close(ours, F.normalize(found.last_hidden_state[:, 0]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["vit", "dinov2"])
+def test_features_without_text_match_transformers(request, family):
+    assert_class_token_matches_transformers(request.getfixturevalue(family))
+
+
+def test_a_dinov2_that_was_saved_with_a_classifier_matches_transformers(tmp_path):
+    folder = tiny.save_dinov2(tmp_path, model_class="Dinov2ForImageClassification")
+    assert_class_token_matches_transformers(folder)
+
+
+@pytest.mark.real
+def test_features_match_transformers_on_the_real_dinov2():
+    assert_class_token_matches_transformers("facebook/dinov2-small")
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -110,6 +126,8 @@ def test_an_unsupported_model_is_refused_by_name(tmp_path):
     assert not (tmp_path / "bank").exists()
 
 
-def test_a_model_without_text_makes_no_bank(vit, tmp_path):
-    with pytest.raises(DikiError, match="no vision-language model"):
-        Bank.create(tmp_path / "bank", backbone=vit)
+def test_a_dinov2_with_a_gated_mlp_is_refused(tmp_path):
+    transformers.Dinov2Config(use_swiglu_ffn=True).save_pretrained(tmp_path / "giant")
+    (tmp_path / "giant/preprocessor_config.json").write_text("{}")
+    with pytest.raises(DikiError, match="activation 'swiglu'"):
+        Bank.create(tmp_path / "bank", backbone=tmp_path / "giant")

@@ -9,7 +9,6 @@ import torch
 from serving import png, served
 
 from diki import Bank
-from diki.backbone.hardware import PRECISIONS
 
 pytestmark = pytest.mark.device
 IMAGES = tiny.images("warm")
@@ -22,7 +21,7 @@ def test_an_accelerator_that_is_there_is_used(bank):
     assert torch.device(Bank.open(bank.path).device).type == present.type
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("method", ["diki-plus", "ridge", "diki"])
 @pytest.mark.parametrize("family", ["siglip", "clip"])
 def test_a_task_answers_alike_on_the_device_and_the_cpu(

@@ -3,6 +3,9 @@
 import re
 import shlex
 import shutil
+import subprocess
+import venv
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
@@ -51,6 +54,28 @@ PAGES = ["python", "updating", "trust", "labelling", "tags"]
 def test_the_python_runs(page, capsys):
     exec("\n".join(blocks(page, "python")), {})
     assert capsys.readouterr().out
+
+
+def test_an_export_answers_in_an_environment_without_torch(cli, tmp_path):
+    assert cli("learn", "my-bank", "photos/steel").code == 0
+    (command,) = re.findall(r"^\$ diki (.*)", blocks("docs/export.md", "console")[0], re.MULTILINE)
+    assert cli(*shlex.split(command)).code == 0
+    tiny.images("cold")[0].save("sheet.jpg", quality=100)
+
+    venv.create(tmp_path / "env", symlinks=True)
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    for installed in map(distribution, ("onnxruntime", "numpy", "pillow")):
+        for name in {file.parts[0] for file in installed.files} - {".."}:
+            (packages / name).symlink_to(installed.locate_file(name))
+
+    def python(program):
+        command = [tmp_path / "env/bin/python", "-I", "-c", program]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert "No module named 'torch'" in python("import torch").stderr
+    label, score, _ = python(blocks("docs/export.md", "python")[0]).stdout.split()
+    (expected,) = cli("predict", "my-bank", "sheet.jpg", "--format", "jsonl").rows
+    assert (label, float(score)) == ("blue", pytest.approx(expected["score"], abs=0.02))
 
 
 def test_every_link_between_pages_leads_to_a_file():

@@ -10,12 +10,14 @@ from itertools import count
 
 import pytest
 import tiny
+from huggingface_hub import constants
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tiny import FP32
 
 from diki import Bank, DikiError
 from diki.backbone.hardware import Hardware
+from diki.backbone.weights import SavedWeights
 from diki.bank import bank_at
 from diki.store.folder import BankFolder
 
@@ -231,6 +233,21 @@ def test_a_bank_keeps_the_revision_that_it_was_made_with(tmp_path, monkeypatch):
     release(2)
     images = tiny.images("plants")
     assert Bank.open(bank.path, **FP32).predict(images) == bank.predict(images)
+
+
+def test_an_answer_reads_only_the_image_tower_unless_the_cache_was_changed(tmp_path, monkeypatch):
+    snapshot = tiny.save_siglip(tmp_path / "hub/models--maker--model/snapshots" / ("0" * 40))
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    Bank.create(tmp_path / "bank", backbone="maker/model").learn(PLANTS, task="t", method="ridge")
+    read, getitem = [], SavedWeights.__getitem__
+    monkeypatch.setattr(SavedWeights, "__getitem__", lambda s, k: read.append(k) or getitem(s, k))
+    assert Bank.open(tmp_path / "bank").predict(PLANTS[0][0])[0].label == "lime"
+    assert {name.split(".")[0] for name in read} == {"vision_model"}
+    tiny.save_siglip(snapshot, seed=1)
+    with pytest.raises(DikiError, match="have changed"):
+        Bank.open(tmp_path / "bank")
 
 
 def test_changed_local_weights_are_refused(tmp_path):

@@ -11,10 +11,13 @@ from PIL import Image, ImageDraw
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from diki.backbone.int8 import can_quantise
 from diki.store.format2 import checksums
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the real images are not here")
+
+needs_int8 = pytest.mark.skipif(not can_quantise(), reason="this torch has no 8-bit products")
 
 FP32 = {"device": "cpu", "precision": "fp32"}
 SIZE = 32
@@ -74,6 +77,17 @@ def save_vit(folder, seed=0):
     return folder
 
 
+def save_dinov2(folder, seed=0, model_class="Dinov2Model"):
+    """As the real one, it was trained on larger images than its processor makes."""
+    import transformers
+
+    tower = {key: value for key, value in TOWER.items() if key != "intermediate_size"}
+    config = transformers.Dinov2Config(**tower, mlp_ratio=2, image_size=56, patch_size=8)
+    _save(getattr(transformers, model_class), config, folder, seed)
+    _save_processor("BitImageProcessor", folder, size={"shortest_edge": 36}, crop_size=SIZE)
+    return folder
+
+
 def _save(model_class, config, folder, seed):
     """No weight keeps a neutral starting value, so one that is mapped wrongly shows."""
     model = model_class(config)
@@ -83,6 +97,8 @@ def _save(model_class, config, folder, seed):
             noise = torch.randn(weight.shape, generator=generator)
             if name == "logit_scale":
                 weight.fill_(3.0)
+            elif name.endswith("lambda1"):
+                weight.copy_(0.7 + 0.2 * noise)
             elif weight.ndim > 1:
                 weight.copy_(noise * weight[0].numel() ** -0.5)
             else:

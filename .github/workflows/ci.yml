@@ -21,7 +21,7 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface
-          key: siglip-and-siglip2-base-patch16-224
+          key: siglip-siglip2-and-dinov2
       - run: .ci/run
         env:
           # A torch without CUDA, so that two environments fit on the runner's disk.

@@ -21,6 +21,7 @@ from diki.data.batches import Decoded, decode, decode_all
 from diki.data.descriptions import describe
 from diki.data.folders import each_image
 from diki.data.images import ImageSource
+from diki.data.labelled import LabelledSet
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
 from diki.data.reading import Reading, Warnings
 from diki.data.sources import Data, Parts, default_name, read_labelled
@@ -28,7 +29,7 @@ from diki.defaults import BACKBONE, METHOD, NEIGHBOURS, SUGGESTIONS, TOP
 from diki.encode.batching import each_result
 from diki.encode.cache import FeatureCache
 from diki.encode.encoder import Encoder
-from diki.errors import DikiError, UsageError, listed
+from diki.errors import DikiError, UsageError, listed, needs_extra
 from diki.fit.derive import derive
 from diki.fit.learn import learn_task
 from diki.fit.outcome import Outcome
@@ -40,6 +41,7 @@ from diki.results import (
     Changes,
     Evaluation,
     Explanation,
+    ExportReport,
     LearnReport,
     Prediction,
     Suggestion,
@@ -306,7 +308,7 @@ class Bank:
         ahead = backbone.hardware.batch_size
         decoded = decode_all(each_image(images), backbone.preprocessing, ahead=ahead)
         return array_of(
-            each_result(work, enumerate(decoded), backbone.hardware), backbone.image.features
+            each_result(work, enumerate(decoded), backbone.hardware), backbone.inference.features
         )
 
     def evaluate(
@@ -329,9 +331,7 @@ class Bank:
         _check_output(report, ".html", ".htm")
         question = self._ask(task, None, None)
         said, named = Warnings(), (image_column, label_column, group_column, image_folder)
-        taught = frozenset(map(label_key, question.labels))
-        reading = Reading(question.multi_label, *named, taught, said.add)
-        test = read_labelled(data, "test", "val", reading=reading)
+        test = _test_set(data, question, named, said)
         evaluation, verdicts = evaluate(
             self._encoder, question, test, skip_unreadable=skip_unreadable, progress=progress
         )
@@ -396,6 +396,43 @@ class Bank:
             write_whole(Path(out), draw(found, self._backbone.preprocessing))
         return found
 
+    def export(
+        self,
+        task: str,
+        file: PathLike,
+        *,
+        int8: bool = False,
+        check: Data | None = None,
+        image_column: str | None = None,
+        label_column: str | None = None,
+        group_column: str | None = None,
+        image_folder: PathLike | None = None,
+        skip_unreadable: bool = False,
+        progress: Progress = silent,
+    ) -> ExportReport:
+        """Write one ONNX file that answers as `predict` does for that task. It needs no torch.
+
+        Nothing is written unless it agrees with the bank on some drawn images. `check` is a
+        labelled set on which to compare the two as well.
+        """
+        _check_output(file, ".onnx")
+        question = self._ask(task, None, None)
+        with needs_extra("export"):
+            import onnxscript  # noqa: F401 (torch exports through it)
+
+            from diki.export.writing import export
+        said, named = Warnings(), (image_column, label_column, group_column, image_folder)
+        report = export(
+            self._encoder,
+            question,
+            Path(file),
+            int8=int8,
+            data=None if check is None else _test_set(check, question, named, said),
+            skip_unreadable=skip_unreadable,
+            progress=progress,
+        )
+        return replace(report, warnings=said.adding(report.warnings))
+
     def _examples(self, task: str) -> Examples:
         return read_examples(self._folder.file(task), self._backbone)[0]
 
@@ -406,6 +443,11 @@ class Bank:
             raise UsageError("Give either a task or labels, not both.")
         if template is not None and labels is None:
             raise UsageError("A template makes prompts of labels. Give labels with it.")
+        if labels is not None and not self._backbone.has_text:
+            raise UsageError(
+                f"This bank's backbone, {self._record.id}, reads no text, so it has no zero-shot "
+                "and takes no labels. Leave --label out, or use a bank on SigLIP or CLIP."
+            )
         asked = None if labels is None else tuple(labels)
         if isinstance(labels, str) or asked == ():
             raise UsageError("Give the labels as a list of at least one, like ['cat', 'dog'].")
@@ -417,9 +459,8 @@ class Bank:
                 f"A multi-label task answers only when it is named. Give --task {listed(tagging)}."
             )
         if not tasks and labels is None:
-            raise DikiError(
-                f"{self.path} has no tasks yet. Learn one, or give labels to pick from."
-            )
+            otherwise = ", or give labels to pick from" * self._backbone.has_text
+            raise DikiError(f"{self.path} has no tasks yet. Learn one{otherwise}.")
         return self._remembered(tuple(tasks.items()), task is not None, asked, template)
 
 
@@ -446,6 +487,18 @@ def _question(
     template: str | None,
 ) -> Question:
     return Question(backbone, dict(tasks), named=named, labels=labels, template=template)
+
+
+def _test_set(
+    data: Data,
+    question: Question,
+    named: tuple[str | None, str | None, str | None, PathLike | None],
+    said: Warnings,
+) -> LabelledSet:
+    """`named` is the columns of a table and the folder of its images."""
+    taught = frozenset(map(label_key, question.labels))
+    reading = Reading(question.multi_label, *named, taught, said.add)
+    return read_labelled(data, "test", "val", reading=reading)
 
 
 def _report(

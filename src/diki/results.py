@@ -1,4 +1,7 @@
-"""What a bank returns. `to_dict` gives the keys that the command line and the server print."""
+"""What a bank returns. `to_dict` gives the keys that the command line and the server print.
+
+On a backbone that reads no text, whatever speaks of zero-shot is None.
+"""
 
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -115,7 +118,7 @@ class TagScores:
     """How a multi-label task did. Its `accuracy` counts an image only if every tag is right."""
 
     mean_average_precision: float
-    zero_shot_mean_average_precision: float
+    zero_shot_mean_average_precision: float | None
     micro_f1: float
     per_tag: dict[str, TagResult]
 
@@ -145,7 +148,7 @@ class LearnReport(_Result):
 class ClassResult:
     images: int
     accuracy: float
-    zero_shot_accuracy: float
+    zero_shot_accuracy: float | None
     predicted: dict[str, int]  # this class's row of the confusion matrix, without its zeros
 
 
@@ -183,13 +186,29 @@ class Evaluation(_Result):
     tags: TagScores | None = None
 
 
+@dataclass(frozen=True)
+class ExportReport(_Result):
+    """The three shares are of the images that it was checked on, and None without any."""
+
+    task: str
+    file: str
+    size: int  # in bytes
+    int8: bool
+    classes: list[str]
+    images: int = 0
+    agreement: float | None = None  # the export's label is the bank's
+    accuracy: float | None = None
+    bank_accuracy: float | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
 @dataclass(frozen=True, eq=False)
 class Explanation:
     """Each map has a value for each patch of `picture`; the higher, the more it counted."""
 
     prediction: Prediction
-    zero_shot: LabelScore  # the frozen model's answer, among the same labels
+    zero_shot: LabelScore | None  # the frozen model's answer, among the same labels
     picture: "Image"  # as the backbone sees it
-    frozen_map: "ndarray"
+    frozen_map: "ndarray | None"
     bank_map: "ndarray"
     neighbours: tuple[Neighbour, ...] = ()  # the nearest examples of the task that answered

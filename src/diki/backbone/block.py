@@ -96,7 +96,7 @@ def attend(
     # The fused kernel gives no map, and in bf16 on a CPU it is slower than two products.
     if maps is None and not (q.is_cpu and q.dtype == torch.bfloat16):
         return F.scaled_dot_product_attention(q, k, v, visible)
-    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    scores = (q.contiguous() * q.shape[-1] ** -0.5) @ k.contiguous().mT
     if visible is not None:
         scores = scores.masked_fill(~visible, -torch.inf)
     weights = scores.softmax(-1)

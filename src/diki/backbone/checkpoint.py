@@ -12,12 +12,10 @@ from typing import Any
 
 import torch
 import xxhash
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
 
 from diki.backbone import hub
-from diki.errors import DikiError, is_out_of_memory
+from diki.backbone.weights import SavedWeights
+from diki.errors import DikiError
 
 # A tokenizer needs all the files of one of these.
 _VOCABULARIES = [["tokenizer.json"], ["spiece.model"], ["tokenizer.model"], ["vocab.txt"]]
@@ -27,7 +25,7 @@ _TOKENIZER_FILES = [file for files in _VOCABULARIES for file in files]
 _TOKENIZER_FILES += ["special_tokens_map.json", "added_tokens.json", _TOKENIZER_SETTINGS]
 _PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
-MODEL_TYPES = ("siglip", "clip", "vit")
+MODEL_TYPES = ("siglip", "clip", "dinov2", "vit")
 _OTHER_LIBRARY = (
     "Check its name. A model saved only for open_clip or timm cannot be read, so choose a copy "
     "that was saved by transformers."
@@ -39,6 +37,7 @@ class Checkpoint:
     name: str  # a hub id, or an absolute path
     revision: str | None
     folder: Path
+    known_fingerprint: str | None = None  # which saves reading all the weights
 
     @classmethod
     def find(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
@@ -90,7 +89,7 @@ class Checkpoint:
         if config["model_type"] not in MODEL_TYPES:
             raise DikiError(
                 f"{self.name} is a {config['model_type']!r} model, which diki does not "
-                "support. Choose a SigLIP or CLIP backbone."
+                "support. Choose a SigLIP, CLIP, DINOv2 or ViT backbone."
             )
         return config
 
@@ -103,31 +102,24 @@ class Checkpoint:
                 "Save both its model and its processor with save_pretrained."
             ) from error
 
-    def weights(self) -> dict[str, Tensor]:
-        """Every tensor, mapped from the disk: only those that are used get read."""
-        weights: dict[str, Tensor] = {}
-        for file in _weight_files(self.folder):
-            try:
-                if file.suffix == ".safetensors":
-                    weights |= load_file(file)
-                else:
-                    weights |= torch.load(file, "cpu", weights_only=True, mmap=True)
-            except (SafetensorError, RuntimeError, OSError, MemoryError) as error:
-                if is_out_of_memory(error):
-                    raise DikiError(
-                        f"There is not enough memory to load {file}. Free some, or raise the limit."
-                    ) from error
-                raise DikiError(f"{file} is damaged ({error}). Fetch it again.") from error
-        if not weights:
+    def weights(self, dtype: torch.dtype | None = None) -> SavedWeights:
+        if not (weights := SavedWeights(_weight_files(self.folder), dtype)):
             raise DikiError(f"{self.name} holds no weights. It needs a model.safetensors.")
         return weights
+
+    def changed_since(self, file: Path) -> bool:
+        return any(
+            each.stat().st_mtime > file.stat().st_mtime for each in _weight_files(self.folder)
+        )
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of all weights, which does not depend on how they are split into files."""
-        digest = xxhash.xxh3_128()
-        for name, tensor in sorted(self.weights().items()):
-            if tensor.is_floating_point():
+        if self.known_fingerprint:
+            return self.known_fingerprint
+        digest, weights = xxhash.xxh3_128(), self.weights()
+        for name in sorted(weights):
+            if (tensor := weights[name]).is_floating_point():
                 digest.update(name.encode())
                 digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()

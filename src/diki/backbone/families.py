@@ -1,9 +1,11 @@
-"""The settings and weight names of SigLIP, CLIP and ViT, mapped onto our towers."""
+"""The settings and weight names of SigLIP, CLIP, DINOv2 and ViT, mapped onto our towers."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from diki.backbone.block import Shape
@@ -14,6 +16,7 @@ from diki.data.preprocessing import Preprocessing
 from diki.errors import DikiError
 
 T = TypeVar("T", bound=Tower)
+Saved = Mapping[str, Tensor]
 Weights = dict[str, Tensor]
 
 # A config.json leaves out whatever equals the default of its class in `transformers`.
@@ -28,11 +31,13 @@ _BASE = {
 _SIGLIP = _BASE | {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
 _CLIP = _BASE | {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5, "patch_size": 32}
 _CLIP_TEXT = {"hidden_size": 512, "num_attention_heads": 8, "intermediate_size": 2048}
+_DINOV2 = {"patch_size": 14, "mlp_ratio": 4}
 _DEFAULTS = {
     ("siglip", "vision"): _SIGLIP,
     ("siglip", "text"): _SIGLIP,
     ("clip", "vision"): _CLIP,
     ("clip", "text"): _CLIP | _CLIP_TEXT,
+    ("dinov2", "vision"): _BASE | {"hidden_act": "gelu", "layer_norm_eps": 1e-6} | _DINOV2,
     ("vit", "vision"): _BASE | {"hidden_act": "gelu", "layer_norm_eps": 1e-12},
 }
 _CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
@@ -54,6 +59,16 @@ _VIT_BLOCK_NAMES = {
     "up": ["intermediate.dense"],
     "down": ["output.dense"],
 }
+_DINOV2_BLOCK_NAMES = _VIT_BLOCK_NAMES | {
+    "norm1": ["norm1"],
+    "norm2": ["norm2"],
+    "up": ["mlp.fc1"],
+    "down": ["mlp.fc2"],
+}
+
+
+def has_text(checkpoint: Checkpoint) -> bool:
+    return (checkpoint.config["model_type"], "text") in _DEFAULTS
 
 
 def read_preprocessing(checkpoint: Checkpoint) -> Preprocessing:
@@ -67,7 +82,10 @@ def read_preprocessing(checkpoint: Checkpoint) -> Preprocessing:
         saved = checkpoint.read_json("preprocessor_config.json")
     size = _settings(checkpoint, "vision")["image_size"]
     shorter_side = None
-    if family == "clip":
+    if family == "dinov2":  # its config gives the size of the last stage of its training
+        crop = saved.get("crop_size", 224)
+        size = crop["height"] if isinstance(crop, dict) else crop
+    if family in ("clip", "dinov2"):
         scaled = saved.get("size", size)
         shorter_side = scaled.get("shortest_edge") if isinstance(scaled, dict) else scaled
     mean, std = (_CLIP_MEAN, _CLIP_STD) if family == "clip" else ((0.5,) * 3, (0.5,) * 3)
@@ -82,9 +100,14 @@ def read_preprocessing(checkpoint: Checkpoint) -> Preprocessing:
 
 def load_image_tower(checkpoint: Checkpoint, dtype: torch.dtype) -> ImageTower:
     family = checkpoint.config["model_type"]
-    saved = checkpoint.weights()
-    read = {"siglip": _siglip_image, "clip": _clip_image, "vit": _vit_image}[family]
-    shape = _shape(checkpoint, "vision")
+    saved = checkpoint.weights(dtype)
+    read = {
+        "siglip": _siglip_image,
+        "clip": _clip_image,
+        "dinov2": _dinov2_image,
+        "vit": _vit_image,
+    }[family]
+    shape = read_shape(checkpoint, "vision")
     try:
         weights = read(saved, shape.depth)
     except KeyError as error:
@@ -98,13 +121,15 @@ def load_image_tower(checkpoint: Checkpoint, dtype: torch.dtype) -> ImageTower:
             class_token="class_token" in weights,
             projection=len(weights["project.weight"]) if family == "clip" else None,
         )
-    return _filled(tower, weights, dtype, checkpoint)
+    if family == "dinov2":
+        weights["positions"] = _resampled(weights["positions"], tower.grid)
+    return _filled(tower, weights, checkpoint)
 
 
 def load_text_tower(checkpoint: Checkpoint, dtype: torch.dtype) -> TextTower:
     is_clip = checkpoint.config["model_type"] == "clip"
-    saved = checkpoint.weights()
-    shape = _shape(checkpoint, "text")
+    saved = checkpoint.weights(dtype)
+    shape = read_shape(checkpoint, "text")
     try:
         weights = {
             "words": saved["text_model.embeddings.token_embedding.weight"],
@@ -119,10 +144,10 @@ def load_text_tower(checkpoint: Checkpoint, dtype: torch.dtype) -> TextTower:
     vocabulary, length, projection = sizes
     with torch.device("meta"):
         tower = TextTower(shape, vocabulary, length, projection, causal=is_clip)
-    return _filled(tower, weights, dtype, checkpoint)
+    return _filled(tower, weights, checkpoint)
 
 
-def _clip_image(saved: Weights, depth: int) -> Weights:
+def _clip_image(saved: Saved, depth: int) -> Weights:
     return {
         **_vision_model(saved, depth),
         "class_token": saved["vision_model.embeddings.class_embedding"],
@@ -131,7 +156,7 @@ def _clip_image(saved: Weights, depth: int) -> Weights:
     }
 
 
-def _siglip_image(saved: Weights, depth: int) -> Weights:
+def _siglip_image(saved: Saved, depth: int) -> Weights:
     pool = {"probe": saved["vision_model.head.probe"]}
     for kind in ("weight", "bias"):
         qkv = saved[f"vision_model.head.attention.in_proj_{kind}"]
@@ -142,7 +167,7 @@ def _siglip_image(saved: Weights, depth: int) -> Weights:
     return _vision_model(saved, depth) | {f"attention_pool.{k}": v for k, v in pool.items()}
 
 
-def _vision_model(saved: Weights, depth: int) -> Weights:
+def _vision_model(saved: Saved, depth: int) -> Weights:
     return {
         "positions": saved["vision_model.embeddings.position_embedding.weight"],
         **_layer(saved, "patches", "vision_model.embeddings.patch_embedding"),
@@ -151,18 +176,44 @@ def _vision_model(saved: Weights, depth: int) -> Weights:
     }
 
 
-def _vit_image(saved: Weights, depth: int) -> Weights:
-    saved = {name.removeprefix("vit."): tensor for name, tensor in saved.items()}
+def _vit_image(
+    saved: Saved, depth: int, names: Mapping[str, list[str]] = _VIT_BLOCK_NAMES
+) -> Weights:
+    stem = _stem(saved)
     return {
-        "class_token": saved["embeddings.cls_token"][0, 0],
-        "positions": saved["embeddings.position_embeddings"][0],
-        **_layer(saved, "patches", "embeddings.patch_embeddings.projection"),
-        **_blocks(saved, "encoder.layer", _VIT_BLOCK_NAMES, depth),
-        **_layer(saved, "norm", "layernorm"),
+        "class_token": saved[f"{stem}embeddings.cls_token"][0, 0],
+        "positions": saved[f"{stem}embeddings.position_embeddings"][0],
+        **_layer(saved, "patches", f"{stem}embeddings.patch_embeddings.projection"),
+        **_blocks(saved, f"{stem}encoder.layer", names, depth),
+        **_layer(saved, "norm", f"{stem}layernorm"),
     }
 
 
-def _blocks(saved: Weights, stem: str, names: Mapping[str, list[str]], depth: int) -> Weights:
+def _dinov2_image(saved: Saved, depth: int) -> Weights:
+    """A ViT that scales each channel of what a block adds. The scales fold into the weights."""
+    weights, stem = _vit_image(saved, depth, _DINOV2_BLOCK_NAMES), _stem(saved)
+    for index in range(depth):
+        for ours, theirs in (("out", "layer_scale1"), ("down", "layer_scale2")):
+            scale = saved[f"{stem}encoder.layer.{index}.{theirs}.lambda1"]
+            weights[f"blocks.{index}.{ours}.weight"] *= scale[:, None]
+            weights[f"blocks.{index}.{ours}.bias"] *= scale
+    return weights
+
+
+def _stem(saved: Saved) -> str:
+    """A model that was saved with a classifier has its own name before that of each weight."""
+    return next((stem for stem in ("vit.", "dinov2.") if f"{stem}layernorm.weight" in saved), "")
+
+
+def _resampled(positions: Tensor, grid: int) -> Tensor:
+    """The class token's position, and the patches' scaled to `grid` a side."""
+    side = math.isqrt(len(positions) - 1)
+    planes = positions[1:].T.reshape(1, -1, side, side).float()
+    scaled = F.interpolate(planes, (grid, grid), mode="bicubic")[0].flatten(1).T
+    return torch.cat([positions[:1], scaled.to(positions.dtype)])
+
+
+def _blocks(saved: Saved, stem: str, names: Mapping[str, list[str]], depth: int) -> Weights:
     weights: Weights = {}
     for index in range(depth):
         for ours, theirs in names.items():
@@ -171,7 +222,7 @@ def _blocks(saved: Weights, stem: str, names: Mapping[str, list[str]], depth: in
     return weights
 
 
-def _layer(saved: Weights, ours: str, *theirs: str) -> Weights:
+def _layer(saved: Saved, ours: str, *theirs: str) -> Weights:
     """One layer's weight and bias under our name; several layers are stacked into one."""
     weights = {}
     for kind in ("weight", "bias") if f"{theirs[0]}.bias" in saved else ("weight",):
@@ -186,30 +237,32 @@ def _settings(checkpoint: Checkpoint, tower: str) -> dict[str, Any]:
         raise DikiError(
             f"{checkpoint.name} has no {tower} tower. Choose a SigLIP or CLIP backbone."
         )
-    own = config if config["model_type"] == "vit" else config.get(f"{tower}_config") or {}
+    own = config.get(f"{tower}_config") or {} if has_text(checkpoint) else config
     return _DEFAULTS[config["model_type"], tower] | own | (config.get(f"{tower}_config_dict") or {})
 
 
-def _shape(checkpoint: Checkpoint, tower: str) -> Shape:
+def read_shape(checkpoint: Checkpoint, tower: str) -> Shape:
     settings = _settings(checkpoint, tower)
-    if settings["hidden_act"] not in ACTIVATIONS:
+    activation = "swiglu" if settings.get("use_swiglu_ffn") else settings["hidden_act"]
+    if activation not in ACTIVATIONS:
         raise DikiError(
-            f"{checkpoint.name} uses the activation {settings['hidden_act']!r}, which diki does "
-            "not support. Choose another SigLIP or CLIP backbone."
+            f"{checkpoint.name} uses the activation {activation!r}, which diki does not support. "
+            "Choose another backbone."
         )
+    hidden = int(settings["hidden_size"] * settings.get("mlp_ratio", 0))  # DINOv2 states it so
     return Shape(
         width=settings["hidden_size"],
         depth=settings["num_hidden_layers"],
         heads=settings["num_attention_heads"],
-        hidden=settings["intermediate_size"],
-        activation=settings["hidden_act"],
+        hidden=hidden or settings["intermediate_size"],
+        activation=activation,
         epsilon=settings["layer_norm_eps"],
     )
 
 
-def _filled(tower: T, weights: Weights, dtype: torch.dtype, checkpoint: Checkpoint) -> T:
+def _filled(tower: T, weights: Weights, checkpoint: Checkpoint) -> T:
     # A pickle keeps a transposed tensor's strides, which NCCL and fused optimisers refuse.
-    weights = {name: tensor.to(dtype).contiguous() for name, tensor in weights.items()}
+    weights = {name: tensor.contiguous() for name, tensor in weights.items()}
     try:
         tower.load_state_dict(weights, assign=True)
     except RuntimeError as error:

@@ -10,11 +10,13 @@ from typing import TypeVar
 
 import torch
 
+from diki.backbone.int8 import can_quantise
 from diki.errors import DikiError, UsageError, is_out_of_memory
 
 T = TypeVar("T")
 logger = logging.getLogger("diki")
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = (*_FLOATS, "int8")
 # On a CPU a small batch is the fastest, since its activations stay in the cache.
 _BATCH_SIZES = {"cpu": 8, "mps": 32, "cuda": 128}
 
@@ -29,17 +31,18 @@ class Hardware:
     def choose(
         cls, device: str | None = None, precision: str | None = None, batch_size: int | None = None
     ) -> "Hardware":
-        chosen = _device(device)
+        chosen = _device_for_int8(device) if precision == "int8" else _device(device)
         if precision is not None and precision not in PRECISIONS:
             raise UsageError(f"Unknown precision {precision!r}. Use {', '.join(PRECISIONS)}.")
         if batch_size is not None and batch_size < 1:
             raise UsageError(f"The batch size must be at least 1, not {batch_size}.")
-        precision = precision or ("bf16" if _has_native_bf16(chosen) else "fp32")
+        precision = precision or _fastest_float(chosen)
         return cls(chosen, precision, batch_size or _BATCH_SIZES[chosen.type])
 
     @property
     def dtype(self) -> torch.dtype:
-        return PRECISIONS[self.precision]
+        """That of floating-point work, which int8 has too."""
+        return _FLOATS[_fastest_float(self.device) if self.precision == "int8" else self.precision]
 
     def __str__(self) -> str:
         return f"{self.device} in {self.precision}"
@@ -99,6 +102,19 @@ def _device(name: str | None) -> torch.device:
     return torch.device("cpu")
 
 
+def _device_for_int8(name: str | None) -> torch.device:
+    if name not in (None, "auto", "cpu"):
+        raise UsageError(
+            f"int8 runs on the cpu, not on {name!r}. Leave --device or --precision out."
+        )
+    if not can_quantise():
+        raise DikiError(
+            f"torch {torch.__version__} has no 8-bit products for this processor. Leave "
+            "--precision out, or run the task's ONNX export."
+        )
+    return torch.device("cpu")
+
+
 @cache
 def _fault_of(device: torch.device) -> str | None:
     """A card counts as available even if this torch has no kernels for it, so one is run."""
@@ -110,8 +126,9 @@ def _fault_of(device: torch.device) -> str | None:
     return None
 
 
-def _has_native_bf16(device: torch.device) -> bool:
+def _fastest_float(device: torch.device) -> str:
     """Emulated bf16 is several times slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
+    is_native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    return "bf16" if is_native else "fp32"

@@ -14,7 +14,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda x: F.silu(1.702 * x) / 1.702,
 }
-_FUSED_GELU = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}
+FUSED_GELU = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}
 _TYPICAL_ROWS = 1024  # oneDNN picks the weights' layout for this many rows; any count runs
 
 
@@ -28,16 +28,17 @@ class Linear(nn.Linear):
         """Weights always come from a checkpoint."""
 
     def pack(self) -> None:
-        """Lay the weights out for oneDNN once instead of at every call. They must stay frozen."""
+        """Lay the weights out for oneDNN once instead of at every call, and keep only that copy."""
         self._packed = _Packed(self.weight, self.bias)
+        del self.weight
 
     def forward(self, input: Tensor) -> Tensor:
         if self._packed is None:
             output = super().forward(input)
         elif input.requires_grad:
             output = _FrozenProduct.apply(input, self._packed)
-        elif self.activation in _FUSED_GELU:
-            return self._packed.product(input, "gelu", _FUSED_GELU[self.activation])
+        elif self.activation in FUSED_GELU:
+            return self._packed.product(input, "gelu", FUSED_GELU[self.activation])
         else:
             output = self._packed.product(input)
         return ACTIVATIONS[self.activation](output)
@@ -53,15 +54,15 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     # this processor, the plain layer does the same work.
     x = torch.arange(4, dtype=dtype).view(2, 2)
     try:
-        found = _Packed(x, x[0]).product(x, "gelu", "tanh")
+        packed = _Packed(x, x[0])
+        found = packed.transposed.product(packed.product(x, "gelu", "tanh"))
     except (AttributeError, RuntimeError, TypeError):
         return False
-    return torch.allclose(found, F.gelu(F.linear(x, x, x[0]), approximate="tanh"), rtol=0.02)
+    return torch.allclose(found, F.gelu(F.linear(x, x, x[0]), approximate="tanh") @ x, rtol=0.02)
 
 
 class _Packed:
     def __init__(self, weight: Tensor, bias: Tensor | None):
-        self._weight = weight
         self._bias = bias
         self._blocked = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
@@ -70,7 +71,7 @@ class _Packed:
 
     @cached_property
     def transposed(self) -> "_Packed":
-        return _Packed(self._weight.T.contiguous(), None)
+        return _Packed(self._blocked.to_dense().T.contiguous(), None)
 
 
 class _FrozenProduct(torch.autograd.Function):

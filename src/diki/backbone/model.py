@@ -12,8 +12,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint as recompute
 
 from diki.backbone.checkpoint import Checkpoint
-from diki.backbone.families import load_image_tower, load_text_tower, read_preprocessing
+from diki.backbone.families import (
+    has_text,
+    load_image_tower,
+    load_text_tower,
+    read_preprocessing,
+    read_shape,
+)
 from diki.backbone.hardware import Hardware
+from diki.backbone.int8 import quantise
 from diki.backbone.linear import Linear, can_pack
 from diki.backbone.tokenizer import Tokenizer, Tokens
 from diki.backbone.tower import ImageTower, RowsByBlock, TextTower, Tower
@@ -21,6 +28,7 @@ from diki.errors import DikiError
 
 T = TypeVar("T", bound=Tower)
 _TEXTS_PER_IMAGE = 4  # a text has about a quarter of an image's tokens
+_SCALE_WITHOUT_TEXT = 20.0  # the usual one for a cosine to the mean of a class
 
 
 class Backbone:
@@ -30,7 +38,10 @@ class Backbone:
         self.checkpoint = checkpoint
         self.hardware = hardware
         self.preprocessing = read_preprocessing(checkpoint)
+        self.depth = read_shape(checkpoint, "vision").depth
+        self.has_text = has_text(checkpoint)
         self._loading = threading.Lock()
+        self._int8: ImageTower | None = None
         self._image: ImageTower | None = None
         self._text: TextTower | None = None
 
@@ -40,10 +51,23 @@ class Backbone:
 
     @property
     def image(self) -> ImageTower:
+        """In floating point, so that it has a gradient: for training and for maps."""
         with self._loading, self.hardware.explaining_memory():
             if self._image is None:
                 self._image = self._frozen(load_image_tower(self.checkpoint, self.hardware.dtype))
         return self._image
+
+    @property
+    def inference(self) -> ImageTower:
+        """The image tower that features come from. It is `image`, except in int8."""
+        if self.hardware.precision != "int8":
+            return self.image
+        with self._loading, self.hardware.explaining_memory():
+            if self._int8 is None:
+                tower = load_image_tower(self.checkpoint, self.hardware.dtype).requires_grad_(False)
+                quantise(tower)
+                self._int8 = self._frozen(tower)
+        return self._int8
 
     @property
     def text(self) -> TextTower:
@@ -61,13 +85,21 @@ class Backbone:
     @cached_property
     def scale(self) -> float:
         """The model's own multiplier from cosine to logit."""
+        if not self.has_text:
+            return _SCALE_WITHOUT_TEXT
         logarithm = self.checkpoint.weights().get("logit_scale")
         if logarithm is None:
             raise DikiError(
-                f"{self.checkpoint.name} is no vision-language model. "
-                "Choose a SigLIP or CLIP backbone."
+                f"{self.checkpoint.name} has no logit_scale. "
+                "Save the whole model, with both towers, again."
             )
         return float(logarithm.float().exp())
+
+    def class_texts(self, prompts: Sequence[str]) -> Tensor:
+        """Without a text tower they are zeros, so that names count for nothing in a task."""
+        if self.has_text:
+            return self.encode_texts(prompts)
+        return torch.zeros(len(prompts), self.inference.features)
 
     def encode_texts(self, texts: Sequence[str], branch: RowsByBlock | None = None) -> Tensor:
         """Unit features on the CPU, (texts, features)."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diki.backbone.block import Block, Rows, Shape, attend, merge_heads, split_heads
@@ -38,7 +39,7 @@ class Tower(nn.Module):
 
 
 class ImageTower(Tower):
-    """CLIP's and ViT's read a class token; SigLIP's has none and pools by attention."""
+    """CLIP's, DINOv2's and ViT's read a class token; SigLIP's has none and pools by attention."""
 
     def __init__(
         self,
@@ -57,21 +58,28 @@ class ImageTower(Tower):
         is_clip = projection is not None
         self.patches = Linear(3 * patch**2, shape.width, bias=not is_clip)
         self.class_token = nn.Parameter(torch.empty(shape.width)) if class_token else None
-        self.first_norm = nn.LayerNorm(shape.width, shape.epsilon) if is_clip else nn.Identity()
+        self.first_norm: nn.Module = (
+            nn.LayerNorm(shape.width, shape.epsilon) if is_clip else nn.Identity()
+        )
         self.attention_pool = None if class_token else AttentionPool(shape)
         self.project = Linear(shape.width, projection, bias=False) if projection else nn.Identity()
+        self.unrotate: nn.Module = nn.Identity()  # in int8, blocks pass their tokens on rotated
 
     def embed(self, pixels: Tensor) -> Tensor:
         """uint8 pixels (batch, size, size, 3), on any device, as tokens."""
         covered = self.grid * self.patch
-        x = pixels.to(self.positions.device)[:, :covered, :covered].float()
-        mean, std = x.new_tensor([self.preprocessing.mean, self.preprocessing.std]) * 255
-        x = ((x - mean) / std).to(self.positions.dtype)
+        x = pixels.to(self.positions.device)[:, :covered, :covered]
         x = x.reshape(len(x), self.grid, self.patch, self.grid, self.patch, 3)
-        x = self.patches(x.permute(0, 1, 3, 5, 2, 4).reshape(len(x), self.grid**2, -1))
+        x = x.permute(0, 1, 3, 5, 2, 4).reshape(len(x), self.grid**2, 3, -1).float()
+        mean, std = x.new_tensor([self.preprocessing.mean, self.preprocessing.std])[..., None] * 255
+        x = self.patches(((x - mean) / std).flatten(2).to(self.positions.dtype))
         if self.class_token is not None:
             x = torch.cat([self.class_token.expand(len(x), 1, -1), x], dim=1)
         return self.first_norm(x + self.positions)
+
+    def normalised(self, x: Tensor) -> Tensor:
+        """Tokens as statistics read them: a few huge ones must not be the whole of a mean."""
+        return self.unrotate(F.layer_norm(x, x.shape[-1:]).float())
 
     def finish(
         self,
@@ -92,8 +100,8 @@ class ImageTower(Tower):
     def pool(self, x: Tensor, maps: list[Tensor] | None = None) -> Tensor:
         """Tokens as one fp32 vector an image, not yet of unit length."""
         if self.attention_pool is not None:
-            return self.attention_pool(self.norm(x), maps).float()
-        return self.project(self.norm(x[:, 0])).float()
+            return self.attention_pool(self.norm(self.unrotate(x)), maps).float()
+        return self.project(self.norm(self.unrotate(x[:, 0]))).float()
 
 
 class AttentionPool(nn.Module):

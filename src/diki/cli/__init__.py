@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from diki import __version__
-from diki.cli import bank_commands, bench, demo, explain, labelling, predict, serve, update
+from diki.cli import bank_commands, bench, demo, explain, export, labelling, predict, serve, update
 from diki.cli.terminal import WarningHandler, show_error
 from diki.errors import DikiError, UsageError, is_out_of_memory
 
@@ -30,6 +30,7 @@ for command in (
     bank_commands.tasks,
     bank_commands.remove,
     explain.explain,
+    export.export,
     serve.serve,
     demo.demo,
 ):

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from diki import defaults
 from diki.cli import options
-from diki.cli.opening import open_bank
+from diki.cli.opening import import_torch, open_bank
 from diki.cli.reports import show_evaluation, show_report
 from diki.cli.terminal import printable, progress_display, show_device, show_json, show_table
 from diki.data.labels import DEFAULT_TEMPLATE
@@ -32,7 +32,7 @@ def learn(
     descriptions: options.Descriptions = None,
     shots: Annotated[int | None, Option(min=1, help="Use at most so many images a class.")] = None,
     epochs: Annotated[
-        int | None, Option(min=1, help="Not for ridge. [default: 5; for diki, 10]")
+        int | None, Option(min=1, help="Not for ridge. [default: 4; for diki, 10]")
     ] = None,
     learning_rate: Annotated[
         float | None, Option(help="Not for ridge. [default: 0.01; for diki, 5]")
@@ -57,6 +57,7 @@ def learn(
     cache: options.Cache = None,
 ) -> None:
     """Learn a task from labelled images. The bank is made if it is new."""
+    import_torch()
     from diki import parallel
     from diki.backbone.hardware import Hardware
     from diki.bank import bank_at

@@ -38,7 +38,11 @@ LabelTemplate = Annotated[
 ]
 BackboneName = Annotated[
     str | None,
-    Option("--backbone", metavar="ID_OR_FOLDER", help="A SigLIP or CLIP model: hub id or folder."),
+    Option(
+        "--backbone",
+        metavar="ID_OR_FOLDER",
+        help="SigLIP, CLIP, DINOv2 or ViT: a hub id or a folder.",
+    ),
 ]
 Descriptions = Annotated[
     Path | None,
@@ -70,7 +74,13 @@ SkipUnreadable = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str | None, Option("--device", help=f"cpu, cuda, cuda:N or mps. {_HARDWARE}")]
-Precision = Annotated[str | None, Option("--precision", help=f"fp32, bf16 or fp16. {_HARDWARE}")]
+Precision = Annotated[
+    str | None,
+    Option(
+        "--precision",
+        help=f"fp32, bf16 or fp16. {_HARDWARE} Or int8, faster on a CPU and nearly as exact.",
+    ),
+]
 BatchSize = Annotated[
     int | None,
     Option("--batch-size", min=1, help="Images in one pass. It bounds memory, not the result."),

@@ -46,10 +46,13 @@ def show_evaluation(result: Evaluation) -> None:
         show_table(["tag", "images", "precision", "recall", "average precision"], rows)
     else:
         rows = [
-            [name, each.images, percent(each.accuracy), percent(each.zero_shot_accuracy)]
+            [name, each.images, percent(each.accuracy), percent(each.zero_shot_accuracy or 0)]
             for name, each in result.per_class.items()
         ]
-        show_table(["class", "images", "accuracy", "zero-shot"], rows)
+        shown = slice(3 if result.zero_shot_accuracy is None else 4)
+        show_table(
+            ["class", "images", "accuracy", "zero-shot"][shown], (row[shown] for row in rows)
+        )
     if result.confused:
         print()
         pairs = ([each.label, each.predicted, each.images] for each in result.confused[:5])
@@ -69,15 +72,16 @@ def _accuracy(images: str, accuracy: float, found: LearnReport | Evaluation) -> 
     interval = f"95% interval: {100 * low:.1f} to {percent(high)}."
     if found.tags:
         return f"{_of_tags(images, found.tags)}\nEvery tag right: {percent(accuracy)}. {interval}"
-    zero_shot = percent(found.zero_shot_accuracy or 0)
-    return f"Accuracy on {images}: {percent(accuracy)} (zero-shot: {zero_shot}). {interval}"
+    return f"Accuracy on {images}: {_beside(accuracy, found.zero_shot_accuracy)}. {interval}"
 
 
 def _of_tags(images: str, tags: TagScores) -> str:
-    return (
-        f"Mean average precision on {images}: {percent(tags.mean_average_precision)} (zero-shot: "
-        f"{percent(tags.zero_shot_mean_average_precision)}). Micro-F1: {percent(tags.micro_f1)}."
-    )
+    precision = _beside(tags.mean_average_precision, tags.zero_shot_mean_average_precision)
+    return f"Mean average precision on {images}: {precision}. Micro-F1: {percent(tags.micro_f1)}."
+
+
+def _beside(share: float, zero_shot: float | None) -> str:
+    return percent(share) + ("" if zero_shot is None else f" (zero-shot: {percent(zero_shot)})")
 
 
 def _sentences(changes: Changes) -> Iterator[str]:

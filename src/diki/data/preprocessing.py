@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-_MAX_ASPECT = 20
+MAX_ASPECT = 20
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Preprocessing:
             return np.array(picture.resize((self.size, self.size), self.resample))
         shortest = min(picture.size)
         # Scaled whole, a long thin picture would grow without bound.
-        kept = [min(side, _MAX_ASPECT * shortest) for side in picture.size]
+        kept = [min(side, MAX_ASPECT * shortest) for side in picture.size]
         picture = _centre(picture, *kept)
         width, height = (int(self.shorter_side * side / shortest) for side in picture.size)
         picture = picture.resize((width, height), self.resample)

@@ -28,20 +28,20 @@ class Encoder:
 
     @property
     def parts(self) -> list[Part]:
-        return sorted({*head_shares(self.backbone.image.shape.depth), *self._more})
+        return sorted({*head_shares(self.backbone.depth), *self._more})
 
     def frozen(self, pixels: Tensor) -> Tensor:
         """The parts side by side, (images, all their widths). `named` tells them apart."""
         parts = self.parts
 
         def compute(rows: list[int]) -> Tensor:
-            return passes.frozen_pass(self.backbone.image, pixels[rows], parts).matrix(parts)
+            return passes.frozen_pass(self.backbone.inference, pixels[rows], parts).matrix(parts)
 
         recipe = " ".join(part.name for part in parts)
         return self._remembered(((image, recipe) for image in pixels), len(pixels), compute)
 
     def named(self, frozen: Tensor) -> Features:
-        tower, parts = self.backbone.image, self.parts
+        tower, parts = self.backbone.inference, self.parts
         widths = [tower.features if part == EMBEDDING else tower.shape.width for part in parts]
         return Features(dict(zip(parts, frozen.split(widths, dim=1), strict=True)))
 
@@ -50,7 +50,7 @@ class Encoder:
 
         def compute(positions: list[int]) -> Tensor:
             wanted = [requests[position] for position in positions]
-            return passes.adapted_passes(self.backbone.image, pixels, wanted)
+            return passes.adapted_passes(self.backbone.inference, pixels, wanted)
 
         recipes = ((pixels[row], f"{branch.fingerprint()} {w}") for row, branch, w in requests)
         return self._remembered(recipes, len(requests), compute)

@@ -28,8 +28,7 @@ def frozen_pass(tower: ImageTower, pixels: Tensor, parts: Sequence[Part] = ()) -
     found, x, reached = {}, tower.embed(pixels), 0
     for block in sorted({part.block for part in parts if part.block}):
         x, reached = tower.run(x, start=reached, stop=block), block
-        # Normalising each token keeps a few huge ones from being the whole statistic.
-        tokens = F.layer_norm(x, x.shape[-1:]).float()
+        tokens = tower.normalised(x)
         mean = found[Part("mean", block)] = tokens.mean(1)
         if (deviation := Part("deviation", block)) in parts:
             found[deviation] = (tokens - mean[:, None]).square().mean(1).sqrt()
@@ -37,9 +36,12 @@ def frozen_pass(tower: ImageTower, pixels: Tensor, parts: Sequence[Part] = ()) -
     return Features({part: F.normalize(found[part]).cpu() for part in parts})
 
 
-def adapted_pass(tower: ImageTower, pixels: Tensor, branch: RowsByBlock) -> Tensor:
-    """Unit embeddings on the device, with a gradient for the branch."""
-    return F.normalize(tower.finish(tower.embed(pixels), branch=branch))
+def adapted_pass(
+    tower: ImageTower, pixels: Tensor, branch: RowsByBlock, tokens: Tensor | None = None
+) -> Tensor:
+    """Unit embeddings on the device, with a gradient for the branch. `tokens` picks some."""
+    x = tower.embed(pixels)
+    return F.normalize(tower.finish(x if tokens is None else x[:, tokens], branch=branch))
 
 
 @torch.no_grad()

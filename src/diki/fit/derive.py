@@ -27,7 +27,7 @@ from diki.task.shapes import Shapes
 
 
 def derive(examples: Examples, backbone: Backbone) -> Outcome:
-    depth = backbone.image.shape.depth
+    depth = backbone.depth
     shares = _available(examples, head_shares(depth), gate_shares(depth))
     examples, is_first = _shuffled(examples)
     distinct = examples if is_first.all() else examples.take(is_first.nonzero()[:, 0])

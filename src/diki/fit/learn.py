@@ -32,7 +32,11 @@ def learn_task(
     progress: Progress = silent,
 ) -> Outcome:
     backbone = encoder.backbone
-    _ = backbone.scale  # refuses a model without text before any image is read
+    if settings.method == "diki" and not backbone.has_text:
+        raise UsageError(
+            f"The method diki needs text, and {backbone.checkpoint.name} reads none. Use "
+            "diki-plus or ridge."
+        )
     if train.multi_label and settings.method == "diki":
         raise UsageError("The method diki gives an image one label. Use --method ridge.")
     decoded = decode_set(
@@ -44,7 +48,7 @@ def learn_task(
         names=labelled.classes,
         descriptions=tuple(map(labelled.description, labelled.classes)),
         template=settings.template,
-        texts=backbone.encode_texts(labelled.prompts(settings.template)),
+        texts=backbone.class_texts(labelled.prompts(settings.template)),
         multi_label=labelled.multi_label,
     )
     learn = learn_paper if settings.method == "diki" else _learn_from_examples

@@ -21,7 +21,7 @@ class Accuracy(NamedTuple):
     images: int
     groups: int
     learned: float
-    zero_shot: float | None  # the frozen model has no thresholds for tags
+    zero_shot: float | None  # None for tags, which need thresholds, and for a model without text
     tags: TagScores | None
     without_branch: int = 0
     in_turns: bool = False  # each image was left out in turn, and was fitted to in the other turns
@@ -46,7 +46,8 @@ class Accuracy(NamedTuple):
         if classes.multi_label:
             tags = tag_scores(probabilities, truths, cosines, classes)
             return cls(*counts, share(probabilities), None, tags)
-        return cls(*counts, share(probabilities), share(cosines), None)
+        zero_shot = share(cosines) if classes.has_zero_shot else None
+        return cls(*counts, share(probabilities), zero_shot, None)
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -71,9 +72,10 @@ def tag_scores(
         [float(average_precision_score(truths[:, tag], scores[:, tag])) for tag in present]
         for scores in (probabilities, cosines)
     )
+    zero_shot = sum(frozen) / max(len(present), 1) if classes.has_zero_shot else None
     return TagScores(
         mean_average_precision=sum(learned) / max(len(present), 1),
-        zero_shot_mean_average_precision=sum(frozen) / max(len(present), 1),
+        zero_shot_mean_average_precision=zero_shot,
         micro_f1=2 * sum(hits) / max(sum(given) + sum(wanted), 1),
         per_tag={
             classes.names[tag]: TagResult(

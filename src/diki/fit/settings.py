@@ -13,7 +13,7 @@ from diki.data.labels import DEFAULT_TEMPLATE, check_template
 from diki.encode.features import two_thirds
 from diki.errors import UsageError
 
-_PLUS = {"epochs": 5, "learning_rate": 0.01}
+_PLUS = {"epochs": 4, "learning_rate": 0.01}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "diki-plus": _PLUS,
     "ridge": _PLUS,
@@ -30,12 +30,13 @@ class Settings:
     learning_rate: float
     images_per_step: int | None = None  # None: it grows with the set, from 16 to 128
     depth: int | None = None  # the first so many blocks carry the branch; None: two thirds
+    patch_share: float = 0.5  # that a step of diki-plus sees
     template: str = DEFAULT_TEMPLATE
     seed: int = 0
 
     def __post_init__(self) -> None:
         check_template(self.template)
-        self.check_positive("epochs", "learning_rate", "images_per_step", "depth")
+        self.check_positive("epochs", "learning_rate", "images_per_step", "depth", "patch_share")
         if not 0 <= self.seed < 2**63:
             raise UsageError(f"The seed must be from 0 to 2**63 - 1, not {self.seed}.")
 

@@ -25,7 +25,7 @@ class Split:
     @classmethod
     def of(cls, data: TrainingSet, seed: int) -> "Split":
         rows, val = data.decoded.train, data.decoded.val
-        shares, targets = head_shares(data.backbone.image.shape.depth), data.targets[rows]
+        shares, targets = head_shares(data.backbone.depth), data.targets[rows]
         names = [data.decoded.names[row] for row in rows.tolist()]
         given = data.decoded.groups[rows]
         grouping = find_groups(data.features[rows], shares, targets, names, given)

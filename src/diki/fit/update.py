@@ -174,7 +174,7 @@ class Update:
         prompts = [prompt(old.template, description) for description in descriptions]
         self._texts.update(zip(old.prompts, old.texts, strict=True))
         if new := [each for each in prompts if each not in self._texts]:
-            self._texts.update(zip(new, self._backbone.encode_texts(new), strict=True))
+            self._texts.update(zip(new, self._backbone.class_texts(new), strict=True))
         texts = torch.stack([self._texts[each] for each in prompts])
         return Classes(names, descriptions, old.template, texts, old.multi_label)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from diki.answer.question import Question
-from diki.answer.scores import Answer
 from diki.answer.stream import answer_stream
 from diki.data.batches import digest
 from diki.data.decoded_set import as_targets, report_unreadable
@@ -33,7 +33,7 @@ class Verdict:
     truth: str  # tags are joined, here and in `label`
     label: str
     score: float
-    zero_shot: str
+    zero_shot: str | None
     familiar: bool
     trained_on: bool
     group: int
@@ -79,8 +79,8 @@ def evaluate(
         verdict = Verdict(
             row,
             truth or _UNKNOWN * classes.only_one,
-            *_answered(found, labels, classes),
-            zero_shot=labels[logits.argmax()],
+            *answered(found.probabilities, found.route.familiar, labels, classes),
+            zero_shot=labels[logits.argmax()] if classes.has_zero_shot else None,
             familiar=found.route.familiar,
             trained_on=picture in seen,
             group=stated_group(group_number(data.group(row)), paths, truth, picture),
@@ -100,14 +100,16 @@ def evaluate(
     return evaluation, verdicts
 
 
-def _answered(found: Answer, labels: Sequence[str], classes: Classes) -> tuple[str, float]:
+def answered(
+    probabilities: Tensor, familiar: bool, labels: Sequence[str], classes: Classes
+) -> tuple[str, float]:
     """The answer as text, and how sure the bank is of it."""
-    score = float(classes.confidence(found.probabilities))
+    score = float(classes.confidence(probabilities))
     if classes.multi_label:
-        return label_text(classes, classes.chosen(found.probabilities)), score
-    if classes.only_one and not found.route.familiar:
+        return label_text(classes, classes.chosen(probabilities)), score
+    if classes.only_one and not familiar:
         return _UNKNOWN, 1 - score
-    return labels[int(found.probabilities.argmax())], score
+    return labels[int(probabilities.argmax())], score
 
 
 def _summary(
@@ -174,10 +176,11 @@ def _coverage(verdicts: list[Verdict]) -> list[Coverage]:
 
 
 def _class_result(verdicts: list[Verdict]) -> ClassResult:
+    zero_shot = _share(verdict.zero_shot == verdict.truth for verdict in verdicts)
     return ClassResult(
         images=len(verdicts),
         accuracy=_share(verdict.label == verdict.truth for verdict in verdicts),
-        zero_shot_accuracy=_share(verdict.zero_shot == verdict.truth for verdict in verdicts),
+        zero_shot_accuracy=None if verdicts[0].zero_shot is None else zero_shot,
         predicted=dict(Counter(verdict.label for verdict in verdicts).most_common()),
     )
 

@@ -44,16 +44,21 @@ def explain(
             unreadable.append(image.problem(row, "those given"))
             continue
         pixels = torch.from_numpy(image.pixels)
-        score, label = question.zero_shot(found.embedding).softmax(0).max(0)
-        frozen_map = attention_map(question.backbone.image, pixels, question.texts[label])
+        zero_shot, frozen_map = None, None
+        if question.backbone.has_text:
+            score, label = question.zero_shot(found.embedding).softmax(0).max(0)
+            zero_shot = LabelScore(question.spelling(int(label), found.route.task), float(score))
+            frozen_map = attention_map(
+                question.backbone.image, pixels, question.texts[label]
+            ).numpy()
         near: tuple[Neighbour, ...] = ()
         if neighbours and found.task and (member := question.tasks[found.task].member):
             (near,) = nearest(examples_of(found.task), member.ridge, found.features, neighbours)
         explanation = Explanation(
             prediction=prediction_of(question, image, found, top),
-            zero_shot=LabelScore(question.spelling(int(label), found.route.task), float(score)),
+            zero_shot=zero_shot,
             picture=Image.fromarray(image.pixels),
-            frozen_map=frozen_map.numpy(),
+            frozen_map=frozen_map,
             bank_map=map_of_label(question, found, pixels).numpy(),
             neighbours=near,
         )
@@ -68,17 +73,15 @@ def draw(explanations: Iterable[Explanation], preprocessing: Preprocessing) -> b
     rows = []
     for each in explanations:
         found, frozen = each.prediction, each.zero_shot
-        guessed = f"{frozen.label}: {frozen.score:.2f}" if len(found.top) > 1 else frozen.label
         answered = f"{found.label}: {found.score:.2f}"
         if found.task and not found.familiar:
             answered = f"unknown (best guess: {found.label})"
-        panels = [
-            Panel(each.picture, "Image", Path(found.image or "").name),
-            Panel(overlay(each.picture, each.frozen_map), "Frozen model", guessed),
-            Panel(
-                overlay(each.picture, each.bank_map), f"Bank: {found.task or 'no task'}", answered
-            ),
-        ]
+        panels = [Panel(each.picture, "Image", Path(found.image or "").name)]
+        if frozen and each.frozen_map is not None:
+            guessed = f"{frozen.label}: {frozen.score:.2f}" if len(found.top) > 1 else frozen.label
+            panels.append(Panel(overlay(each.picture, each.frozen_map), "Frozen model", guessed))
+        title = f"Bank: {found.task or 'no task'}"
+        panels.append(Panel(overlay(each.picture, each.bank_map), title, answered))
         for near in each.neighbours:
             picture = picture_of(near.image, near.id, preprocessing)
             name = Path(near.image).name if near.image else near.id

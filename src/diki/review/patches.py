@@ -5,7 +5,6 @@ N tokens t:  mean = Σ t / N,  deviation = Σ (t − mean)² / (N·deviation).
 """
 
 import torch
-import torch.nn.functional as F
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
@@ -56,7 +55,7 @@ def patch_scores(tower: ImageTower, pixels: Tensor, shares: Shares, reading: Ten
     x, reached, scores = tower.embed(pixels[None]), 0, []
     for part in sorted(weights, key=lambda part: part.block):
         x, reached = tower.run(x, start=reached, stop=part.block), part.block
-        terms = F.layer_norm(x[0], x.shape[-1:]).float().cpu()
+        terms = tower.normalised(x[0]).cpu()
         if part.kind == "deviation":
             squares = (terms - terms.mean(0)).square()
             terms = squares / squares.mean(0).sqrt().clamp(min=1e-6)

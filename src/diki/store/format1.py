@@ -41,7 +41,7 @@ def read(header: Header, opened: Any, backbone: "Backbone | None") -> tuple[Head
         header["head"] = head | _CONSTANTS["text"]
         header["head"]["inverse_temperature"] = backbone.scale if backbone else 0
     elif gate["kind"] == "neighbours":
-        header |= _ridge_header(gate, head, backbone.image.shape.depth if backbone else 0)
+        header |= _ridge_header(gate, head, backbone.depth if backbone else 0)
     check_shapes(header, {name: array.shape for name, array in arrays.items()})
     _check_values(arrays, len(header["classes"]))
     return header, arrays

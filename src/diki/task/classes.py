@@ -13,7 +13,7 @@ class Classes:
     names: tuple[str, ...]
     descriptions: tuple[str, ...]  # what stands for each class in its prompt
     template: str
-    texts: Tensor  # the frozen model's unit features of the prompts
+    texts: Tensor  # the frozen model's unit features of the prompts, or zeros if it reads no text
     multi_label: bool = False  # they are tags, of which an image may have any number
 
     def __len__(self) -> int:
@@ -23,6 +23,10 @@ class Classes:
     def only_one(self) -> bool:
         """Then there is no other label to give, and so no accuracy: novelty is the answer."""
         return len(self) == 1 and not self.multi_label
+
+    @property
+    def has_zero_shot(self) -> bool:
+        return bool(self.texts.any())
 
     @property
     def prompts(self) -> list[str]:

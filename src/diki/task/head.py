@@ -85,7 +85,7 @@ class ClassHead(Head):
         return (self.inverse_temperature * scores).softmax(1)
 
     def probabilities(self, features: Features, margins: Tensor, trust: float) -> Tensor:
-        certainty = (margins / self.doubt).exp().clamp(self.least_certainty, 1)
+        certainty = (margins / self.doubt).exp().clamp(self.least_certainty, 1.0)
         return toned_down(
             self.calibrated(certainty[:, None] * self.scores(features)), margins, trust
         )

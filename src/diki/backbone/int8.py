@@ -1,0 +1,138 @@
+"""The image tower with its products in 8 bits. It needs no images to calibrate on.
+
+Outliers are what breaks 8 bits, and they are met in three ways.
+
+- Between blocks, a few channels hold most of a token. So the tokens are kept rotated, as in QuaRot
+  (Ashkboos et al., arXiv 2404.00456), with the rotation folded into the weights. After a layer
+  norm every channel is then about N(0, 1), and one fixed scale serves every image.
+- Inside a block, a few tokens are far larger than the rest. There each token has its own scale.
+- Rounding the first block would cost more than rounding all the others together, so it stays in
+  floating point.
+"""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from diki.backbone.block import Block
+from diki.backbone.linear import ACTIVATIONS, FUSED_GELU, Linear
+from diki.backbone.tower import ImageTower
+
+_STEPS_PER_DEVIATION = 30  # a byte then reaches to 4.2 standard deviations
+_MIDDLE = 128  # the byte that stands for 0 among values of either sign
+_GELU_DIP = 0.17  # no GELU gives less than minus this
+_GELU_ZERO = 32  # the same after a GELU, which leaves most bytes for what lies above
+
+
+def quantise(tower: ImageTower) -> None:
+    """Change a frozen tower in place. It takes no gradient afterwards."""
+    tower.first_norm = nn.Sequential(tower.first_norm, Rotation(1))
+    tower.unrotate = Rotation(-1)
+    for index, block in enumerate(tower.blocks):
+        assert isinstance(block, Block)
+        _rotate(block)
+        if index:
+            block.set_submodule("qkv", _AfterNorm(block.qkv))
+            block.set_submodule("out", _ByToken(block.out, _MIDDLE))
+            block.set_submodule("up", _AfterNorm(block.up))
+            block.set_submodule("down", _ByToken(block.down, _GELU_ZERO))
+        block.to(tower.positions.dtype)
+
+
+@cache
+def can_quantise() -> bool:
+    """The products are oneDNN's, through calls that are private to torch and not in every build."""
+    layer = Linear(4, 4, bias=False).requires_grad_(False)
+    layer.weight.copy_(torch.eye(4))
+    x = torch.arange(4.0).view(1, 4)
+    try:
+        return torch.allclose(_AfterNorm(layer)(x.clone()), x, atol=1e-3)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+class Rotation(nn.Module):
+    """An all-pass filter along the channels, which spreads each one evenly over all.
+
+    It keeps a token's mean and length, so it commutes with a plain layer norm. -1 undoes 1.
+    """
+
+    def __init__(self, direction: int):
+        super().__init__()
+        self.direction = direction
+
+    def forward(self, x: Tensor) -> Tensor:
+        width = x.shape[-1]
+        frequencies = torch.arange(width // 2 + 1)
+        phases = math.pi * frequencies**2 / width * (2 * frequencies < width)  # the last is real
+        spectrum = torch.fft.rfft(x.float()).mul_((1j * self.direction * phases).exp())
+        return torch.fft.irfft(spectrum, width).to(x.dtype)
+
+
+def _rotate(block: Block) -> None:
+    """The same block for rotated tokens, in fp32, with norms that give a byte's range."""
+    rotate = Rotation(1)
+    block.float()
+    for norm, layer in ((block.norm1, block.qkv), (block.norm2, block.up)):
+        layer.bias.add_(layer.weight @ norm.bias)
+        layer.weight.data = rotate(layer.weight * (norm.weight / _STEPS_PER_DEVIATION))
+        norm.weight.fill_(_STEPS_PER_DEVIATION)
+        norm.bias.zero_()
+    for layer in (block.out, block.down):
+        layer.weight.data = rotate(layer.weight.T.contiguous()).T.contiguous()
+        layer.bias.data = rotate(layer.bias)
+
+
+class _Int8Linear(nn.Module):
+    """Weights as signed bytes with a scale for each output; inputs as unsigned bytes."""
+
+    def __init__(self, layer: Linear, zero: int):
+        super().__init__()
+        self.activation, self.zero = layer.activation, zero
+        self.bias = layer.bias
+        self._scales = layer.weight.abs().amax(1).clamp(min=1e-20) / 127
+        rounded = (layer.weight / self._scales[:, None]).round_().to(torch.int8)
+        self._packed = torch.ops.onednn.qlinear_prepack(rounded, None)
+        self._offsets = torch.zeros(len(rounded), dtype=torch.long)
+
+    def product(self, steps: Tensor, bias: Tensor | None, gelu: str = "") -> Tensor:
+        """`steps` lies from -zero to 255 - zero, and is used up."""
+        # A negative float has no defined unsigned value, but a negative integer wraps around.
+        signed = steps.round_().to(torch.int8 if self.zero == _MIDDLE else torch.int16)
+        codes = signed.to(torch.uint8).add_(self.zero)
+        inputs, weights = (codes, 1.0, self.zero), (self._packed, self._scales, self._offsets)
+        outputs, fused = (1.0, 0, steps.dtype), "gelu" if gelu else "none"
+        return torch.ops.onednn.qlinear_pointwise(
+            *inputs, *weights, bias, *outputs, fused, [], gelu
+        )
+
+
+class _AfterNorm(_Int8Linear):
+    def __init__(self, layer: Linear):
+        super().__init__(layer, _MIDDLE)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gelu = FUSED_GELU.get(self.activation, "")
+        y = self.product(x.clamp_(-128, 127), self.bias, gelu)
+        return y if gelu else ACTIVATIONS[self.activation](y)
+
+
+class _ByToken(_Int8Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        if self.zero == _GELU_ZERO:
+            reach = _highest(x).clamp(min=_GELU_DIP * 255 / _GELU_ZERO)
+        else:
+            reach = _highest(x.abs()).clamp(min=1e-20)
+        step = reach / (254 - self.zero)  # one to spare, for the rounding of half precision
+        return self.product(x.div_(step), None).mul_(step).add_(self.bias)
+
+
+def _highest(x: Tensor) -> Tensor:
+    """Of each token, if it is positive. Such floats are in the order of their bits.
+
+    As integers, those of half precision need no conversion, which is most of the time.
+    """
+    bits = x.view(torch.int16 if x.element_size() == 2 else torch.int32)
+    return bits.amax(-1, keepdim=True).view(x.dtype)

@@ -1,0 +1,104 @@
+"""Whether an exported model answers as the bank does."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnxruntime
+import torch
+from PIL import Image
+from torch import Tensor
+
+from diki.answer.question import Question
+from diki.answer.ways import answer
+from diki.backbone.hardware import Hardware
+from diki.backbone.model import Backbone
+from diki.data.images import MAX_SIDE, read_picture
+from diki.data.labelled import LabelledSet
+from diki.encode.encoder import EncodedBatch, Encoder
+from diki.encode.features import ADAPTED, Features
+from diki.encode.passes import Adaptation
+from diki.errors import DikiError
+from diki.export.graph import INPUT, parts_of
+from diki.progress import Progress
+from diki.review.evaluation import Verdict, answered
+
+_PROBE_SIZES = [(640, 480), (131, 97), (224, 224)]
+
+
+class Outputs(NamedTuple):
+    """For one image. It can stand in for an encoded batch."""
+
+    probabilities: Tensor
+    familiar: bool
+    novelty: float
+    frozen: Features
+
+    def adapted(self, requests: Sequence[Adaptation]) -> Tensor:
+        return self.frozen.parts[ADAPTED]
+
+
+class Exported:
+    """The traced model of the one task of a question, as ONNX Runtime runs it."""
+
+    def __init__(self, content: bytes, question: Question):
+        self._question = question
+        (self._task,) = question.tasks.values()
+        self._session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+
+    def check_itself(self, least_cosine: float) -> None:
+        """In two halves, so that drawn images, which no task knows, still test all of it.
+
+        The export's features must be near the bank's. From those very features, the bank must
+        give the export's answers.
+        """
+        exact = Backbone(self._question.backbone.checkpoint, Hardware.choose("cpu", "fp32"))
+        encoder, branch = Encoder(exact, more=self._task.parts), self._task.branch
+        for picture in _probes():
+            found = self._run(picture)
+            pixels = torch.from_numpy(exact.preprocessing.square(picture))[None]
+            features = (encoded := EncodedBatch(encoder, pixels)).frozen
+            if branch:
+                features = features.with_adapted(encoded.adapted([Adaptation(0, branch, 1.0)]))
+            for part in self._task.parts:
+                cosine = float(features.parts[part][0] @ found.frozen.parts[part][0])
+                if not cosine >= least_cosine:
+                    raise _unlike(f"its {part.name} has a cosine of {cosine:.4f} to the bank's")
+            (expected,) = answer(self._question, found)
+            ours = [*found.probabilities, found.familiar, found.novelty]
+            theirs = [*expected.probabilities, expected.route.familiar, expected.novelty]
+            if not np.allclose(
+                np.array(ours, float), np.array(theirs, float), rtol=1e-3, atol=1e-4
+            ):
+                raise _unlike("it gives other answers from the same features")
+
+    def labels(self, data: LabelledSet, verdicts: list[Verdict], progress: Progress) -> list[str]:
+        """Its answer for each image that the bank gave a verdict on, in the same words."""
+        classes, labels = self._task.classes, []
+        for verdict in verdicts:
+            # Whole, as a caller would give it. The bank decodes a large JPEG at a reduced size.
+            found = self._run(read_picture(data.images[verdict.row], at_least=MAX_SIDE))
+            labels.append(answered(found.probabilities, found.familiar, classes.names, classes)[0])
+            progress("Running the export", len(labels), len(verdicts))
+        return labels
+
+    def _run(self, picture: Image.Image) -> Outputs:
+        found = map(torch.tensor, self._session.run(None, {INPUT: np.asarray(picture)}))
+        probabilities, familiar, novelty, *parts = found
+        features = Features(dict(zip(parts_of(self._task), parts, strict=True)))
+        return Outputs(probabilities, bool(familiar), float(novelty), features)
+
+
+def _probes() -> Iterator[Image.Image]:
+    """Patches of colour, to be scaled down, up and not at all."""
+    generator = np.random.default_rng(0)
+    for size in _PROBE_SIZES:
+        colours = generator.integers(256, size=(5, 7, 3), dtype=np.uint8)
+        yield Image.fromarray(colours).resize(size, Image.Resampling.NEAREST)
+
+
+def _unlike(how: str) -> DikiError:
+    return DikiError(
+        f"The export is unlike the bank, so nothing was written: {how}. Leave --int8 out if you "
+        "gave it, or else upgrade onnxruntime and onnxscript."
+    )

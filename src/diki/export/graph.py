@@ -1,0 +1,123 @@
+"""Tracing the functions that answer for a task asked by name."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from torch import Tensor, nn
+
+from diki.backbone.families import load_image_tower
+from diki.backbone.linear import ACTIVATIONS, Linear
+from diki.backbone.model import Backbone
+from diki.backbone.tower import ImageTower
+from diki.encode.features import ADAPTED, EMBEDDING, Part
+from diki.encode.passes import adapted_pass, frozen_pass
+from diki.errors import DikiError
+from diki.export.resize import square
+from diki.task.base import Task
+
+INPUT = "image"
+OUTPUTS = ["probabilities", "familiar", "novelty"]
+_OPSET = 21  # the first with a scale for each block of weights
+_BLOCK = 128
+_MAX_BYTES = 2 * 10**9  # protobuf allows one file 2 GiB
+
+
+def parts_of(task: Task) -> list[Part]:
+    return sorted({EMBEDDING, ADAPTED, *task.parts})
+
+
+def traced(task: Task, backbone: Backbone, *, int8: bool) -> onnx.ModelProto:
+    """After `OUTPUTS` comes each of `parts_of` the task, for the model to be checked by."""
+    tower = load_image_tower(backbone.checkpoint, torch.float32).requires_grad_(False)
+    model = _Answering(tower, task).eval()
+    example = torch.zeros(48, 64, 3, dtype=torch.uint8)
+    model(example)  # so that what the task works out on first use is a constant of the graph
+    if int8:
+        _store_as_bytes(tower)
+    if sum(tensor.nbytes for tensor in tower.state_dict().values()) > _MAX_BYTES:
+        remedy = "Use a smaller backbone." if int8 else "Give --int8."
+        raise DikiError(f"The backbone is over the 2 GB that one ONNX file can hold. {remedy}")
+    with _quietly():
+        program = torch.onnx.export(
+            model,
+            (example,),
+            input_names=[INPUT],
+            output_names=[*OUTPUTS, *(part.name for part in parts_of(task))],
+            dynamic_shapes=({0: "height", 1: "width"},),
+            opset_version=_OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # they hold this machine's paths
+    return program.model_proto
+
+
+class _Answering(nn.Module):
+    def __init__(self, tower: ImageTower, task: Task):
+        super().__init__()
+        self.tower, self.task = tower, task
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        tower, task, parts = self.tower, self.task, parts_of(self.task)
+        pixels = square(image, tower.preprocessing)[None]
+        frozen = frozen_pass(tower, pixels, [part for part in parts if part != ADAPTED])
+        adapted = frozen.embedding
+        if task.branch:
+            adapted = adapted_pass(tower, pixels, task.branch.rows())
+        features = frozen.with_adapted(adapted)
+        return (
+            task.probabilities(features, torch.ones(1))[0],
+            task.match(frozen).margin[0] >= 0,
+            task.novelties(frozen)[0],
+            *(features.parts[part] for part in parts),
+        )
+
+
+def _store_as_bytes(tower: ImageTower) -> None:
+    for name, layer in list(tower.named_modules()):
+        if isinstance(layer, Linear):
+            tower.set_submodule(name, _ByteLinear(layer))
+
+
+class _ByteLinear(nn.Module):
+    """Weights as signed bytes, with a scale for each block of inputs to each output."""
+
+    def __init__(self, layer: Linear):
+        super().__init__()
+        self.activation, self.bias = layer.activation, layer.bias
+        weights = layer.weight.T
+        scales = torch.stack([block.abs().amax(0) for block in weights.split(_BLOCK)])
+        self.scales = nn.Buffer(scales.clamp(min=1e-20) / 127)
+        steps = weights / self.scales.repeat_interleave(_BLOCK, dim=0)[: len(weights)]
+        self.codes = nn.Buffer(steps.round().to(torch.int8).contiguous())
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights = torch.onnx.ops.symbolic(
+            "DequantizeLinear",
+            (self.codes, self.scales),
+            {"axis": 0, "block_size": _BLOCK},
+            dtype=x.dtype,
+            shape=self.codes.shape,
+            version=_OPSET,
+        )
+        return ACTIVATIONS[self.activation](
+            x @ weights if self.bias is None else x @ weights + self.bias
+        )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of its own insides, which no user can act on."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
