@@ -1,6 +1,8 @@
 import json
+import os
 import shutil
 import sys
+import tempfile
 from typing import NamedTuple
 
 import pytest
@@ -15,6 +17,8 @@ from diki.cli import main
 from diki.defaults import BACKBONE
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and stall on a busy machine
+ASSETS = tempfile.TemporaryDirectory()  # so that tiny models' fingerprints stay out of the cache
+os.environ["HF_ASSETS_CACHE"] = ASSETS.name
 
 
 @pytest.fixture(scope="session")

@@ -144,6 +144,15 @@ def test_a_backbone_too_large_for_one_file_is_refused(bank, tmp_path, monkeypatc
         bank.export("cold", tmp_path / "cold.onnx")
 
 
+@pytest.mark.parametrize("target", ["folder.onnx", "file/cold.onnx"])
+def test_a_path_that_cannot_be_written_is_refused_first(bank, tmp_path, monkeypatch, target):
+    (tmp_path / "folder.onnx").mkdir()
+    (tmp_path / "file").touch()
+    monkeypatch.delattr(writing, "traced")
+    with pytest.raises(DikiError, match="Cannot write"):
+        bank.export("cold", tmp_path / target)
+
+
 def test_a_missing_extra_is_named(cli, bank, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert 'pip install ".[export]"' in cli("export", bank.path, "cold", tmp_path / "a.onnx").err

@@ -10,7 +10,6 @@ from itertools import count
 
 import pytest
 import tiny
-from huggingface_hub import constants
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tiny import FP32
@@ -235,19 +234,16 @@ def test_a_bank_keeps_the_revision_that_it_was_made_with(tmp_path, monkeypatch):
     assert Bank.open(bank.path, **FP32).predict(images) == bank.predict(images)
 
 
-def test_an_answer_reads_only_the_image_tower_unless_the_cache_was_changed(tmp_path, monkeypatch):
-    snapshot = tiny.save_siglip(tmp_path / "hub/models--maker--model/snapshots" / ("0" * 40))
-    (snapshot.parents[1] / "refs").mkdir()
-    (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    Bank.create(tmp_path / "bank", backbone="maker/model").learn(PLANTS, task="t", method="ridge")
+def test_an_answer_reads_only_the_image_tower(bank, monkeypatch):
     read, getitem = [], SavedWeights.__getitem__
     monkeypatch.setattr(SavedWeights, "__getitem__", lambda s, k: read.append(k) or getitem(s, k))
-    assert Bank.open(tmp_path / "bank").predict(PLANTS[0][0])[0].label == "lime"
+    assert Bank.open(bank.path).predict(tiny.images("warm")[0])[0].label == "red"
     assert {name.split(".")[0] for name in read} == {"vision_model"}
-    tiny.save_siglip(snapshot, seed=1)
-    with pytest.raises(DikiError, match="have changed"):
-        Bank.open(tmp_path / "bank")
+
+
+def test_a_bank_opens_where_the_fingerprint_cannot_be_remembered(bank, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_: bank.path / "no/such")
+    assert Bank.open(bank.path).predict(tiny.images("warm")[0])[0].label == "red"
 
 
 def test_changed_local_weights_are_refused(tmp_path):

@@ -62,7 +62,16 @@ def test_only_the_banks_map_is_drawn(bank, tmp_path):
     assert Image.open(tmp_path / "maps.png").width
 
 
-def test_what_needs_text_says_so(cli, bank, data):
+def test_numbers_are_fine_names_and_a_template_is_of_no_use(bank):
+    numbered = [(image, str(len(label))) for image, label in tiny.pairs("warm")]
+    assert bank.learn(numbered, task="plain", method="ridge").warnings == []
+    (warning,) = bank.learn(numbered, task="told", method="ridge", template="size {}").warnings
+    assert "change nothing" in warning
+
+
+def test_what_needs_text_says_so(cli, bank, data, dinov2):
+    run = cli("demo", "--backbone", dinov2)
+    assert run.code == 2 and "The demo shows zero-shot" in run.err
     run = cli("predict", bank.path, data / "warm", "--label", "cat", "--label", "dog")
     assert run.code == 2 and "reads no text, so it has no zero-shot" in run.err
     run = cli("learn", bank.path, data / "cold", "--method", "diki")

@@ -51,7 +51,7 @@ from diki.results import (
 from diki.review.audit import audit
 from diki.review.evaluation import evaluate
 from diki.review.suggestion import suggest
-from diki.store.atomic import write_whole
+from diki.store.atomic import check_writable, write_whole
 from diki.store.backbones import backbone_for, recorded_backbone
 from diki.store.folder import BackboneRecord, BankFolder
 from diki.store.names import checked_name
@@ -416,7 +416,8 @@ class Bank:
         labelled set on which to compare the two as well.
         """
         _check_output(file, ".onnx")
-        question = self._ask(task, None, None)
+        question, file = self._ask(task, None, None), Path(file).expanduser()
+        check_writable(file)
         with needs_extra("export"):
             import onnxscript  # noqa: F401 (torch exports through it)
 
@@ -425,7 +426,7 @@ class Bank:
         report = export(
             self._encoder,
             question,
-            Path(file),
+            file,
             int8=int8,
             data=None if check is None else _test_set(check, question, named, said),
             skip_unreadable=skip_unreadable,
@@ -459,7 +460,7 @@ class Bank:
                 f"A multi-label task answers only when it is named. Give --task {listed(tagging)}."
             )
         if not tasks and labels is None:
-            otherwise = ", or give labels to pick from" * self._backbone.has_text
+            otherwise = ", or give labels to pick from" if self._backbone.has_text else ""
             raise DikiError(f"{self.path} has no tasks yet. Learn one{otherwise}.")
         return self._remembered(tuple(tasks.items()), task is not None, asked, template)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 
 from diki.backbone import hub
+from diki.backbone.fingerprints import fingerprint_of
 from diki.backbone.weights import SavedWeights
 from diki.errors import DikiError
 
@@ -37,7 +37,6 @@ class Checkpoint:
     name: str  # a hub id, or an absolute path
     revision: str | None
     folder: Path
-    known_fingerprint: str | None = None  # which saves reading all the weights
 
     @classmethod
     def find(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
@@ -103,26 +102,16 @@ class Checkpoint:
             ) from error
 
     def weights(self, dtype: torch.dtype | None = None) -> SavedWeights:
-        if not (weights := SavedWeights(_weight_files(self.folder), dtype)):
-            raise DikiError(f"{self.name} holds no weights. It needs a model.safetensors.")
-        return weights
-
-    def changed_since(self, file: Path) -> bool:
-        return any(
-            each.stat().st_mtime > file.stat().st_mtime for each in _weight_files(self.folder)
-        )
+        return SavedWeights(self._weight_files(), dtype)
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of all weights, which does not depend on how they are split into files."""
-        if self.known_fingerprint:
-            return self.known_fingerprint
-        digest, weights = xxhash.xxh3_128(), self.weights()
-        for name in sorted(weights):
-            if (tensor := weights[name]).is_floating_point():
-                digest.update(name.encode())
-                digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        return fingerprint_of(self._weight_files())
+
+    def _weight_files(self) -> list[Path]:
+        if not (files := _weight_files(self.folder)):
+            raise DikiError(f"{self.name} holds no weights. It needs a model.safetensors.")
+        return files
 
 
 def _weight_files(folder: Path) -> list[Path]:

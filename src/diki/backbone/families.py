@@ -237,7 +237,9 @@ def _settings(checkpoint: Checkpoint, tower: str) -> dict[str, Any]:
         raise DikiError(
             f"{checkpoint.name} has no {tower} tower. Choose a SigLIP or CLIP backbone."
         )
-    own = config.get(f"{tower}_config") or {} if has_text(checkpoint) else config
+    own = config
+    if has_text(checkpoint):
+        own = config.get(f"{tower}_config") or {}
     return _DEFAULTS[config["model_type"], tower] | own | (config.get(f"{tower}_config_dict") or {})
 
 

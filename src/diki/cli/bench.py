@@ -150,6 +150,8 @@ def _bench(
     from diki.bench.runner import Bench
 
     loaded, chosen = load_protocol(protocol), Hardware.choose(*hardware)
+    if chosen.precision == "int8":
+        raise UsageError("Most of the benchmark's methods cannot run in int8. Use fp32 or bf16.")
     with parallel.joined(chosen.device), progress_display() as progress:
         yield Bench(
             loaded, root, out, chosen, backbone=backbone, validate=validate, progress=progress

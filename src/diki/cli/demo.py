@@ -8,7 +8,7 @@ from diki import defaults
 from diki.cli import options
 from diki.cli.reports import show_report
 from diki.cli.terminal import percent, progress_display
-from diki.errors import DikiError
+from diki.errors import DikiError, UsageError
 from diki.results import Prediction
 
 if TYPE_CHECKING:
@@ -34,6 +34,12 @@ def demo(
             precision=precision,
             batch_size=batch_size,
         )
+        try:
+            bank.predict([], labels=_NEW_LABELS)
+        except UsageError as error:
+            raise UsageError(
+                f"The demo shows zero-shot, and {backbone} reads no text. Choose SigLIP or CLIP."
+            ) from error
         _tour(bank)
 
 

@@ -44,7 +44,16 @@ def describe(data: LabelledSet, descriptions: Descriptions) -> LabelledSet:
     return replace(data, descriptions={key: by_key[key] for key in known & by_key.keys()})
 
 
-def report_numbers(descriptions: Sequence[str], template: str) -> list[str]:
+def report_prompts(described: Mapping[str, str], template: str, *, are_read: bool) -> list[str]:
+    """`described` is by class name, and `are_read` says whether the backbone reads text."""
+    if are_read:
+        return _report_numbers([*described.values()], template)
+    if template == DEFAULT_TEMPLATE and all(name == text for name, text in described.items()):
+        return []
+    return ["The backbone reads no text, so a template and descriptions change nothing."]
+
+
+def _report_numbers(descriptions: Sequence[str], template: str) -> list[str]:
     """With a template of its own, a number may mean something, such as a digit or a size."""
     numbers = [text for text in descriptions if _NUMBER.fullmatch(text)]
     if not numbers or template != DEFAULT_TEMPLATE:

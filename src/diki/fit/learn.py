@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from diki.data.decoded_set import decode_set, report_empty
-from diki.data.descriptions import report_numbers
+from diki.data.descriptions import report_prompts
 from diki.data.labelled import LabelledSet
 from diki.data.tags import doubts_of_classes
 from diki.encode.encoder import Encoder
@@ -54,8 +54,9 @@ def learn_task(
     learn = learn_paper if settings.method == "diki" else _learn_from_examples
     outcome = learn(TrainingSet(encoder, decoded, progress), classes, settings, progress)
     notes = (*decoded.warnings, *report_empty(decoded.empty_classes), *_doubts(labelled))
-    numbers = report_numbers(classes.descriptions, classes.template)
-    return replace(outcome, notes=(*notes, *numbers, *outcome.notes))
+    described = dict(zip(classes.names, classes.descriptions, strict=True))
+    prompts = report_prompts(described, classes.template, are_read=backbone.has_text)
+    return replace(outcome, notes=(*notes, *prompts, *outcome.notes))
 
 
 def _check_classes(data: LabelledSet, settings: Settings) -> None:

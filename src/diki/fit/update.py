@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diki.data.batches import decode
 from diki.data.decoded_set import DecodedSet, as_labels, as_targets, decode_set, report_empty
-from diki.data.descriptions import Descriptions, describe, report_numbers
+from diki.data.descriptions import Descriptions, describe, report_prompts
 from diki.data.images import ImageSource
 from diki.data.labelled import LabelledSet
 from diki.data.labels import distinct_labels, label_key, prompt
@@ -125,7 +125,10 @@ class Update:
         changes = self._changes(old_rows, new_rows, forgotten, before.classes, fates)
         warnings = [*self._warnings(before, after, new_rows, forgotten), *self._doubts(changes)]
         described = dict(zip(classes.names, classes.descriptions, strict=True))
-        warnings += report_numbers([described[n] for n in changes.new_classes], classes.template)
+        if new_classes := {name: described[name] for name in changes.new_classes}:
+            warnings += report_prompts(
+                new_classes, classes.template, are_read=classes.has_zero_shot
+            )
         return Edited(after, changes, warnings)
 
     @cached_property

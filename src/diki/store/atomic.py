@@ -48,10 +48,23 @@ def publish(drafted: Path, target: Path, *, replace: bool) -> None:
 
 
 def write_whole(target: Path, content: bytes) -> None:
+    with _drafting(target, content) as drafted:
+        publish(drafted, target, replace=True)
+
+
+def check_writable(target: Path) -> None:
+    """For before a long piece of work."""
+    with _drafting(target, b""):
+        if target.is_dir():
+            raise DikiError(f"Cannot write {target}, which is a folder. Give another path.")
+
+
+@contextmanager
+def _drafting(target: Path, content: bytes) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with draft(target.parent, content) as drafted:
-            publish(drafted, target, replace=True)
+            yield drafted
     except OSError as error:
         raise DikiError(
             f"Cannot write {target} ({error.strerror}). Give another path, or free some space."

@@ -1,7 +1,6 @@
 """The backbone that a bank was made on, found again and checked."""
 
 import os
-from dataclasses import replace
 
 from diki.backbone.checkpoint import Checkpoint
 from diki.backbone.hardware import Hardware
@@ -17,7 +16,9 @@ def backbone_for(
     """That of the bank in `folder`, or else the one for a bank that will appear there."""
     folder.check_vacant()
     if not folder.exists():
-        return Backbone.load(wanted or BACKBONE, hardware)
+        model = Backbone.load(wanted or BACKBONE, hardware)
+        _ = model.scale  # refuses a SigLIP or CLIP that was saved without its text tower
+        return model
     record = folder.backbone()
     if (
         wanted not in (None, record.id)
@@ -31,21 +32,14 @@ def backbone_for(
 
 
 def recorded_backbone(folder: BankFolder, hardware: Hardware) -> Backbone:
-    record, manifest = folder.backbone(), folder.path / "bank.json"
-    remedy = f'or set "id" in {manifest} to a folder that holds the original.'
+    record = folder.backbone()
+    remedy = f'or set "id" in {folder.path / "bank.json"} to a folder that holds the original.'
     try:
         checkpoint = Checkpoint.find(record.id, record.revision)
     except DikiError as error:
         raise DikiError(
             f"{error} This bank needs that very backbone: restore it, {remedy}"
         ) from error
-    if (
-        checkpoint.revision
-        and checkpoint.revision == record.revision
-        and not checkpoint.changed_since(manifest)
-    ):
-        # A hub's commit names the weights as well as their hash does.
-        checkpoint = replace(checkpoint, known_fingerprint=record.fingerprint)
     if checkpoint.fingerprint != record.fingerprint:
         raise DikiError(
             f"The weights of {record.id} have changed since {folder.path} was made. "

@@ -18,6 +18,7 @@ from diki.bench.cache import key_of, set_key
 from diki.bench.images import Images
 from diki.bench.methods.augmentation import crop_and_flip
 from diki.bench.methods.base import Candidates, Method, Setup, TrainingTask
+from diki.errors import UsageError
 from diki.fit.learn import learn_task
 from diki.fit.settings import Settings
 from diki.store.reading import read_task
@@ -71,6 +72,7 @@ class Banked(Method, Generic[T]):
         images_per_step: int | None = None
         length: int | None = None
         depth: int | None = None
+        patch_share: float | None = None
         key_bound: float | None = None
         value_bound: float | None = None
         sigmoid: bool | None = None
@@ -80,6 +82,11 @@ class Banked(Method, Generic[T]):
 
     def __init__(self, setup: Setup, options: Any):
         super().__init__(setup, options)
+        if not self.backbone.has_text:
+            raise UsageError(
+                f"The benchmark also asks {self.method} about untaught tasks, and "
+                f"{self.backbone.checkpoint.name} reads no text. Choose SigLIP or CLIP."
+            )
         self._loaded: dict[str, T] = {}
 
     def learn(self, task: TrainingTask) -> None:
