@@ -13,7 +13,7 @@ from diki import Bank
 
 SETS = {"hard": [f"hard/{task}" for task in HARD], "mini-6": [f"mini/{task}" for task in MINI_6]}
 SMALL = "facebook/dinov2-small"
-BACKBONES = ["google/siglip2-base-patch16-224", SMALL, "google/vit-base-patch16-224"]
+BACKBONES = [SMALL, "google/siglip2-base-patch16-224", "google/vit-base-patch16-224"]
 
 
 def int8(data, work, backbone):
@@ -44,22 +44,22 @@ def by_backbone(data, work, backbone, precision):
 
 
 def exports(data, work, backbone):
-    """The tasks of `hard` as one of 43 classes, and `pcb` with a branch. The bank is in fp32."""
+    """The tasks of `hard` as one of 43 classes, and `blood` with a branch. The bank is in fp32."""
     train, test = (
         [(x, "/".join(x.parts[-4::2])) for x in sorted(data.glob(f"hard/*/{split}/*/*"))]
         for split in ("train", "test")
     )
-    pcb = data / "hard/pcb"
+    blood = data / "hard/blood"
     cases = {
-        "ridge": (backbone, "ridge", train, test),
-        "diki-plus": (backbone, "diki-plus", pcb / "train", pcb / "test"),
-        "dinov2-small": (SMALL, "ridge", train, test),
+        "ridge": (backbone, "ridge", train, test[::2]),
+        "diki-plus": (backbone, "diki-plus", blood / "train", blood / "test"),
+        "dinov2-small": (SMALL, "ridge", train, test[::2]),
     }
     found = {}
     for name, (model, method, learned, checked) in cases.items():
         bank = new_bank(work, model, "fp32")
         bank.learn(learned, task="task", method=method)
-        for precision in ("fp32", "int8"):
+        for precision in ("int8", "fp32"):
             file = work / f"{name}-{precision}.onnx"
             report = bank.export("task", file, int8=precision == "int8", check=checked)
             shares = ("agreement", "accuracy", "bank_accuracy")

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -38,7 +39,7 @@ def traced(task: Task, backbone: Backbone, *, int8: bool) -> onnx.ModelProto:
     example = torch.zeros(48, 64, 3, dtype=torch.uint8)
     model(example)  # so that what the task works out on first use is a constant of the graph
     if int8:
-        _store_as_bytes(tower)
+        _shrink(tower)
     if sum(tensor.nbytes for tensor in tower.state_dict().values()) > _MAX_BYTES:
         remedy = "Use a smaller backbone." if int8 else "Give --int8."
         raise DikiError(f"The backbone is over the 2 GB that one ONNX file can hold. {remedy}")
@@ -78,35 +79,56 @@ class _Answering(nn.Module):
         )
 
 
-def _store_as_bytes(tower: ImageTower) -> None:
+def _shrink(tower: ImageTower) -> None:
+    """ONNX Runtime also rounds the inputs of 8-bit weights, which the first layers cannot bear."""
     for name, layer in list(tower.named_modules()):
         if isinstance(layer, Linear):
-            tower.set_submodule(name, _ByteLinear(layer))
+            is_first = name.startswith(("patches", "blocks.0."))
+            tower.set_submodule(name, _HalfLinear(layer) if is_first else _ByteLinear(layer))
 
 
-class _ByteLinear(nn.Module):
-    """Weights as signed bytes, with a scale for each block of inputs to each output."""
-
+class _SmallLinear(nn.Module, ABC):
     def __init__(self, layer: Linear):
         super().__init__()
         self.activation, self.bias = layer.activation, layer.bias
+
+    @abstractmethod
+    def weights(self) -> Tensor:
+        """In fp32: (inputs, outputs)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = x @ self.weights()
+        return ACTIVATIONS[self.activation](y if self.bias is None else y + self.bias)
+
+
+class _HalfLinear(_SmallLinear):
+    def __init__(self, layer: Linear):
+        super().__init__(layer)
+        self.halves = nn.Buffer(layer.weight.T.half().contiguous())
+
+    def weights(self) -> Tensor:
+        return self.halves.float()
+
+
+class _ByteLinear(_SmallLinear):
+    """Weights as signed bytes, with a scale for each block of inputs to each output."""
+
+    def __init__(self, layer: Linear):
+        super().__init__(layer)
         weights = layer.weight.T
         scales = torch.stack([block.abs().amax(0) for block in weights.split(_BLOCK)])
         self.scales = nn.Buffer(scales.clamp(min=1e-20) / 127)
         steps = weights / self.scales.repeat_interleave(_BLOCK, dim=0)[: len(weights)]
         self.codes = nn.Buffer(steps.round().to(torch.int8).contiguous())
 
-    def forward(self, x: Tensor) -> Tensor:
-        weights = torch.onnx.ops.symbolic(
+    def weights(self) -> Tensor:
+        return torch.onnx.ops.symbolic(
             "DequantizeLinear",
             (self.codes, self.scales),
             {"axis": 0, "block_size": _BLOCK},
-            dtype=x.dtype,
+            dtype=torch.float32,
             shape=self.codes.shape,
             version=_OPSET,
-        )
-        return ACTIVATIONS[self.activation](
-            x @ weights if self.bias is None else x @ weights + self.bias
         )
 
 
