@@ -36,10 +36,10 @@ def int8(data, work, backbone):
     return found
 
 
-def by_backbone(data, work, backbone, precision):
+def by_backbone(data, work, backbone):
     found = {}
     for name, tasks in SETS.items():
-        found[name] = accuracies(data, taught(data, work, backbone, tasks, precision), tasks)
+        found[name] = accuracies(data, taught(data, work, backbone, tasks, "fp32"), tasks)
     return found
 
 

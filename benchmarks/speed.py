@@ -81,10 +81,11 @@ class Checks:
         return engines.from_files(bank, backbone, files, self.rounds)
 
     def backbones(self):
-        names, found = [self.backbone, *fidelity.BACKBONES], {}
-        for name in names:
-            found[name] = fidelity.by_backbone(self.data, self.work, name, self.hardware.precision)
-        for name, rate in self.pass_rates(names).items():
+        """The accuracy of the first, in fp32 like these, is part of the check `int8`."""
+        found = {self.backbone: {}}
+        for name in fidelity.BACKBONES:
+            found[name] = fidelity.by_backbone(self.data, self.work, name)
+        for name, rate in self.pass_rates(list(found)).items():
             checkpoint = Checkpoint.find(name)
             download = sum(file.stat().st_size for file in checkpoint.folder.glob("*.safetensors"))
             tower = load_image_tower(checkpoint, self.hardware.dtype)

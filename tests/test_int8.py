@@ -10,8 +10,10 @@ from serving import png, served
 from sklearn.datasets import load_sample_images
 
 from diki import Bank, DikiError
+from diki.backbone import int8
 from diki.backbone.hardware import Hardware
-from diki.backbone.int8 import Rotation, can_quantise
+from diki.backbone.int8 import Rotation
+from diki.backbone.linear import Linear
 from diki.backbone.model import Backbone
 from diki.data.batches import decode
 from diki.encode.passes import frozen_pass
@@ -49,6 +51,14 @@ def test_the_outliers_of_the_real_siglip_do_no_harm(real_backbone):
     assert cosines(real_backbone, [*photos, *(x[:200, :200] for x in photos)]).mean(1).min() > 0.997
 
 
+def test_the_largest_bytes_do_not_overflow():
+    layer = Linear(768, 8, bias=False).requires_grad_(False)
+    layer.weight.copy_(torch.linspace(-1, 1, 8)[:, None])
+    x = torch.full((200, 768), 127.0)
+    quantised = int8._AfterNorm(layer, int8._weight_steps())
+    torch.testing.assert_close(quantised(x.clone()), layer(x), rtol=1e-4, atol=0)
+
+
 def test_an_answer_does_not_depend_on_its_batch(bank):
     quick = Bank.open(bank.path, precision="int8")
     alone = [quick.predict(image)[0] for image in IMAGES]
@@ -65,13 +75,13 @@ def test_a_task_that_is_learned_in_int8_answers_alike_in_fp32(siglip, tmp_path, 
 
 
 def test_the_commands_take_it(cli, bank, data, tmp_path):
-    int8 = ("--precision", "int8")
-    assert cli("update", bank.path, "warm", data / "plants", *int8).code == 0
-    assert cli("evaluate", bank.path, data / "plants", "--json", *int8).json["accuracy"] == 1
-    rows = cli("predict", bank.path, data / "cold/test/blue", "--format", "jsonl", *int8).rows
+    flags = ("--precision", "int8")
+    assert cli("update", bank.path, "warm", data / "plants", *flags).code == 0
+    assert cli("evaluate", bank.path, data / "plants", "--json", *flags).json["accuracy"] == 1
+    rows = cli("predict", bank.path, data / "cold/test/blue", "--format", "jsonl", *flags).rows
     assert {row["label"] for row in rows} == {"blue"}
     out = ("--out", tmp_path / "maps.png")
-    assert "blue" in cli("explain", bank.path, data / "cold/test/blue", *out, *int8).out
+    assert "blue" in cli("explain", bank.path, data / "cold/test/blue", *out, *flags).out
     with served(Bank.open(bank.path, precision="int8")) as client:
         assert client.post("/predict", files={"images": png(IMAGES[0])}).json()[0]["label"] == "red"
 
@@ -86,6 +96,6 @@ def test_a_cache_keeps_the_precisions_apart(bank, tmp_path):
 
 def test_a_torch_without_the_products_says_so(monkeypatch):
     monkeypatch.setattr(torch.ops, "onednn", SimpleNamespace())
-    monkeypatch.setattr("diki.backbone.hardware.can_quantise", can_quantise.__wrapped__)
+    monkeypatch.setattr(int8, "_weight_steps", int8._weight_steps.__wrapped__)
     with pytest.raises(DikiError, match=r"no 8-bit products.*Leave --precision out"):
         Hardware.choose(precision="int8")

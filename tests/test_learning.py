@@ -10,6 +10,7 @@ from diki import Bank, DikiError
 from diki.answer import tiebreak, ways
 from diki.encode import passes
 from diki.encode.features import EMBEDDING, Features
+from diki.fit import tuning
 from diki.fit.calibration import fit_inverse_temperature
 from diki.fit.gate import draw_anchors, fit_gate
 from diki.fit.groups import Grouping, find_groups
@@ -242,3 +243,22 @@ def test_a_task_learned_in_bf16_answers_alike_in_fp32(clip, tmp_path, method):
     bank.learn(tiny.pairs("warm"), task="t", method=method, learning_rate=0.02, images_per_step=8)
     half, full = (b.predict(tiny.images("warm"), task="t") for b in (bank, Bank.open(tmp_path)))
     assert [found.label for found in half] == [found.label for found in full]
+
+
+@pytest.mark.parametrize(("family", "class_token"), [("siglip", []), ("clip", [0])])
+def test_each_step_of_the_branch_sees_another_half_of_the_patches(
+    request, tmp_path, monkeypatch, family, class_token
+):
+    seen = []
+
+    def spy(tower, pixels, branch, tokens):
+        seen.append(tuple(tokens.tolist()))
+        return passes.adapted_pass(tower, pixels, branch, tokens)
+
+    monkeypatch.setattr(tuning, "adapted_pass", spy)
+    bank = Bank.create(tmp_path, backbone=request.getfixturevalue(family), **tiny.FP32)
+    bank.learn(tiny.pairs("warm"), task="warm")
+    assert len(set(seen)) >= 4
+    for tokens in seen:
+        assert list(tokens[: len(class_token)]) == class_token
+        assert len(set(tokens)) == len(class_token) + 16 // 2

@@ -92,7 +92,8 @@ ROWS = [0, 11, 25, 29]
 def test_the_task_loss_starts_as_the_frozen_models_cross_entropy(
     new_bench, siglip, first_loss, name, smoothing
 ):
-    method, task = ready(new_bench(), name)
+    every_patch = {"patch_share": 1.0} if name == "diki-plus" else {}
+    method, task = ready(new_bench(), name, **every_patch)
     logits = reference_logits(siglip, task.images.pixels(ROWS), task.prompts)
     expected = cross_entropy(logits, task.targets[ROWS], smoothing)
     assert first_loss(method, task, ROWS) == pytest.approx(expected, abs=1e-4)

@@ -11,6 +11,7 @@ Outliers are what breaks 8 bits, and they are met in three ways.
 """
 
 import math
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -30,27 +31,37 @@ def quantise(tower: ImageTower) -> None:
     """Change a frozen tower in place. It takes no gradient afterwards."""
     tower.first_norm = nn.Sequential(tower.first_norm, Rotation(1))
     tower.unrotate = Rotation(-1)
+    steps = _weight_steps()
     for index, block in enumerate(tower.blocks):
         assert isinstance(block, Block)
         _rotate(block)
         if index:
-            block.set_submodule("qkv", _AfterNorm(block.qkv))
-            block.set_submodule("out", _ByToken(block.out, _MIDDLE))
-            block.set_submodule("up", _AfterNorm(block.up))
-            block.set_submodule("down", _ByToken(block.down, _GELU_ZERO))
+            block.set_submodule("qkv", _AfterNorm(block.qkv, steps))
+            block.set_submodule("out", _ByToken(block.out, steps, _MIDDLE))
+            block.set_submodule("up", _AfterNorm(block.up, steps))
+            block.set_submodule("down", _ByToken(block.down, steps, _GELU_ZERO))
         block.to(tower.positions.dtype)
 
 
-@cache
 def can_quantise() -> bool:
     """The products are oneDNN's, through calls that are private to torch and not in every build."""
-    layer = Linear(4, 4, bias=False).requires_grad_(False)
-    layer.weight.copy_(torch.eye(4))
-    x = torch.arange(4.0).view(1, 4)
-    try:
-        return torch.allclose(_AfterNorm(layer)(x.clone()), x, atol=1e-3)
-    except (AttributeError, RuntimeError, TypeError):
-        return False
+    return _weight_steps() > 0
+
+
+@cache
+def _weight_steps() -> int:
+    """How large a weight's byte may be, or 0 if no product comes out right.
+
+    An x86 without VNNI adds each two products in 16 bits, and cuts off what does not fit.
+    """
+    layer = Linear(64, 64, bias=False).requires_grad_(False)
+    layer.weight.fill_(1)
+    largest = torch.full((64, 64), 127.0)
+    with suppress(AttributeError, RuntimeError, TypeError):
+        for steps in (127, 64):
+            if torch.allclose(_AfterNorm(layer, steps)(largest.clone()), layer(largest)):
+                return steps
+    return 0
 
 
 class Rotation(nn.Module):
@@ -88,11 +99,11 @@ def _rotate(block: Block) -> None:
 class _Int8Linear(nn.Module):
     """Weights as signed bytes with a scale for each output; inputs as unsigned bytes."""
 
-    def __init__(self, layer: Linear, zero: int):
+    def __init__(self, layer: Linear, weight_steps: int, zero: int = _MIDDLE):
         super().__init__()
         self.activation, self.zero = layer.activation, zero
         self.bias = layer.bias
-        self._scales = layer.weight.abs().amax(1).clamp(min=1e-20) / 127
+        self._scales = layer.weight.abs().amax(1).clamp(min=1e-20) / weight_steps
         rounded = (layer.weight / self._scales[:, None]).round_().to(torch.int8)
         self._packed = torch.ops.onednn.qlinear_prepack(rounded, None)
         self._offsets = torch.zeros(len(rounded), dtype=torch.long)
@@ -110,9 +121,6 @@ class _Int8Linear(nn.Module):
 
 
 class _AfterNorm(_Int8Linear):
-    def __init__(self, layer: Linear):
-        super().__init__(layer, _MIDDLE)
-
     def forward(self, x: Tensor) -> Tensor:
         gelu = FUSED_GELU.get(self.activation, "")
         y = self.product(x.clamp_(-128, 127), self.bias, gelu)
