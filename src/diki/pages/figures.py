@@ -47,7 +47,7 @@ def overlay(picture: Image.Image, relevance: np.ndarray) -> Image.Image:
 
 def contact_sheet(rows: Sequence[Sequence[Panel]]) -> bytes:
     columns = max(map(len, rows))
-    figure = new_figure(2.6 * columns, 3.0 * len(rows))
+    figure = new_figure(2.6 * columns, 3.2 * len(rows))
     grid = figure.add_gridspec(len(rows), columns)
     for row, panels in enumerate(rows):
         for column, panel in enumerate(panels):
@@ -63,7 +63,7 @@ def contact_sheet(rows: Sequence[Sequence[Panel]]) -> bytes:
 
 
 def _fitted(text: str, lines: int) -> str:
-    return literal(textwrap.fill(text, 32, max_lines=lines, placeholder="…"))
+    return literal(textwrap.fill(text, 28, max_lines=lines, placeholder="…"))
 
 
 def _unit(values: np.ndarray) -> np.ndarray:
