@@ -91,9 +91,10 @@ def test_half_precision_stays_close_to_fp32(backbone, precision):
     assert (ours * exact).sum(1).min() > 0.999
 
 
-def test_packed_weights_give_the_gradient_of_plain_ones(backbone):
-    gradients = []
-    for tower in (backbone.image, load_image_tower(backbone.checkpoint, torch.float32)):
+def test_packed_weights_give_the_gradient_of_plain_ones(backbone, monkeypatch):
+    monkeypatch.setattr("diki.backbone.linear._HAS_AVX512", True)
+    packed, gradients = Backbone(backbone.checkpoint, backbone.hardware).image, []
+    for tower in (packed, load_image_tower(backbone.checkpoint, torch.float32)):
         tokens = tower.embed(pixels_of(backbone)).detach().requires_grad_()
         tower.pool(tower.run(tokens)).square().sum().backward()
         gradients.append(tokens.grad)
