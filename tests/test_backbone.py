@@ -92,7 +92,7 @@ def test_half_precision_stays_close_to_fp32(backbone, precision):
 
 
 def test_packed_weights_give_the_gradient_of_plain_ones(backbone, monkeypatch):
-    monkeypatch.setattr("diki.backbone.linear._HAS_AVX512", True)
+    monkeypatch.setattr("diki.backbone.linear.HAS_AVX512", True)
     packed, gradients = Backbone(backbone.checkpoint, backbone.hardware).image, []
     for tower in (packed, load_image_tower(backbone.checkpoint, torch.float32)):
         tokens = tower.embed(pixels_of(backbone)).detach().requires_grad_()

@@ -95,7 +95,8 @@ def test_weights_from_a_pickle_are_contiguous(siglip, tmp_path):
     ids=["gone", "other arguments", "other results"],
 )
 def test_without_torchs_private_calls_the_answers_are_the_same(bank, monkeypatch, calls):
-    expected = bank.predict(tiny.images("warm"))
+    monkeypatch.setattr("diki.backbone.linear.HAS_AVX512", True)
+    expected = Bank.open(bank.path, **tiny.FP32).predict(tiny.images("warm"))
     monkeypatch.setattr(torch.ops, "mkldnn", calls, raising=False)
     assert not can_pack(torch.device("cpu"), torch.float32)
     plain = Bank.open(bank.path, **tiny.FP32)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from diki.backbone.block import Block
-from diki.backbone.linear import ACTIVATIONS, FUSED_GELU, Linear
+from diki.backbone.linear import ACTIVATIONS, FUSED_GELU, HAS_AVX512, Linear
 from diki.backbone.tower import ImageTower
 
 _STEPS_PER_DEVIATION = 30  # a byte then reaches to 4.2 standard deviations
@@ -55,7 +55,7 @@ def _weight_steps() -> int:
     An x86 without VNNI adds each two products in 16 bits, and cuts off what does not fit.
     """
     layer = Linear(64, 64, bias=False).requires_grad_(False)
-    layer.weight.fill_(1)
+    layer.weight.fill_(1).tril_()  # every output differs, so a wrong layout shows too
     largest = torch.full((64, 64), 127.0)
     with suppress(AttributeError, RuntimeError, TypeError):
         for steps in (127, 64):
@@ -122,7 +122,7 @@ class _Int8Linear(nn.Module):
 
 class _AfterNorm(_Int8Linear):
     def forward(self, x: Tensor) -> Tensor:
-        gelu = FUSED_GELU.get(self.activation, "")
+        gelu = FUSED_GELU.get(self.activation, "") if HAS_AVX512 else ""
         y = self.product(x.clamp_(-128, 127), self.bias, gelu)
         return y if gelu else ACTIVATIONS[self.activation](y)
 

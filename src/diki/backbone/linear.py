@@ -14,9 +14,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda x: F.silu(1.702 * x) / 1.702,
 }
+FUSED_GELU = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}
 # With AVX2 alone, torch's own products and GELU are faster than oneDNN's.
-_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-FUSED_GELU = {"gelu": "none", "gelu_pytorch_tanh": "tanh"} if _HAS_AVX512 else {}
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _TYPICAL_ROWS = 1024  # oneDNN picks the weights' layout for this many rows; any count runs
 
 
@@ -47,7 +47,7 @@ class Linear(nn.Linear):
 
 
 def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type != "cpu" or not _HAS_AVX512 or not torch.backends.mkldnn.is_available():
+    if device.type != "cpu" or not HAS_AVX512 or not torch.backends.mkldnn.is_available():
         return False
     if dtype not in (torch.float32, torch.bfloat16):
         return False
