@@ -2,6 +2,7 @@
 
 import os
 import time
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -94,9 +95,8 @@ class Bank:
         folder = BankFolder(path)
         if folder.exists():
             raise DikiError(f"{path} is already a bank. Use Bank.open.")
-        bank = bank_at(folder, backbone, Hardware.choose(device, precision, batch_size), cache)
-        folder.create(bank._record)
-        return bank
+        hardware = Hardware.choose(device, precision, batch_size)
+        return bank_at(folder, backbone, hardware, cache, create=True)
 
     @classmethod
     def open(
@@ -228,7 +228,6 @@ class Bank:
         update = Update(
             self._encoder,
             None if data is None else read_labelled(data, "train", reading=reading),
-            multi_label=multi_label,
             relabelling=Relabelling(rename or {}, drop),
             forget=() if forget is None else forget,
             descriptions=descriptions,
@@ -237,12 +236,9 @@ class Bank:
         )
         update.applied(examples)  # the slow part, which keeps no other writer waiting
         with self._folder.locked():
-            file = self._folder.file(task)
-            examples, losses = read_examples(file, self._backbone)
+            examples, losses = read_examples(self._folder.file(task), self._backbone)
             examples, changes, warnings = update.applied(examples)
-            with self._backbone.hardware.explaining_memory():
-                outcome = derive(examples, self._backbone)
-            self._folder.rewrite(file, task_bytes(outcome.task, outcome.examples, self._backbone))
+            outcome = store_examples(self, task, examples)
         warnings = said.adding([*losses, *warnings, *outcome.warnings])
         return _report(task, outcome, warnings, started, self.device, changes)
 
@@ -352,7 +348,7 @@ class Bank:
         """
         _check_top(top, "suspects")
         _check_output(report, ".html", ".htm")
-        found, examples = read_whole(self._folder.file(task), self._backbone)
+        found, examples, _ = read_whole(self._folder.file(task), self._backbone)
         suspects = audit(found, examples, top)
         if report is not None:
             from diki.review.audit_page import audit_page
@@ -366,7 +362,7 @@ class Bank:
         """A varied batch of unlabelled images whose labels would teach the task most."""
         top = SUGGESTIONS if top is None else top
         _check_top(top, "suggestions")
-        found, examples = read_whole(self._folder.file(task), self._backbone)
+        found, examples, _ = read_whole(self._folder.file(task), self._backbone)
         question = Question(self._backbone, {task: found}, named=True)
         return suggest(self._encoder, question, examples, images, top, progress)
 
@@ -466,18 +462,42 @@ class Bank:
 
 
 def bank_at(
-    folder: BankFolder, backbone: PathLike | None, hardware: Hardware, cache: PathLike | None = None
+    folder: BankFolder,
+    backbone: PathLike | None,
+    hardware: Hardware,
+    cache: PathLike | None = None,
+    *,
+    create: bool = False,
 ) -> Bank:
-    """The bank in `folder`, or else one that will appear there with its first task."""
+    """The bank in `folder`, or else one that will appear there: now, or with its first task."""
     bank = Bank(folder, backbone_for(folder, backbone, hardware), cache)
-    if cache and Path(cache).expanduser().resolve().is_relative_to(folder.path.resolve()):
-        folder.create(bank._record)  # or the cache would be taken for someone else's files
+    # A cache in the folder would be taken for someone else's files.
+    if create or (
+        cache and Path(cache).expanduser().resolve().is_relative_to(folder.path.resolve())
+    ):
+        folder.create(bank._record)
     return bank
 
 
 def decoder_of(bank: Bank, max_pixels: int) -> Callable[[ImageSource], Decoded]:
     """What it gives can stand for the image in any question to that bank."""
     return partial(decode, preprocessing=bank._backbone.preprocessing, max_pixels=max_pixels)
+
+
+def backbone_of(bank: Bank) -> Backbone:
+    return bank._backbone
+
+
+def store_examples(bank: Bank, task: str, examples: Examples) -> Outcome:
+    """Make the task of them, in place of the one of that name. Call it under the folder's lock."""
+    with bank._backbone.hardware.explaining_memory():
+        outcome = derive(examples, bank._backbone)
+    content = task_bytes(outcome.task, outcome.examples, bank._backbone)
+    if file := bank._folder.files().get(unicodedata.normalize("NFC", task)):
+        bank._folder.rewrite(file, content)
+    else:
+        bank._folder.write(task, content, bank._record, replace=False)
+    return outcome
 
 
 def _question(

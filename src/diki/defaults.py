@@ -5,3 +5,4 @@ METHOD = "diki-plus"
 TOP = 5
 SUGGESTIONS = 20
 NEIGHBOURS = 3
+QUOTA_GB = 10.0

@@ -24,6 +24,18 @@ class UsageError(DikiError, ValueError):
     """A wrong call: an option that is malformed, out of range or at odds with another."""
 
 
+class NotFoundError(DikiError):
+    """A task, class, picture or step that a teacher names, and that is not there."""
+
+
+class ConflictError(DikiError):
+    """A teacher's action that is at odds with what is there, such as a name that is taken."""
+
+
+class QuotaError(DikiError):
+    """An upload for which there is no room."""
+
+
 class UnreadableImageError(DikiError):
     """An image that cannot be decoded."""
 

@@ -76,7 +76,7 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
         if self._outcome.examples is None:
             raise UsageError("The method diki cannot be taught more. Use ridge or diki-plus.")
         (data, new), encoder = _labelled(X, y), self._fitted_encoder()
-        update = Update(encoder, data, relabelling=Relabelling({}, None), multi_label=False)
+        update = Update(encoder, data, relabelling=Relabelling({}, None))
         outcome = derive(update.applied(self._outcome.examples).examples, encoder.backbone)
         return self._keep(outcome, self.classes_, new, *named)
 

@@ -10,6 +10,7 @@ from diki.cli import options
 from diki.cli.opening import import_torch, open_bank
 from diki.cli.reports import show_evaluation, show_report
 from diki.cli.terminal import printable, progress_display, show_device, show_json, show_table
+from diki.data.formats import has_image_suffix
 from diki.data.labels import DEFAULT_TEMPLATE
 from diki.errors import listed
 from diki.store.folder import BankFolder
@@ -152,5 +153,8 @@ def tasks(bank: options.BankPath, json: options.Json = False) -> None:
 
 def remove(bank: options.BankPath, name: Annotated[str, Argument(help="The task.")]) -> None:
     """Delete a task. The others are untouched."""
-    BankFolder(bank).remove(name)
+    folder = BankFolder(bank)
+    folder.remove(name)
     print(f"Removed {printable(name)}.")
+    if any(has_image_suffix(file.name) for file in (folder.pictures / name).glob("*")):
+        print(f"Its uploaded pictures are still in {printable(str(folder.pictures / name))}.")

@@ -5,20 +5,22 @@ from typing import Protocol
 
 from torch import Tensor
 
+from diki.backbone.branch import Branch
 from diki.backbone.model import Backbone
 from diki.data.batches import digest
 from diki.encode import passes
-from diki.encode.cache import FeatureCache
 from diki.encode.features import ADAPTED, EMBEDDING, Features, Part, head_shares
 from diki.encode.passes import Adaptation
+
+
+class Cache(Protocol):
+    def tensors(self, keys: Sequence[str], compute: Callable[[list[int]], Tensor]) -> Tensor: ...
 
 
 class Encoder:
     """Its frozen parts are those of a new task and any of `more`, so one entry serves all uses."""
 
-    def __init__(
-        self, backbone: Backbone, cache: FeatureCache | None = None, more: Iterable[Part] = ()
-    ):
+    def __init__(self, backbone: Backbone, cache: Cache | None = None, more: Iterable[Part] = ()):
         self.backbone = backbone
         self._cache = cache
         self._more = frozenset(more) - {ADAPTED}
@@ -44,6 +46,14 @@ class Encoder:
         tower, parts = self.backbone.inference, self.parts
         widths = [tower.features if part == EMBEDDING else tower.shape.width for part in parts]
         return Features(dict(zip(parts, frozen.split(widths, dim=1), strict=True)))
+
+    def features(self, pixels: Tensor, branch: Branch | None) -> Features:
+        """The frozen parts and, with a branch, the embedding through it."""
+        features = self.named(self.frozen(pixels))
+        if branch is None:
+            return features
+        requests = [Adaptation(row, branch, 1.0) for row in range(len(pixels))]
+        return features.with_adapted(self.adapted(pixels, requests))
 
     def adapted(self, pixels: Tensor, requests: Sequence[Adaptation]) -> Tensor:
         """The unit embedding for each request."""

@@ -1,7 +1,7 @@
-"""The pictures that come with an update, each encoded once, and only if it is needed."""
+"""The pictures that come to a task, each encoded once, and only if it is needed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,7 +11,7 @@ from diki.data.batches import Decoded
 from diki.encode.batching import stacked
 from diki.encode.encoder import Encoder
 from diki.encode.features import Features
-from diki.encode.passes import Adaptation
+from diki.fit.edit import FeaturesOf
 from diki.progress import Progress
 from diki.task.examples import Examples
 
@@ -25,6 +25,10 @@ class Arrivals:
         self._readers: dict[int, Callable[[], Decoded]] = {}  # by digest
         self._encoded: dict[object, dict[int, Tensor]] = defaultdict(dict)
 
+    @property
+    def offered(self) -> Container[int]:
+        return self._readers.keys()
+
     def offer(self, digest: int, read: Callable[[], Decoded]) -> None:
         self._readers[digest] = read
 
@@ -34,11 +38,7 @@ class Arrivals:
         branch = like.tuning.branch if like.tuning else None
 
         def work(pixels: Tensor, rows: list[int]) -> Tensor:
-            features = encoder.named(encoder.frozen(pixels))
-            if branch:
-                requests = [Adaptation(at, branch, 1.0) for at in range(len(pixels))]
-                features = features.with_adapted(encoder.adapted(pixels, requests))
-            return features.matrix(like.features.parts)
+            return encoder.features(pixels, branch).matrix(like.features.parts)
 
         known = self._encoded[tuple(like.features.parts), branch and branch.fingerprint()]
         if new := [each for each in digests if each not in known]:
@@ -49,20 +49,21 @@ class Arrivals:
         columns = torch.stack([known[each] for each in digests]).split(widths, dim=1)
         return Features(dict(zip(like.features.parts, columns, strict=True)))
 
-    def recognised(self, examples: Examples) -> Examples:
-        """The examples, with a hash for each that had none and is among these pictures.
 
-        Format 1 kept its images' hashes apart from their features, so the features pair them.
-        """
-        nameless = (examples.digests < 0).nonzero()[:, 0]
-        again = [each for each in examples.unkept.tolist() if each in self._readers]
-        if not len(nameless) or not again:
-            return examples
-        parts = examples.features.parts
-        stored = examples.features[nameless].matrix(parts).double()
-        given = self.features(again, examples).matrix(parts).double()
-        gaps, nearest = torch.cdist(given, stored).min(0)
-        apart = torch.cdist(stored, stored)
-        same = gaps < _ROUNDING * apart.masked_fill(apart < 1e-6, torch.inf).amin(1)
-        found = torch.tensor(again)[nearest[same]]
-        return replace(examples, digests=examples.digests.index_put((nameless[same],), found))
+def recognised(examples: Examples, offered: Container[int], features_of: FeaturesOf) -> Examples:
+    """The examples, with a hash for each that had none and is among the offered pictures.
+
+    Format 1 kept its images' hashes apart from their features, so the features pair them.
+    """
+    nameless = (examples.digests < 0).nonzero()[:, 0]
+    again = [each for each in examples.unkept.tolist() if each in offered]
+    if not len(nameless) or not again:
+        return examples
+    parts = examples.features.parts
+    stored = examples.features[nameless].matrix(parts).double()
+    given = features_of(again, examples).matrix(parts).double()
+    gaps, nearest = torch.cdist(given, stored).min(0)
+    apart = torch.cdist(stored, stored)
+    same = gaps < _ROUNDING * apart.masked_fill(apart < 1e-6, torch.inf).amin(1)
+    found = torch.tensor(again)[nearest[same]]
+    return replace(examples, digests=examples.digests.index_put((nameless[same],), found))

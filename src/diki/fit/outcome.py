@@ -17,6 +17,14 @@ _ENOUGH_TO_TELL = 10
 _SHARED_FITS = 1.5  # answers left out in turn err together, which raises the variance so much
 
 
+class Verdicts(NamedTuple):
+    """The answers that an accuracy counts, with a value for each in every field."""
+
+    truths: Tensor
+    answers: Tensor
+    weights: Tensor
+
+
 class Accuracy(NamedTuple):
     images: int
     groups: int
@@ -25,6 +33,7 @@ class Accuracy(NamedTuple):
     tags: TagScores | None
     without_branch: int = 0
     in_turns: bool = False  # each image was left out in turn, and was fitted to in the other turns
+    verdicts: Verdicts | None = None
 
     @classmethod
     def of(
@@ -47,7 +56,8 @@ class Accuracy(NamedTuple):
             tags = tag_scores(probabilities, truths, cosines, classes)
             return cls(*counts, share(probabilities), None, tags)
         zero_shot = share(cosines) if classes.has_zero_shot else None
-        return cls(*counts, share(probabilities), zero_shot, None)
+        verdicts = Verdicts(truths, classes.chosen(probabilities), weights)
+        return cls(*counts, share(probabilities), zero_shot, None, verdicts=verdicts)
 
     @property
     def interval(self) -> tuple[float, float]:

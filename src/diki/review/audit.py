@@ -1,17 +1,20 @@
 """Wrong labels: the examples that the others, taken together, speak against."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from diki.fit.head import can_be_spared, solve_member
-from diki.results import Suspect
-from diki.review.neighbours import described, label_text
+from diki.results import Neighbour, Suspect
+from diki.review.neighbours import described, label_text, nearest
 from diki.task.base import Task
 from diki.task.examples import Examples
 
 _PENALTY = 0.8  # stiffer than the head's, so that wrong labels do not vouch for each other
 _STEEPNESS = 4.0  # from a margin to a score
+_NEIGHBOURS = 4
 
 
 def audit(task: Task, examples: Examples, top: int | None) -> dict[int, Suspect]:
@@ -32,6 +35,19 @@ def audit(task: Task, examples: Examples, top: int | None) -> dict[int, Suspect]
         )
         for row in order[: top or int((margins > 0).sum())].tolist()
     }
+
+
+def neighbours_of(
+    suspects: Mapping[int, Suspect], examples: Examples, task: Task
+) -> list[list[Neighbour]]:
+    """The other examples nearest to each."""
+    if not suspects or not task.member:
+        return []
+    found = nearest(examples, task.member.ridge, examples.features[[*suspects]], _NEIGHBOURS + 1)
+    return [
+        [each for each in near if (each.id, each.label) != (own.id, own.label)][:_NEIGHBOURS]
+        for own, near in zip(suspects.values(), found, strict=True)
+    ]
 
 
 def _groups(examples: Examples) -> Tensor:

@@ -2,7 +2,7 @@
 
 import heapq
 import logging
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import NamedTuple
 
 import torch
@@ -143,5 +143,11 @@ def _shortlist(candidates: Iterable[_Candidate]) -> list[_Candidate]:
 
 
 def _pruned(kept: dict[int, _Candidate]) -> dict[int, _Candidate]:
-    novel = heapq.nlargest(_NOVEL, kept, key=lambda identity: kept[identity].novelty)
-    return {identity: kept[identity] for identity in sorted({*sorted(kept)[:_SAMPLE], *novel})}
+    novelties = {identity: candidate.novelty for identity, candidate in kept.items()}
+    return {identity: kept[identity] for identity in shortlisted(novelties)}
+
+
+def shortlisted(novelties: Mapping[int, float]) -> list[int]:
+    """Of a pile's images, by digest, those that are weighed."""
+    novel = heapq.nlargest(_NOVEL, novelties, key=novelties.__getitem__)
+    return sorted({*sorted(novelties)[:_SAMPLE], *novel})

@@ -1,1 +1,1 @@
-"""A read-only HTTP server for one bank."""
+"""An HTTP server for one bank. It only reads, unless it is started to teach."""

@@ -1,4 +1,4 @@
-"""The routes. They take uploads only, never a path or a URL, and none changes the bank."""
+"""The app, and the routes that every server has. They take uploads, never a path or a URL."""
 
 import asyncio
 import json
@@ -8,23 +8,38 @@ from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Form, Request, Response, UploadFile
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import JSONResponse
 
 from diki import __version__
-from diki.bank import Bank, decoder_of
+from diki.bank import Bank, backbone_of, decoder_of
 from diki.data.batches import Decoded
 from diki.defaults import TOP
-from diki.errors import DamagedBankError, DikiError, UsageError
+from diki.errors import (
+    ConflictError,
+    DamagedBankError,
+    DikiError,
+    NotFoundError,
+    QuotaError,
+    UsageError,
+)
 from diki.pages.figures import overlay
-from diki.pages.html import inline_picture, render
+from diki.pages.html import inline_picture
+from diki.serve import teaching
+from diki.serve.access import Access
 from diki.serve.batcher import Batcher, Hint
-from diki.serve.limits import MAX_IMAGES, MAX_LABELS, MAX_PIXELS, MAX_WAITING_REQUESTS, RequestGuard
+from diki.serve.limits import (
+    MAX_LABELS,
+    MAX_PIXELS,
+    MAX_WAITING_REQUESTS,
+    Images,
+    RequestGuard,
+    check_image_count,
+)
+from diki.serve.site import add_pages
+from diki.teach.workspace import Workspace
 
 _WARNINGS = 3  # proxies refuse a long header
-_POLICY = (
-    "default-src 'none'; connect-src 'self'; img-src data:; "
-    "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
-)
+_STATUS = {NotFoundError: 404, ConflictError: 409, QuotaError: 413, DamagedBankError: 503}
 
 
 async def _hint(
@@ -47,31 +62,26 @@ async def _hint(
     return Hint(task or None, labels or None, template or None, top, min_accuracy)
 
 
-def create_app(bank: Bank, token: str | None = None) -> FastAPI:
-    app = FastAPI(title="diki", version=__version__, redoc_url=None)
-    app.add_middleware(RequestGuard, token=token)
+def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None = None) -> FastAPI:
+    """Only with a running `workspace` can anything change the bank."""
+    app = FastAPI(title="diki", version=__version__, docs_url=None, redoc_url=None)
+    app.add_middleware(RequestGuard)
+    app.add_middleware(Access, token=token, own_site_only=workspace is not None)
     for kind in (DikiError, RequestValidationError, 400):
         app.add_exception_handler(kind, _refuse)
     model_thread = ThreadPoolExecutor(1)
     batcher = Batcher(bank, model_thread)
-    page = render("serve.html")
     decode, decoding = decoder_of(bank, MAX_PIXELS), ThreadPoolExecutor(MAX_WAITING_REQUESTS)
 
     async def decoded(images: list[UploadFile]) -> list[Decoded]:
         """Each request decodes its own, so that a large image holds up no one else."""
-        if len(images) > MAX_IMAGES:
-            raise UsageError(
-                f"{len(images)} images are over the limit of {MAX_IMAGES}. Send fewer."
-            )
+        check_image_count(len(images))
         loop = asyncio.get_running_loop()
         return [await loop.run_in_executor(decoding, decode, await it.read()) for it in images]
 
-    @app.get("/", include_in_schema=False)
-    async def home() -> HTMLResponse:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY})
-
     @app.get("/health")
     async def health() -> dict[str, str]:
+        """It needs no token."""
         return {"status": "ok"}
 
     @app.get("/tasks")
@@ -81,7 +91,7 @@ def create_app(bank: Bank, token: str | None = None) -> FastAPI:
 
     @app.post("/predict")
     async def predict(
-        images: list[UploadFile], hint: Annotated[Hint, Depends(_hint)], response: Response
+        images: Images, hint: Annotated[Hint, Depends(_hint)], response: Response
     ) -> list[dict[str, Any]]:
         """One prediction for each image, in order. An unreadable image gets an `error`."""
         found = await batcher.predict(hint, await decoded(images))
@@ -92,7 +102,7 @@ def create_app(bank: Bank, token: str | None = None) -> FastAPI:
 
     @app.post("/explain")
     async def explain(
-        images: list[UploadFile], hint: Annotated[Hint, Depends(_hint)]
+        images: Images, hint: Annotated[Hint, Depends(_hint)]
     ) -> list[dict[str, Any]]:
         """As `/predict`, with the `picture` and the bank's `map` as data URLs."""
         if hint.min_accuracy is not None:
@@ -104,6 +114,10 @@ def create_app(bank: Bank, token: str | None = None) -> FastAPI:
             for image, content in zip(images, await decoded(images), strict=True)
         ]
 
+    if workspace:
+        app.state.workspace = workspace
+        app.include_router(teaching.router)
+    add_pages(app, teach=workspace is not None, has_text=backbone_of(bank).has_text)
     return app
 
 
@@ -131,5 +145,5 @@ def _refuse(request: Request, error: Exception) -> JSONResponse:
         faults = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         remedy = " Upload files in the form field `images`." if "body.images" in faults else ""
         return JSONResponse({"detail": f"{faults}.{remedy}"}, 422)
-    status = 503 if isinstance(error, DamagedBankError) else 422
+    status = next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 422)
     return JSONResponse({"detail": getattr(error, "detail", str(error))}, status)

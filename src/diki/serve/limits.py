@@ -1,14 +1,16 @@
 """What one request may ask for, and the checks that turn it away before any work is done."""
 
 import asyncio
-import secrets
 import time
+from typing import Annotated
 
-from fastapi import HTTPException
+from fastapi import File, HTTPException, UploadFile
 from fastapi.responses import JSONResponse
 from python_multipart.multipart import parse_options_header
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from diki.errors import UsageError
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_IMAGES = 64
@@ -18,17 +20,21 @@ MAX_WAITING_REQUESTS = 64
 STALL_SECONDS = 10
 LEAST_BYTES_A_SECOND = 2000
 SHUTDOWN_SECONDS = 5  # for requests under way; Docker kills after 10
-_PUBLIC = ("/", "/health", "/docs", "/openapi.json")
 _TOO_LARGE = f"The request is over the limit of {MAX_BODY_BYTES // 2**20} MiB. Send fewer images."
 _CLOSE = {"Connection": "close"}
+Images = Annotated[list[UploadFile], File(description=f"An image file. Up to {MAX_IMAGES}.")]
+
+
+def check_image_count(count: int) -> None:
+    if count > MAX_IMAGES:
+        raise UsageError(f"{count} images are over the limit of {MAX_IMAGES}. Send fewer.")
 
 
 class RequestGuard:
-    """Checks the token and the body. A request takes a place in the queue once it is all there."""
+    """Checks the body. A request takes a place in the queue once it is all there."""
 
-    def __init__(self, app: ASGIApp, token: str | None):
+    def __init__(self, app: ASGIApp):
         self._app = app
-        self._token = token
         self._uploads: set[_Upload] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -36,8 +42,8 @@ class RequestGuard:
             await self._app(scope, receive, send)
             return
         headers = Headers(scope=scope)
-        if refusal := self._refusal(scope["path"], headers):
-            await refusal(scope, receive, send)
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            await JSONResponse({"detail": _TOO_LARGE}, 413)(scope, receive, send)
             return
         upload = _Upload(receive, headers)
 
@@ -56,17 +62,6 @@ class RequestGuard:
             await JSONResponse({"detail": detail}, 503, _CLOSE)(scope, receive, send)
         finally:
             self._uploads.remove(upload)
-
-    def _refusal(self, path: str, headers: Headers) -> JSONResponse | None:
-        if self._token and path not in _PUBLIC:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            matches = secrets.compare_digest(given.encode("latin1"), self._token.encode())
-            if scheme.lower() != "bearer" or not matches:
-                detail = "This server needs a token. Send it as: Authorization: Bearer TOKEN"
-                return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return JSONResponse({"detail": _TOO_LARGE}, 413)
-        return None
 
     def _check_room(self) -> None:
         waiting = sum(upload.is_whole for upload in self._uploads)

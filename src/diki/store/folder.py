@@ -46,6 +46,7 @@ class BankFolder:
         self.path = Path(path).expanduser()
         self._manifest = self.path / "bank.json"
         self._tasks = self.path / "tasks"
+        self.pictures = self.path / "pictures"  # a folder for each task that is taught by hand
 
     def exists(self) -> bool:
         return self._manifest.is_file()

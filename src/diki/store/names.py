@@ -17,7 +17,7 @@ _FORBIDDEN = re.compile(
 def checked_name(name: str) -> str:
     if _FORBIDDEN.search(name) or len(name.encode()) > _MAX_BYTES:
         raise UsageError(
-            f"{name[:80]!r} cannot name a task, since it is also the task's file name. Give --task "
-            f"letters, digits, '-' and '_', up to {_MAX_BYTES} bytes."
+            f"{name[:80]!r} cannot name a task, since it is also the task's file name. Name it "
+            f"with letters, digits, spaces, '-' and '_', up to {_MAX_BYTES} bytes."
         )
     return unicodedata.normalize("NFC", name)

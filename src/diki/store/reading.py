@@ -46,12 +46,12 @@ def read_examples(file: Path, backbone: Backbone) -> tuple[Examples, list[str]]:
         return stored.kept_examples()
 
 
-def read_whole(file: Path, backbone: Backbone) -> tuple[Task, Examples]:
-    """From one reading, so that the two agree whatever another process does."""
+def read_whole(file: Path, backbone: Backbone) -> tuple[Task, Examples, list[str]]:
+    """Both of those from one reading, so that they agree whatever another process does."""
     with naming_damage(file):
         stored = _Stored(file, backbone, examples=True)
-        examples, _ = stored.kept_examples()
-        return stored.ridge_task(), examples
+        examples, losses = stored.kept_examples()
+        return stored.ridge_task(), examples, losses
 
 
 class _Stored:

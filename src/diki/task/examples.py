@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from diki.backbone.branch import Branch
+from diki.data.labels import DEFAULT_TEMPLATE
 from diki.encode.features import Features
 from diki.task.classes import Classes
 
@@ -37,6 +38,14 @@ class Examples:
     seed: int
     tuning: Tuning | None
     unkept: Tensor  # digests of images that were learned from, and have no row
+
+    @classmethod
+    def none(cls, like: Features) -> "Examples":
+        """Those of a task of `ridge` before its first image."""
+        rows = torch.empty(0, dtype=torch.long)
+        classes = Classes((), (), DEFAULT_TEMPLATE, like.embedding[:0])
+        sizes = rows.view(0, 2)
+        return cls(like[:0], rows, rows, rows, rows, sizes, (), classes, "ridge", 0, None, rows)
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -81,3 +90,7 @@ def in_turns(kinds: Tensor) -> Tensor:
 def example_id(digest: int) -> str:
     """How messages and `forget` name an example, with or without its file."""
     return f"{digest % 2**64:016x}"
+
+
+def example_digest(identity: str) -> int:
+    return int.from_bytes(bytes.fromhex(identity), signed=True)

@@ -1,0 +1,211 @@
+"""A change to a task's examples. `derive` makes the new task of them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from diki.backbone.model import Backbone
+from diki.data.decoded_set import DecodedSet, as_labels, as_targets
+from diki.data.descriptions import Descriptions, describe
+from diki.data.labelled import LabelledSet
+from diki.data.labels import distinct_labels, label_key, prompt
+from diki.encode.features import Features
+from diki.errors import DikiError
+from diki.fit.relabelling import Fate, Relabelling
+from diki.results import Changes
+from diki.task.classes import Classes
+from diki.task.examples import Examples, Tuning
+
+FeaturesOf = Callable[[Sequence[int], Examples], Features]  # by digest, like those examples'
+
+
+class Row(NamedTuple):
+    digest: int
+    labels: frozenset[str]  # the `label_key` of its class, or of each tag
+    names: tuple[str, ...]
+    group: int  # the user's
+    size: list[int]
+
+
+class Edit:
+    """It adds rows first. Then it forgets, drops and renames, among new rows and old alike.
+
+    The prompts that it has encoded are kept, so applying it again costs next to nothing.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        features_of: FeaturesOf,
+        relabelling: Relabelling | None = None,
+        descriptions: Descriptions | None = None,
+    ):
+        self._backbone = backbone
+        self._features_of = features_of
+        self._relabelling = relabelling or Relabelling({}, None)
+        self._descriptions = descriptions
+        self._texts: dict[str, Tensor] = {}
+        self._described: dict[tuple[str, ...], Mapping[str, str]] = {}
+
+    def applied(
+        self, before: Examples, labels: Sequence[str], new_rows: list[Row], forgotten: set[int]
+    ) -> tuple[Examples, Changes]:
+        """`labels` spells those of the new rows."""
+        spellings = distinct_labels([*before.classes.names, *labels])
+        multi_label = before.classes.multi_label
+        old_rows = rows_of_examples(before)
+        rows = [row for row in _joined(old_rows, new_rows) if self.keeps(row, before, forgotten)]
+        present = {key for row in rows for key in row.labels if not self._relabelling.drops(key)}
+        fates = self._relabelling.fates([name for name in spellings if label_key(name) in present])
+        if not fates:
+            raise DikiError(
+                "This would leave the task with no class, so nothing was changed. To delete the "
+                "whole task, use `diki remove`."
+            )
+
+        origins = [_origin(fate, before.classes) for fate in fates]
+        classes = self._classes(fates, origins, before.classes)
+        targets = {source: at for at, fate in enumerate(fates) for source in fate.sources}
+        positions = [[targets[key] for key in row.labels & present] for row in rows]
+        digests = torch.tensor([row.digest for row in rows])
+        after = replace(
+            before,
+            features=features_by_digest(digests.tolist(), before, self._features_of),
+            targets=as_targets(positions, len(fates), multi_label=multi_label),
+            digests=digests,
+            groups=torch.arange(len(rows)),
+            given_groups=torch.tensor([row.group for row in rows]),
+            sizes=torch.tensor([row.size for row in rows]),
+            names=tuple(row.names for row in rows),
+            classes=classes,
+            tuning=before.tuning and carried(before.tuning, origins, classes, self._backbone),
+            unkept=before.unkept[~torch.isin(before.unkept, torch.tensor([*forgotten]))],
+        )
+        return after, self._changes(old_rows, new_rows, forgotten, before, fates)
+
+    def keeps(self, row: Row, before: Examples, forgotten: set[int]) -> bool:
+        """An image goes with its class, but outlives a tag."""
+        dropped = not before.classes.multi_label and any(map(self._relabelling.drops, row.labels))
+        return row.digest not in forgotten and not dropped
+
+    def _classes(self, fates: list[Fate], origins: list[int | None], old: Classes) -> Classes:
+        """A class keeps a description of its own through a rename. Others follow their name."""
+        kept = {
+            label_key(fate.name): old.descriptions[origin]
+            for fate, origin in zip(fates, origins, strict=True)
+            if origin is not None and old.descriptions[origin] != old.names[origin]
+        }
+        names = tuple(fate.name for fate in fates)
+        if self._descriptions:
+            if names not in self._described:
+                listing = LabelledSet("the task", [], [], names)
+                self._described[names] = describe(listing, self._descriptions).descriptions
+            kept |= self._described[names]
+        descriptions = tuple(kept.get(label_key(name), name) for name in names)
+        prompts = [prompt(old.template, description) for description in descriptions]
+        self._texts.update(zip(old.prompts, old.texts, strict=True))
+        if new := [each for each in prompts if each not in self._texts]:
+            self._texts.update(zip(new, self._backbone.class_texts(new), strict=True))
+        texts = torch.stack([self._texts[each] for each in prompts])
+        return Classes(names, descriptions, old.template, texts, old.multi_label)
+
+    def _changes(
+        self,
+        old_rows: list[Row],
+        new_rows: list[Row],
+        forgotten: set[int],
+        before: Examples,
+        fates: list[Fate],
+    ) -> Changes:
+        old = before.classes
+        had = {row.digest for row in old_rows}
+        labelled = {(row.digest, row.labels) for row in old_rows}
+        taken = [row for row in new_rows if self.keeps(row, before, forgotten)]
+        arrived = {row.digest for row in taken}
+        became = {source: fate.name for fate in fates for source in fate.sources}
+        return Changes(
+            added=sum(row.digest not in had for row in taken),
+            relabelled=sum(r.digest in had and (r.digest, r.labels) not in labelled for r in taken),
+            removed=sum(
+                r.digest not in arrived and not self.keeps(r, before, forgotten) for r in old_rows
+            ),
+            new_classes=[f.name for f in fates if old.positions.keys().isdisjoint(f.sources)],
+            removed_classes=[name for name in old.names if label_key(name) not in became],
+            renamed={
+                name: became[label_key(name)]
+                for name in old.names
+                if became.get(label_key(name), name) != name
+            },
+        )
+
+
+def features_by_digest(digests: list[int], known: Examples, features_of: FeaturesOf) -> Features:
+    """An image among the known examples needs no pass."""
+    had, features = known.digests.tolist(), known.features
+    if missing := sorted(set(digests) - set(had)):
+        features = Features.join([features, features_of(missing, known)])
+    positions = {each: row for row, each in enumerate(had + missing)}
+    return features[[positions[each] for each in digests]]
+
+
+def carried(
+    tuning: Tuning, origins: Sequence[int | None], classes: Classes, backbone: Backbone
+) -> Tuning:
+    """For other classes. One with no origin among the tuned ones gets its frozen text."""
+    texts = [
+        backbone.scale * text if origin is None else tuning.texts[origin]
+        for origin, text in zip(origins, classes.texts, strict=True)
+    ]
+    return replace(tuning, texts=torch.stack(texts))
+
+
+def rows_of_examples(examples: Examples) -> list[Row]:
+    return _rows(examples, examples.classes.names, examples.given_groups, range(len(examples)))
+
+
+def rows_of_set(decoded: DecodedSet) -> list[Row]:
+    return _rows(decoded, decoded.data.classes, decoded.groups, decoded.train.tolist())
+
+
+def names_by_digest(rows: list[Row]) -> dict[int, tuple[str, ...]]:
+    """All the names of each picture."""
+    names: dict[int, dict[str, None]] = defaultdict(dict)
+    for row in rows:
+        names[row.digest] |= dict.fromkeys(row.names)
+    return {digest: tuple(each) for digest, each in names.items()}
+
+
+def _rows(
+    data: Examples | DecodedSet, classes: Sequence[str], groups: Tensor, rows: Iterable[int]
+) -> list[Row]:
+    keys = [label_key(name) for name in classes]
+    digests, labels, given = data.digests.tolist(), as_labels(data.targets), groups.tolist()
+    sizes = data.sizes.tolist()
+    return [
+        Row(digests[r], frozenset(keys[at] for at in labels[r]), data.names[r], given[r], sizes[r])
+        for r in rows
+    ]
+
+
+def _joined(old: list[Row], new: list[Row]) -> list[Row]:
+    """A picture that comes again takes its new label, and keeps its old names and group."""
+    earlier, arrived = names_by_digest(old), names_by_digest(new)
+    groups = {row.digest: row.group for row in old}
+    rows = [row for row in old if row.digest not in arrived]
+    for row in new:
+        lapsed = [name for name in earlier.get(row.digest, ()) if name not in arrived[row.digest]]
+        group = row.group or groups.get(row.digest, 0)
+        rows.append(row._replace(names=(*row.names, *lapsed), group=group))
+    return rows
+
+
+def _origin(fate: Fate, old: Classes) -> int | None:
+    """The old class that this one carries on: the one merged into, or the only one renamed."""
+    sources = [source for source in fate.sources if source in old.positions]
+    if label_key(fate.name) in sources:
+        return old.positions[label_key(fate.name)]
+    return old.positions[sources[0]] if len(sources) == 1 else None

@@ -1,0 +1,135 @@
+"""What a task holds as its teacher sees it: what is learned, with what is pending laid over it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePath
+
+from diki.data.labels import distinct_labels, label_key, tidy_label
+from diki.errors import NotFoundError, UsageError
+from diki.teach.catalogue import Catalogue, Encoding, Picture
+from diki.teach.task_file import Snapshot, TaskFile
+
+Place = str | None  # a class's name, or None for the inbox
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """It does not change; an action makes a new one."""
+
+    version: int  # the catalogue's
+    folder: Path
+    stored: Snapshot
+    pictures: dict[str, Picture]
+    encodings: dict[str, Encoding]
+    pending: dict[str, Place]  # None: it is to be no example
+    unlearned_classes: dict[str, str]  # with their descriptions
+
+    @cached_property
+    def places(self) -> dict[str, Place]:
+        """Of every picture, by id: examples from elsewhere, and then uploads as they came."""
+        learned = self.stored.labels
+        known = [*(each for each in learned if each not in self.pictures), *self.pictures]
+        places = {each: self.pending.get(each, learned.get(each)) for each in known}
+        return {
+            each: None if label is None else self.spelling(label)
+            for each, label in places.items()
+            if label is not None or each in self.pictures
+        }
+
+    @cached_property
+    def classes(self) -> dict[str, str]:
+        """Each class's name by its `label_key`, in order.
+
+        A class that was deleted is gone at once, though the task's file may still have it.
+        """
+        learned = self.stored.labels
+        used = {label for each, label in learned.items() if each not in self.pending}
+        used |= {label for label in self.pending.values() if label is not None}
+        if self.stored.refusal and self.stored.task:
+            used = set(self.stored.task.classes.names)
+        names = {label_key(name): name for name in (*self.unlearned_classes, *used)}
+        return {key: names[key] for key in sorted(names)}
+
+    @cached_property
+    def _descriptions(self) -> dict[str, str]:
+        """By `label_key`."""
+        described = list(self.unlearned_classes.items())
+        if task := self.stored.task:
+            described += zip(task.classes.names, task.classes.descriptions, strict=True)
+        return {label_key(name): text for name, text in described}
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        counted = Counter(self.places.values())
+        return {name: counted[name] for name in self.classes.values()}
+
+    def at(self, place: Place) -> list[str]:
+        return [each for each, its in self.places.items() if its == place]
+
+    def spelling(self, label: str) -> str:
+        """That of the class which it matches, or else that of a new one."""
+        return self.classes.get(label_key(label)) or tidy_label(label)
+
+    def description(self, name: str) -> str:
+        return self._descriptions.get(label_key(name), name)
+
+    def checked(self, label: Place) -> Place:
+        """As `spelling`, for a label that someone typed."""
+        return None if label is None else self.spelling(*distinct_labels([label]))
+
+    def known_class(self, label: str) -> str:
+        if label_key(label) not in self.classes:
+            raise NotFoundError(f"There is no class {label!r}. It may have been renamed.")
+        return self.spelling(label)
+
+    def is_at(self, identity: str, place: Place) -> bool:
+        return self.places.get(identity, False) == (place and self.spelling(place))
+
+    def names(self, identity: str) -> tuple[str, ...]:
+        if picture := self.pictures.get(identity):
+            return picture.names
+        row, examples = self.stored.rows.get(identity), self.stored.examples
+        return examples.names[row] if examples and row is not None else ()
+
+    def name(self, identity: str) -> str:
+        """What its file was called, as text that can be shown."""
+        name = PurePath(next(iter(self.names(identity)), "")).name
+        return name.encode(errors="replace").decode()
+
+    def file(self, identity: str) -> str | None:
+        """Its upload, or else the file that it was learned from, which may have changed or gone."""
+        if (picture := self.pictures.get(identity)) and picture.file:
+            return str(self.folder.absolute() / picture.file)
+        return next(iter(self.names(identity)), None)
+
+
+class CurrentContents:
+    """Call it for the task's contents as they are now."""
+
+    def __init__(self, catalogue: Catalogue, file: TaskFile):
+        self.catalogue, self.file = catalogue, file
+        self._last: Contents | None = None
+
+    def __call__(self) -> Contents:
+        catalogue = self.catalogue
+        with catalogue.lock:
+            stored, last = self.file.read(), self._last
+            if last and (last.version, last.stored.version) == (catalogue.version, stored.version):
+                return last
+            self._last = Contents(
+                catalogue.version,
+                catalogue.folder,
+                stored,
+                dict(catalogue.pictures),
+                dict(catalogue.encodings),
+                catalogue.table("pending"),
+                catalogue.table("classes"),
+            )
+            return self._last
+
+    def teachable(self) -> Contents:
+        contents = self()
+        if contents.stored.refusal:
+            raise UsageError(contents.stored.refusal)
+        return contents

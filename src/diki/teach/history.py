@@ -1,0 +1,87 @@
+"""The last steps that changed a task, each kept as what would reverse it.
+
+A step is undone picture by picture, and only where nothing has moved the picture since. So any
+step can be undone in any order, and no one's later work is lost by it.
+"""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+from diki.errors import NotFoundError
+from diki.teach.catalogue import Catalogue, Entry
+from diki.teach.contents import Place
+
+STEPS = 30
+HELD_BYTES = 256 * 2**20
+
+
+@dataclass
+class Step:
+    text: str
+    verb: str = ""  # if there is one, it and the number of pictures go before the text
+    moved: list[tuple[str, Place, Place]] = field(default_factory=list)  # id, from, to
+    added: list[tuple[str, Place]] = field(default_factory=list)
+    deleted: list[tuple[str, Place]] = field(default_factory=list)
+    new_classes: list[str] = field(default_factory=list)
+    old_classes: dict[str, str] = field(default_factory=dict)  # with their descriptions
+    renamed: tuple[str, str] | None = None
+
+    @property
+    def pictures(self) -> int:
+        return len(self.moved) + len(self.added) + len(self.deleted)
+
+    def __str__(self) -> str:
+        count = f"{self.pictures:,} picture" + "s" * (self.pictures != 1)
+        return f"{self.verb} {count} {self.text}".strip() if self.verb else self.text
+
+
+class History:
+    """Deleted pictures are held in memory alone, so that they are truly gone from the disk."""
+
+    def __init__(self, catalogue: Catalogue):
+        self._catalogue = catalogue
+        self._held: dict[int, list[Entry]] = {}
+        self._steps = {
+            number: Step(**json.loads(text))
+            for number, text in catalogue.rows("SELECT * FROM steps ORDER BY number")
+        }
+        for number in [number for number, step in self._steps.items() if step.deleted]:
+            self.remove(number)
+
+    def steps(self) -> dict[int, Step]:
+        with self._catalogue.lock:
+            return dict(self._steps)
+
+    def record(self, step: Step, joining: int | None = None) -> int:
+        """With `joining`, it becomes part of that step, as the pieces of one upload do."""
+        with self._catalogue.transaction():
+            if (earlier := self._steps.get(joining or 0)) and earlier.verb == step.verb:
+                step.text = step.text if step.text == earlier.text else ""
+                step.moved[:0], step.added[:0] = earlier.moved, earlier.added
+                step.new_classes[:0] = earlier.new_classes
+            else:
+                joining = None
+            saved = json.dumps(asdict(step))
+            self._catalogue.write("REPLACE INTO steps VALUES (?, ?)", [(joining, saved)])
+            number: int = self._catalogue.rows("SELECT last_insert_rowid()")[0][0]
+            self._steps[number] = step
+            for old in list(self._steps)[:-STEPS]:
+                self.remove(old)
+        return number
+
+    def hold(self, number: int, entries: list[Entry]) -> None:
+        """The oldest deletions make room, and can then no longer be undone."""
+        self._held[number] = entries
+        while sum(e.picture.bytes for its in self._held.values() for e in its) > HELD_BYTES:
+            self.remove(min(self._held))
+
+    def get(self, number: int) -> tuple[Step, list[Entry]]:
+        if number not in self._steps:
+            raise NotFoundError("That step has been undone already, or is too old to undo.")
+        return self._steps[number], self._held.get(number, [])
+
+    def remove(self, number: int) -> None:
+        with self._catalogue.transaction():
+            self._catalogue.write("DELETE FROM steps WHERE number = ?", [(number,)])
+            self._steps.pop(number, None)
+            self._held.pop(number, None)

@@ -1,0 +1,184 @@
+"""Brings a task's file into line with the labels that are pending, a batch at a time."""
+
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from diki.data.batches import Decoded, decode, digest
+from diki.data.labels import label_key
+from diki.encode.batching import each_result
+from diki.encode.encoder import Encoder
+from diki.encode.features import ADAPTED, Features
+from diki.fit.arrivals import recognised
+from diki.fit.edit import Edit, Row
+from diki.fit.relabelling import Relabelling
+from diki.task.examples import Examples, example_digest, example_id
+from diki.teach.catalogue import Encoding
+from diki.teach.contents import Contents, CurrentContents, Place
+from diki.teach.task_file import Snapshot
+
+UNLEARNED = "unlearned"  # the flag of a task that was made by hand and has no file now
+_REST = 4  # while pictures keep coming, so many times a solve's duration pass before the next
+
+
+class Learner:
+    def __init__(self, current: CurrentContents, encoder: Encoder):
+        self._current, self._catalogue, self._encoder = current, current.catalogue, encoder
+        self.solving = threading.RLock()
+        self._next_solve = 0.0
+
+    def unencoded(self, contents: Contents) -> list[str]:
+        """The pictures that still need a pass, those with a label first."""
+        labelled = [each for each in contents.pending if not _is_ready(contents, each)]
+        inbox = [each for each in contents.at(None) if each not in contents.encodings]
+        return [*labelled, *(each for each in inbox if not contents.pictures[each].error)]
+
+    def work(self) -> bool:
+        """One batch, and a solve if it is time for one. False if there was nothing to do."""
+        contents, size = self._current(), self._encoder.backbone.hardware.batch_size
+        if contents.stored.refusal:
+            return False
+        waiting = self.unencoded(contents)
+        is_coming = bool(waiting) and waiting[0] in contents.pending
+        if not is_coming or time.monotonic() > self._next_solve:
+            self.solve()
+        self.encode(waiting[:size])
+        return bool(waiting or contents.pending)
+
+    def learn(self, identities: Iterable[str]) -> None:
+        """These at once, however many others wait."""
+        waiting = set(self.unencoded(self._current()))
+        self.encode([each for each in identities if each in waiting])
+        self.solve()
+
+    def encode(self, identities: Sequence[str]) -> None:
+        """Only those with a label go through the task's branch."""
+        contents = self._current()
+        examples = contents.stored.examples
+        encoder = self._encoder.including(examples.features.parts if examples else ())
+        labelled = any(contents.pending.get(each) for each in identities)
+        branch = examples.tuning.branch if labelled and examples and examples.tuning else None
+
+        def work(pixels: Tensor, rows: list[int]) -> list[Features]:
+            features = encoder.features(pixels, branch).to(torch.float16)
+            return [features[[at]] for at in range(len(rows))]
+
+        images = enumerate(self._read(contents, each) for each in identities)
+        results = list(each_result(work, images, encoder.backbone.hardware))
+        with self._catalogue.transaction():
+            for identity, (image, features) in zip(identities, results, strict=True):
+                picture = self._catalogue.pictures.get(identity)  # unless it was deleted meanwhile
+                if picture and features:
+                    through = contents.stored.branch if branch else None
+                    self._catalogue.encode(identity, Encoding(features, through))
+                elif picture:
+                    self._catalogue.describe(replace(picture, error=image.error))
+                    self._catalogue.put("pending", {identity: None})
+
+    def solve(self) -> None:
+        """Learn every pending label whose picture has been through the model."""
+        if not _ready(self._current()):
+            return
+        with self.solving:
+            started, done = time.monotonic(), dict[str, Place]()
+
+            def change(stored: Snapshot) -> Examples | None:
+                contents = self._current.teachable()
+                done.update(_ready(contents))
+                after = self._edited(contents, done)
+                if stored.examples and after is None:
+                    self._catalogue.set_flag(UNLEARNED, True)
+                return after
+
+            self._current.file.revise(change)
+            self._settle(done)
+            self._next_solve = time.monotonic() + _REST * (time.monotonic() - started)
+
+    def rename(self, old: str, new: str) -> None:
+        """In the task's file, so that the class keeps what a branch has learned of it."""
+
+        def change(stored: Snapshot) -> Examples | None:
+            if not stored.examples or label_key(old) not in stored.examples.classes.positions:
+                return stored.examples
+            edit = Edit(self._encoder.backbone, _no_features, Relabelling({old: new}, None))
+            return edit.applied(stored.examples, (), [], set())[0]
+
+        self._current.file.revise(change)
+
+    def _edited(self, contents: Contents, moves: dict[str, Place]) -> Examples | None:
+        def features_of(digests: Sequence[int], like: Examples) -> Features:
+            encodings = (contents.encodings[example_id(each)] for each in digests)
+            return Features.join([each.features.only(like.features.parts) for each in encodings])
+
+        before = contents.stored.examples
+        labelled = {each: to for each, to in moves.items() if to and each in contents.places}
+        if not labelled and moves.keys().isdisjoint(contents.stored.rows):
+            return before
+        if not labelled and moves.keys() >= contents.stored.rows.keys():
+            return None
+        if before is None:
+            encodings = [contents.encodings[each].features for each in labelled]
+            parts = [p for p in encodings[0].parts if all(p in each.parts for each in encodings)]
+            before = Examples.none(encodings[0].only(p for p in parts if p != ADAPTED))
+        encoded = {example_digest(each) for each in labelled if each in contents.encodings}
+        before = recognised(before, encoded, features_of)
+        rows = [_row(contents, each, label) for each, label in labelled.items()]
+        forgotten = {example_digest(each) for each, label in moves.items() if label is None}
+        described = {name: contents.description(name) for name in contents.classes.values()}
+        edit = Edit(self._encoder.backbone, features_of, descriptions=described)
+        return edit.applied(before, [*labelled.values()], rows, forgotten)[0]
+
+    def _settle(self, done: dict[str, Place]) -> None:
+        """A picture that was moved again meanwhile stays pending."""
+        with self._catalogue.transaction():
+            self._catalogue.write("DELETE FROM pending WHERE id = ? AND label IS ?", done.items())
+            contents = self._current()
+            learned = contents.stored.labels
+            staying = {learned[each] for each in learned.keys() - contents.pending.keys()}
+            self._catalogue.write("DELETE FROM classes WHERE name = ?", zip(staying))
+            if contents.stored.task:
+                self._catalogue.set_flag(UNLEARNED, False)
+
+    def _read(self, contents: Contents, identity: str) -> Decoded:
+        file = contents.file(identity)
+        image = decode(file, self._encoder.backbone.preprocessing) if file else None
+        if image is None or image.pixels is None or example_id(digest(image.pixels)) != identity:
+            return Decoded(None, None, "Its file is gone or has changed. Add the picture again.")
+        return image
+
+
+def _ready(contents: Contents) -> dict[str, Place]:
+    return {each: to for each, to in contents.pending.items() if _is_ready(contents, each)}
+
+
+def _is_ready(contents: Contents, identity: str) -> bool:
+    """Its pending label can be learned without a pass."""
+    stored = contents.stored
+    if not contents.pending[identity] or identity in stored.rows:
+        return True
+    if identity not in contents.pictures:  # a kill kept its file from the disk, so it is dropped
+        return True
+    if (encoding := contents.encodings.get(identity)) is None:
+        return False
+    wanted = stored.examples.features.parts if stored.examples else {}
+    has_parts = wanted.keys() <= encoding.features.parts.keys()
+    return has_parts and stored.branch in (None, encoding.branch)
+
+
+def _row(contents: Contents, identity: str, label: str) -> Row:
+    """What it leaves out, an example that the task has keeps."""
+    known, labels = example_digest(identity), frozenset([label_key(label)])
+    if picture := contents.pictures.get(identity):
+        upload = filter(None, [picture.file and contents.file(identity)])
+        return Row(known, labels, (*upload, *picture.names), picture.group, [*picture.size])
+    assert contents.stored.examples
+    size = contents.stored.examples.sizes[contents.stored.rows[identity]]
+    return Row(known, labels, (), 0, size.tolist())
+
+
+def _no_features(digests: Sequence[int], like: Examples) -> Features:
+    return like.features[:0]

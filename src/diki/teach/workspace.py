@@ -1,0 +1,211 @@
+"""A bank while it is taught by hand: its tasks, their quota, and the thread that learns."""
+
+import logging
+import threading
+import time
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from diki.bank import Bank, backbone_of
+from diki.data.labels import label_key
+from diki.defaults import QUOTA_GB
+from diki.encode.encoder import Encoder
+from diki.encode.recent import RecentFeatures
+from diki.errors import ConflictError, DikiError, NotFoundError, QuotaError
+from diki.store.folder import BankFolder
+from diki.store.names import checked_name
+from diki.task.examples import MAX_EXAMPLES
+from diki.teach.catalogue import CATALOGUE, Catalogue, Entry
+from diki.teach.contents import CurrentContents, Place
+from diki.teach.editor import Done, Editor
+from diki.teach.learner import UNLEARNED, Learner
+from diki.teach.task_file import TaskFile
+from diki.teach.training import Training
+from diki.teach.views import Views
+
+logger = logging.getLogger("diki")
+_RETRY_SECONDS = 5
+_COVERS = 6
+
+
+class OpenTask:
+    def __init__(self, bank: Bank, name: str, encoder: Encoder, turn: threading.Lock):
+        self.name = name
+        self.catalogue = Catalogue(BankFolder(bank.path).pictures / name)
+        self.contents = CurrentContents(self.catalogue, TaskFile(bank, name))
+        self.learner = Learner(self.contents, encoder)
+        self.editor = Editor(self.contents, self.learner)
+        self.training = Training(self.contents, self.learner, encoder, turn)
+        self.views = Views(self.contents, encoder)
+        self.problem: str | None = None  # why the learner cannot go on
+        self._opened = time.time_ns()
+
+    def has_work_of_its_own(self) -> bool:
+        """Then it is a task even without a file."""
+        return bool(self.catalogue.pictures) or self.catalogue.has_flag(UNLEARNED)
+
+    def state(self) -> dict[str, Any]:
+        """It waits for no learning, so a page can ask again and again."""
+        contents = self.contents()
+        stored = contents.stored
+        covers: dict[Place, list[str]] = {name: [] for name in (None, *contents.counts)}
+        for identity, place in reversed(contents.places.items()):
+            covers[place].append(identity)
+        steps = reversed(self.editor.history.steps().items())
+        return {
+            "name": self.name,
+            "version": f"{self._opened:x}-{contents.version}",
+            "learned": f"{hash(stored.version) % 2**64:x}" if stored.task else None,
+            "refusal": stored.refusal,
+            "warnings": stored.losses,
+            "problem": self.problem,
+            "classes": [
+                {"name": name, "pictures": count, "latest": covers[name][:_COVERS]}
+                for name, count in contents.counts.items()
+            ],
+            "inbox": len(covers[None]),
+            "waiting": len({*contents.pending, *self.learner.unencoded(contents)}),
+            "branch": bool(stored.task and stored.task.branch),
+            "training": asdict(self.training.report()),
+            "steps": [{"step": number, "text": str(step)} for number, step in steps],
+        }
+
+
+class Workspace:
+    """One process at a time has it. Others may still learn, update and remove the bank's tasks."""
+
+    def __init__(self, bank: Bank, quota_gb: float = QUOTA_GB):
+        self.bank, self.quota = bank, round(quota_gb * 10**9)
+        self._folder = BankFolder(bank.path)
+        self._encoder = Encoder(backbone_of(bank), RecentFeatures())
+        self._open: dict[str, OpenTask] = {}
+        self._lock, self._working, self._turn = (
+            threading.RLock(),
+            threading.Lock(),
+            threading.Lock(),
+        )
+        self._wake, self._is_closing = threading.Event(), False
+
+    @contextmanager
+    def running(self) -> Iterator["Workspace"]:
+        """It takes up whatever was left unfinished."""
+        self._folder.check_writable()
+        owner = FileLock(self._folder.path / ".diki-teach-lock", blocking=False, thread_local=False)
+        try:
+            owner.acquire()
+        except Timeout:
+            raise DikiError(
+                f"Another server is already teaching {self._folder.path}. Use its page, or stop it."
+            ) from None
+        thread = threading.Thread(target=self._learn, name="diki-learner")
+        try:
+            for file in sorted(self._folder.pictures.glob(f"*/{CATALOGUE}")):
+                self._opened(unicodedata.normalize("NFC", file.parent.name)).training.resume()
+            thread.start()
+            yield self
+        finally:
+            self._is_closing = True
+            self._wake.set()
+            for task in self._open.values():
+                task.training.stop()
+            if thread.is_alive():
+                thread.join()
+            for task in self._open.values():
+                task.catalogue.close()
+            owner.release()
+
+    def names(self) -> list[str]:
+        own = [name for name, task in list(self._open.items()) if task.has_work_of_its_own()]
+        return sorted({*self._folder.files(), *own}, key=label_key)
+
+    def task(self, name: str) -> OpenTask:
+        if (name := unicodedata.normalize("NFC", name)) not in self.names():
+            raise NotFoundError(f"There is no task {name!r}. It may have been deleted.")
+        return self._opened(name)
+
+    def create(self, name: str) -> OpenTask:
+        name = checked_name(name.strip())
+        with self._lock:
+            for taken in self.names():
+                if label_key(taken) == label_key(name):
+                    raise ConflictError(f"There is already a task “{taken}”.")
+            for old in [each for each in self._open if label_key(each) == label_key(name)]:
+                with self._working:  # a task that was removed elsewhere has left its history
+                    self._open.pop(old).catalogue.destroy()
+            task = self._opened(name)
+            task.catalogue.set_flag(UNLEARNED, True)
+        return task
+
+    def delete(self, name: str) -> None:
+        """With its pictures, for good."""
+        task = self.task(name)
+        task.training.cancel()
+        task.training.stop()
+        with self._lock, self._working, task.learner.solving:
+            if task.name in self._folder.files():
+                self.bank.remove(task.name)
+            self._open.pop(task.name).catalogue.destroy()
+
+    def add(
+        self, task: OpenTask, entries: Sequence[Entry], label: Place, joining: int | None
+    ) -> Done:
+        with self._lock:
+            contents = task.contents.teachable()
+            by_id = {entry.picture.id: entry.picture for entry in entries}
+            if len(contents.places.keys() | by_id.keys()) > MAX_EXAMPLES:
+                raise QuotaError(f"A task holds at most {MAX_EXAMPLES:,} pictures. Delete some.")
+            kept = {each for each, picture in contents.pictures.items() if picture.file}
+            new = sum(picture.bytes for each, picture in by_id.items() if each not in kept)
+            if new and self.used() + new > self.quota:
+                raise QuotaError(
+                    f"The bank's pictures would be over their quota of {self.quota / 10**9:g} GB. "
+                    "Delete some, or start the server with a larger --quota."
+                )
+            return task.editor.add(entries, label, joining)
+
+    def used(self) -> int:
+        """The bytes of all uploads."""
+        pictures = [list(task.catalogue.pictures.values()) for task in list(self._open.values())]
+        return sum(picture.bytes for its in pictures for picture in its)
+
+    def learn(self, task: OpenTask, identities: Sequence[str], *, wait: bool) -> None:
+        """What is pending. With `wait`, those pictures are learned when it returns."""
+        try:
+            if wait:
+                task.learner.learn(identities)
+        except DikiError as error:
+            raise type(error)(f"{error} The change is kept, and will be tried again.") from error
+        finally:
+            self._wake.set()
+
+    def _opened(self, name: str) -> OpenTask:
+        if task := self._open.get(name):
+            return task
+        with self._lock:
+            if name not in self._open:
+                self._open[name] = OpenTask(self.bank, name, self._encoder, self._turn)
+            return self._open[name]
+
+    def _learn(self) -> None:
+        while not self._is_closing:
+            self._wake.clear()
+            if not sum(self._work_on(task) for task in list(self._open.values())):
+                self._wake.wait(_RETRY_SECONDS)
+
+    def _work_on(self, task: OpenTask) -> bool:
+        with self._working:
+            try:
+                is_busy = self._open.get(task.name) is task and task.learner.work()
+            except Exception as error:  # the page shows it, and the other tasks go on
+                if task.problem != str(error):
+                    unforeseen = not isinstance(error, DikiError)
+                    logger.error("Cannot learn %r: %s", task.name, error, exc_info=unforeseen)
+                task.problem = str(error)
+                return False
+        task.problem = None
+        return is_busy
