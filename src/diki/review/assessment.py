@@ -9,7 +9,7 @@ from diki.data.labels import label_key
 from diki.fit.outcome import LEAST_TO_HOLD_OUT, Outcome
 from diki.results import Confusion
 
-SURE_SUSPECT = 0.9  # from this score on, a suspect is more often mislabelled than merely hard
+SURE_SUSPECT = 0.8  # from this score on, a suspect is more often mislabelled than merely hard
 _CONFUSIONS = 5
 _PIECES_OF_ADVICE = 3
 _ENOUGH = 10  # pictures in a class, below which more are the surest help

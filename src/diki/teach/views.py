@@ -58,7 +58,7 @@ class Views:
         sure = sum(suspect.score >= SURE_SUSPECT for suspect in suspects)
         advice = advise(found, contents.counts, inbox=len(contents.at(None)), sure_suspects=sure)
         advice = [] if contents.stored.refusal else advice
-        return asdict(found) | {"suspects": len(suspects), "advice": list(map(asdict, advice))}
+        return asdict(found) | {"likely_wrong": sure, "advice": list(map(asdict, advice))}
 
     def suspects(self) -> list[Json]:
         contents = self._current.teachable()
@@ -66,7 +66,9 @@ class Views:
         shown = dict(islice(self._suspects(contents).items(), _SUSPECTS))
         near = neighbours_of(shown, examples, task) if task and examples else []
         return [
-            _named(contents, suspect) | {"neighbours": [_named(contents, each) for each in its]}
+            _named(contents, suspect)
+            | {"likely": suspect.score >= SURE_SUSPECT}
+            | {"neighbours": [_named(contents, each) for each in its]}
             for suspect, its in zip(shown.values(), near, strict=True)
         ]
 

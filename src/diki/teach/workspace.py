@@ -5,7 +5,7 @@ import threading
 import time
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -192,6 +192,8 @@ class Workspace:
             return self._open[name]
 
     def _learn(self) -> None:
+        with suppress(DikiError):  # whoever needs it next is told
+            self._encoder.backbone.class_texts(["loading the text tower takes seconds"])
         while not self._is_closing:
             self._wake.clear()
             if not sum(self._work_on(task) for task in list(self._open.values())):

@@ -25,16 +25,17 @@ export function checkView() {
   }
 
   function draw(suspect) {
-    const { id, label, suggested, neighbours } = suspect;
+    const { id, label, suggested, neighbours, likely } = suspect;
     const relabel = (to) => to && to !== label && settle(suspect, move([{ id, label, to }]));
     const keep = () => settle(suspect, send("/pictures/confirm", { json: { pictures: [{ id, label }] } }));
     return [
       captioned(suspect, h("b", label)),
       h(".stack",
-        h("p", "Labelled ", h("b", label), ", but looks more like ", h("b", suggested), "."),
+        h("p", "Labelled ", h("b", label), ", but looks more like ", h("b", suggested), ". ",
+          h(likely ? "span.warn" : "span.note", likely ? "The label is likely wrong." : "It may just be hard.")),
         h(".row",
           button("", `Keep “${label}”`, keep),
-          button(".primary", `Change to “${suggested}”`, () => relabel(suggested)),
+          button(likely ? ".primary" : "", `Change to “${suggested}”`, () => relabel(suggested)),
           button("", "Other…", async () => relabel(await pickClass("Label it", classNames()))),
           button(".danger", "Delete", () => settle(suspect, remove([{ id, label }]))),
         ),
@@ -53,13 +54,13 @@ export function checkView() {
     for (const id of rows.keys()) if (!found.some((it) => it.id === id)) rows.delete(id);
     for (const suspect of found) {
       if (!rows.has(suspect.id)) rows.set(suspect.id, h("article.card.suspect"));
-      const { label, suggested, neighbours } = suspect;
-      const facts = [label, suggested, neighbours.map((it) => it.id + it.label)];
+      const { label, suggested, neighbours, likely } = suspect;
+      const facts = [label, suggested, likely, neighbours.map((it) => it.id + it.label)];
       redraw(rows.get(suspect.id), facts, () => draw(suspect));
     }
     arrange(list, [...rows.values()]);
     intro.textContent = found.length
-      ? "The other pictures speak against these labels, most of all against the first. Some are just hard: keep those."
+      ? "The other pictures speak against these labels, most of all against the first. Keep those that are right."
       : "No label is at odds with the others.";
   }
 

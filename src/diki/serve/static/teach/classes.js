@@ -14,7 +14,7 @@ export function classesView() {
   const cards = new Map();
   const list = h(".class-cards");
   const form = nameForm(
-    { label: "New class", verb: "Add class", placeholder: "Name a class, such as “cracked”" },
+    { label: "New class", verb: "Add class", placeholder: "Name a new class" },
     async (name) => {
       announce(await call(route("/classes"), { json: { name } }), place().task);
       await refresh();

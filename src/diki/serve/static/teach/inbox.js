@@ -21,7 +21,8 @@ export function inboxView() {
   let isTouched = false;
   let isSorting = false;
 
-  const selectRound = () => grid.select(grid.pictures.slice(0, ROUND).map(({ id }) => id));
+  // A guess at something that fits no class is not worth accepting in bulk.
+  const selectRound = () => grid.select(grid.pictures.filter(fitsAClass).slice(0, ROUND).map(({ id }) => id));
   const labelling = new Labelling({
     label: null,
     caption,
@@ -54,7 +55,7 @@ export function inboxView() {
   async function sort() {
     if (isSorting) return;
     labelling.element.ariaBusy = isSorting = true;
-    draw();
+    if (store.state) draw();
     try {
       await whenSent();
       const version = versionOf(store.state);
@@ -93,7 +94,7 @@ export function inboxView() {
     labelling.draw();
     redraw(top, [isSorting, isBehind, inbox > 0, waiting > 0], () => [
       h("h2", "Inbox"),
-      h("span.note.spacer", { role: "status" }, isSorting ? "Sorting…"
+      h("span.note.spacer.state", { role: "status" }, isSorting ? "Sorting…"
         : isBehind ? "It has changed since it was sorted." : inbox > 0 && "The most useful come first."),
       inbox > 0 && button(isBehind && !isSorting ? ".primary" : "", "Sort again", sort),
       addButtons("Pictures for the inbox", into(null), inbox ? "" : ".primary"),
@@ -113,15 +114,17 @@ export function inboxView() {
     h("p.spacer", "Unselect any that do not belong, and name the rest."),
     nameForm({ label: "Name of the group", verb: "Make it a class" }, (name) => {
       if (!grid.selectedCount) throw new Error("No picture is selected.");
+      grid.element.focus();
       labelling.moveTo(() => name);
       sort();
     }),
-    button("", "Back", () => open(null)),
+    button("", "Back", () => (grid.element.focus(), open(null))),
   );
 
   function update() {
     draw();
-    const isWorthIt = !store.state.waiting || pictures.length < ROUND; // or it would never hold still
+    // While many are still coming, it would never hold still.
+    const isWorthIt = !store.state.waiting || pictures.filter(({ label }) => label).length < ROUND;
     const isStale = sortedAt !== versionOf(store.state);
     if (sortedAt === null || (isStale && !isTouched && isWorthIt && !isSending())) sort();
   }
@@ -131,11 +134,14 @@ export function inboxView() {
 
 const versionOf = (state) => [state.version, state.learned].join();
 
-function caption({ label, score, familiar, novelty, error }) {
+const fitsAClass = ({ familiar, novelty }) => familiar && novelty <= 1;
+
+function caption(picture) {
+  const { label, score, error } = picture;
   if (error) return h("span.caption.bad.clip", { title: error }, "Cannot be read");
   if (label === undefined) return h("span.caption.note.clip", "No guess yet");
-  const isUnknown = !familiar || novelty > 1;
+  const isUnknown = !fitsAClass(picture);
   const title = isUnknown ? `Unlike the examples. Best guess: ${label}` : label;
-  return h(isUnknown ? "span.caption.warn" : "span.caption", { title },
-    h("b.guess.clip", label), h("span", isUnknown ? "new?" : percent(score)));
+  return h(isUnknown ? "span.caption.clip.warn" : "span.caption.clip", { title },
+    h("span.guess", label), h("span.score", isUnknown ? "new?" : percent(score)));
 }

@@ -64,7 +64,7 @@ function drawHeader() {
 function drawTabs(current, allowed) {
   const { state, assessment } = store;
   const isTraining = state.training.state === "running";
-  const badges = { inbox: state.inbox, check: assessment?.suspects, ship: isTraining && "training" };
+  const badges = { inbox: state.inbox, check: assessment?.likely_wrong, ship: isTraining && "training" };
   redraw(byId("tabs"), [state.name, current, allowed, badges], () =>
     Object.entries(TABS).filter(([name]) => allowed.includes(name)).map(([name, text]) =>
       h("a", { href: address({ view: name }), "aria-current": name === current && "page" },

@@ -10,6 +10,7 @@ const [headline, body] = [h("summary"), h(".stack")];
 const details = h("details", headline, body);
 const wide = matchMedia("(min-width: 901px)");
 (wide.onchange = () => (details.open = wide.matches))();
+body.onclick = (event) => event.target.matches("a") && wide.onchange();
 byId("summary").append(details);
 
 export function drawSummary() {
@@ -34,7 +35,7 @@ function accuracy(found, isBusy, refusal) {
     heading,
     h("p.figure", h("b.accuracy", percent(found.accuracy)), h("span.interval", `likely ${percent(low)} to ${percent(high)}`)),
     bar("", low, high),
-    h("p.note.method", `From ${count(found.held_out, "picture")}, each hidden from it in turn.`),
+    h("p.note.method", `From ${count(found.held_out, "picture")}, each tested unseen.`),
   ];
 }
 
