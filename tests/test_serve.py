@@ -14,7 +14,7 @@ from PIL import Image
 from serving import png, served
 
 from diki import Bank
-from diki.cli.serve import warn_if_exposed
+from diki.cli.serve import check_exposure
 from diki.serve import limits
 
 IMAGES = [png(image) for domain in tiny.DOMAINS for image in tiny.images(domain, 2)]
@@ -167,7 +167,7 @@ def test_a_token_guards_all_but_the_page_and_health(bank):
 
 def test_listening_beyond_loopback_without_a_token_warns(caplog):
     for address, token in (("127.0.0.1", None), ("::1", None), ("0.0.0.0", "x"), ("0.0.0.0", None)):
-        warn_if_exposed(address, token)
+        check_exposure(address, token, teach=False)
     assert len(caplog.records) == 1 and "DIKI_TOKEN" in caplog.text
 
 

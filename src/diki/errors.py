@@ -32,6 +32,10 @@ class ConflictError(DikiError):
     """A teacher's action that is at odds with what is there, such as a name that is taken."""
 
 
+class IrreversibleError(DikiError):
+    """A teacher's action that could not be undone, and so must be asked for as such."""
+
+
 class QuotaError(DikiError):
     """An upload for which there is no room."""
 

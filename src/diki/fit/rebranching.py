@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
-from diki.data.batches import decode
+from diki.data.batches import Decoded
 from diki.data.decoded_set import as_labels
 from diki.data.images import ImageSource
-from diki.data.labelled import LabelledSet
+from diki.data.labelled import LabelledSet, LazyImages
 from diki.data.labels import label_key
 from diki.encode.encoder import Encoder
 from diki.encode.features import ADAPTED
@@ -20,19 +21,17 @@ from diki.fit.settings import Settings
 from diki.progress import Progress
 from diki.task.examples import Examples
 
-SourceOf = Callable[[int], ImageSource]  # an example's picture, by digest
+Reader = Callable[[int], Decoded]  # an example's picture, by digest
 
 
 class NewBranch:
     """It trains as `learn` does, on the examples as they were when it began."""
 
-    def __init__(
-        self, encoder: Encoder, examples: Examples, source_of: SourceOf, progress: Progress
-    ):
-        classes = examples.classes
+    def __init__(self, encoder: Encoder, examples: Examples, read: Reader, progress: Progress):
+        classes, digests = examples.classes, examples.digests.tolist()
         data = LabelledSet(
             "the task",
-            [source_of(digest) for digest in examples.digests.tolist()],
+            LazyImages(cast(Callable[[int], ImageSource], read), digests),
             as_labels(examples.targets),
             classes.names,
             dict(zip(map(label_key, classes.names), classes.descriptions, strict=True)),
@@ -48,15 +47,14 @@ class NewBranch:
                 "them. Add more pictures."
             )
         self._trained, self._tuning = trained, trained.tuning
-        self._backbone, self._source_of = encoder.backbone, source_of
+        self._backbone, self._read = encoder.backbone, read
         self._arrivals = Arrivals(encoder, progress)
 
     def given_to(self, examples: Examples) -> Examples:
         """They may have changed meanwhile. Those that came since go through the branch now."""
         digests, classes = examples.digests.tolist(), examples.classes
         for digest in set(digests).difference(self._trained.digests.tolist()):
-            read = partial(decode, self._source_of(digest), self._backbone.preprocessing)
-            self._arrivals.offer(digest, read)
+            self._arrivals.offer(digest, partial(self._read, digest))
         origins = [self._trained.classes.positions.get(label_key(name)) for name in classes.names]
         return replace(
             examples,

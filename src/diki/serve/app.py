@@ -18,6 +18,7 @@ from diki.errors import (
     ConflictError,
     DamagedBankError,
     DikiError,
+    IrreversibleError,
     NotFoundError,
     QuotaError,
     UsageError,
@@ -39,7 +40,13 @@ from diki.serve.site import add_pages
 from diki.teach.workspace import Workspace
 
 _WARNINGS = 3  # proxies refuse a long header
-_STATUS = {NotFoundError: 404, ConflictError: 409, QuotaError: 413, DamagedBankError: 503}
+_STATUS = {
+    NotFoundError: 404,
+    ConflictError: 409,
+    QuotaError: 413,
+    IrreversibleError: 428,
+    DamagedBankError: 503,
+}
 
 
 async def _hint(

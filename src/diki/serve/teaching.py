@@ -40,6 +40,12 @@ def _task(space: Space, task: Annotated[str, InPath(description="The task's name
 
 Task = Annotated[OpenTask, Depends(_task)]
 Wait = Annotated[bool, Query(description="Answer only once it is learned. True by default.")]
+New = Annotated[
+    bool, Query(description="A class's former name makes a new class, and does not lead to it.")
+]
+ForGood = Annotated[
+    bool, Query(description="Go on even if the pictures are too large to hold for undo.")
+]
 ClassName = Annotated[str, Body(embed=True, description="The class's name.")]
 
 
@@ -76,7 +82,7 @@ def task_state(task: Task) -> Json:
     return task.state()
 
 
-@router.delete("/tasks/{task}", status_code=204)
+@router.delete("/tasks/{task}", status_code=204, response_class=Response)
 def delete_task(space: Space, task: Task) -> None:
     """Delete the task and its uploaded pictures. This cannot be undone."""
     space.delete(task.name)
@@ -108,9 +114,11 @@ def rename_class(
 
 
 @router.post("/tasks/{task}/classes/delete")
-def delete_class(space: Space, task: Task, name: ClassName, wait: Wait = True) -> Done:
+def delete_class(
+    space: Space, task: Task, name: ClassName, wait: Wait = True, for_good: ForGood = False
+) -> Done:
     """Delete a class with its pictures."""
-    done = task.editor.delete_class(name)
+    done = task.editor.delete_class(name, for_good=for_good)
     space.learn(task, (), wait=wait)
     return done
 
@@ -132,6 +140,7 @@ def add_pictures(
     label: Annotated[str | None, Form(description="Their class. Without it, the inbox.")] = None,
     step: Annotated[int | None, Form(description="An earlier upload to undo these with.")] = None,
     wait: Wait = True,
+    new: New = False,
 ) -> Json:
     """Keep these pictures, and learn them if they have a class. One that the task already has
     takes that class. Each of `pictures` gets its `id` and whether it was `known`, or an `error`.
@@ -146,7 +155,7 @@ def add_pictures(
             pictures.append({"image": image.filename, "id": identity, "known": identity in known})
         except UnreadableImageError as error:
             pictures.append({"image": image.filename, "error": str(error)})
-    done = space.add(task, entries, label or None, step)
+    done = space.add(task, entries, label or None, step, new=new)
     space.learn(task, [entry.picture.id for entry in entries], wait=wait)
     return asdict(done) | {"pictures": pictures}
 
@@ -170,11 +179,12 @@ def move_pictures(
         Body(embed=True, description="Each has an id, its label now, and the label to go to."),
     ],
     wait: Wait = True,
+    new: New = False,
 ) -> Done:
     """Label or relabel pictures. A label of null is the inbox. One that no longer has the `label`
     that was sent is `skipped`.
     """
-    done = task.editor.move([(each.id, each.label, each.to) for each in pictures])
+    done = task.editor.move([(each.id, each.label, each.to) for each in pictures], new=new)
     space.learn(task, [each.id for each in pictures], wait=wait)
     return done
 
@@ -183,17 +193,19 @@ Pictures = Annotated[list[Seen], Body(embed=True, description="Each has an id an
 
 
 @router.post("/tasks/{task}/pictures/delete")
-def delete_pictures(space: Space, task: Task, pictures: Pictures, wait: Wait = True) -> Done:
+def delete_pictures(
+    space: Space, task: Task, pictures: Pictures, wait: Wait = True, for_good: ForGood = False
+) -> Done:
     """Forget pictures, and delete their uploads from the disk."""
-    done = task.editor.delete([(each.id, each.label) for each in pictures])
+    done = task.editor.delete([(each.id, each.label) for each in pictures], for_good=for_good)
     space.learn(task, (), wait=wait)
     return done
 
 
-@router.post("/tasks/{task}/pictures/confirm", status_code=204)
-def confirm_labels(task: Task, pictures: Pictures) -> None:
+@router.post("/tasks/{task}/pictures/confirm")
+def confirm_labels(task: Task, pictures: Pictures) -> Done:
     """Say that these labels are right, so that they are no longer suspects."""
-    task.editor.confirm({each.id: each.label for each in pictures if each.label})
+    return task.editor.confirm({each.id: each.label for each in pictures if each.label})
 
 
 @router.post("/tasks/{task}/steps/{step}/undo")
@@ -202,9 +214,10 @@ def undo_step(
     task: Task,
     step: Annotated[int, InPath(description="The `step` that an action gave.")],
     wait: Wait = True,
+    for_good: ForGood = False,
 ) -> Done:
     """Reverse one step. A picture that has been moved since is `skipped`."""
-    done = task.editor.undo(step)
+    done = task.editor.undo(step, for_good=for_good)
     space.learn(task, (), wait=wait)
     return done
 
@@ -250,13 +263,13 @@ def start_training(task: Task) -> Json:
     return task.state()
 
 
-@router.delete("/tasks/{task}/training", status_code=204)
+@router.delete("/tasks/{task}/training", status_code=204, response_class=Response)
 def cancel_training(task: Task) -> None:
     """Cancel the training. The task stays as it is."""
     task.training.cancel()
 
 
-@router.delete("/tasks/{task}/branch", status_code=204)
+@router.delete("/tasks/{task}/branch", status_code=204, response_class=Response)
 def remove_branch(task: Task) -> None:
     """Make it a task of `ridge` again."""
     task.training.remove_branch()
@@ -265,7 +278,7 @@ def remove_branch(task: Task) -> None:
 @router.get("/tasks/{task}/file", response_class=Response)
 def download_task(space: Space, task: Task) -> Response:
     """The task's file, for the folder `tasks` of another bank on the same backbone."""
-    space.learn(task, (), wait=True)
+    space.finish(task)
     return Response(BankFolder(space.bank.path).file(task.name).read_bytes(), media_type=_BYTES)
 
 
@@ -276,7 +289,7 @@ def download_onnx(
     int8: Annotated[bool, Query(description="With 8-bit weights.")] = False,
 ) -> Response:
     """What `diki export` writes."""
-    space.learn(task, (), wait=True)
+    space.finish(task)
     folder = tempfile.TemporaryDirectory()  # it also goes if the download is broken off
     with _exporting:
         report = space.bank.export(task.name, Path(folder.name, "task.onnx"), int8=int8)

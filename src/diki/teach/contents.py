@@ -5,8 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePath
 
+import numpy as np
+
+from diki.data.batches import Decoded
 from diki.data.labels import distinct_labels, label_key, tidy_label
+from diki.data.preprocessing import Preprocessing
 from diki.errors import NotFoundError, UsageError
+from diki.review.neighbours import picture_of
 from diki.teach.catalogue import Catalogue, Encoding, Picture
 from diki.teach.task_file import Snapshot, TaskFile
 
@@ -84,6 +89,8 @@ class Contents:
         return self.spelling(label)
 
     def is_at(self, identity: str, place: Place) -> bool:
+        if place and identity not in self.pending:
+            return (identity, label_key(place)) in self.stored.labelled
         return self.places.get(identity, False) == (place and self.spelling(place))
 
     def names(self, identity: str) -> tuple[str, ...]:
@@ -102,6 +109,11 @@ class Contents:
         if (picture := self.pictures.get(identity)) and picture.file:
             return str(self.folder.absolute() / picture.file)
         return next(iter(self.names(identity)), None)
+
+    def read(self, identity: str, preprocessing: Preprocessing) -> Decoded:
+        if picture := picture_of(self.file(identity), identity, preprocessing):
+            return Decoded(None, np.array(picture), None)
+        return Decoded(None, None, "Its file is gone or has changed. Add the picture again.")
 
 
 class CurrentContents:

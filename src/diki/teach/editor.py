@@ -5,13 +5,14 @@ two people at one task lose none of each other's work.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
-from diki.data.labels import distinct_labels, label_key, tidy_label
-from diki.errors import ConflictError
+from diki.data.labels import DEFAULT_TEMPLATE, distinct_labels, label_key, tidy_label
+from diki.errors import ConflictError, IrreversibleError
 from diki.teach.catalogue import Encoding, Entry, Picture
 from diki.teach.contents import Contents, CurrentContents, Place
-from diki.teach.history import HELD_BYTES, History, Step
+from diki.teach.history import History, Step, can_hold
 from diki.teach.learner import Learner
 
 Move = tuple[str, Place, Place]  # a picture's id, where it was seen, and where it is to go
@@ -40,57 +41,65 @@ class Editor:
             self._declare(contents, [name])
             return self._done(step)
 
-    def add(self, entries: Sequence[Entry], label: Place, joining: int | None = None) -> Done:
+    def add(
+        self, entries: Sequence[Entry], label: Place, joining: int | None = None, *, new: bool
+    ) -> Done:
         """A picture that the task has takes the label. Given to the inbox, it stays where it is."""
         with self._catalogue.lock:
             contents = self._current.teachable()
-            to, by_id = contents.checked(label), {entry.picture.id: entry for entry in entries}
+            to, by_id = self._meant(contents, label, new), {it.picture.id: it for it in entries}
+            known = contents.places.keys() | contents.stored.unpaired
             step = Step(f"to {_called(to)}", "Added")
-            step.added = [(each, to) for each in by_id if each not in contents.places]
+            step.added = [(each, to) for each in by_id if each not in known]
             moves = [(each, contents.places[each], to) for each in by_id if each in contents.places]
             lacking = [it for each, it in by_id.items() if not _has_file(contents, each)]
             with self._catalogue.transaction():
                 self._catalogue.delete(entry.picture.id for entry in lacking)  # any damaged file
                 self._catalogue.add(lacking)
-                step.moved, step.new_classes = self._move(contents, moves if to else [], [to])
-                if to:  # an example that only got its picture back takes the picture's name
+                if to and entries:
+                    step.moved, step.new_classes = self._move(contents, moves, [to])
                     self._catalogue.put("pending", dict.fromkeys(by_id, to))
                 done = self._done(step, joining=joining)
             self._catalogue.write_files(lacking)
             return done
 
-    def move(self, moves: Sequence[Move]) -> Done:
+    def move(self, moves: Sequence[Move], *, new: bool) -> Done:
         with self._catalogue.transaction():
             contents = self._current.teachable()
-            checked = {to: contents.checked(to) for _, _, to in moves}
-            found = [(each, at, checked[to]) for each, at, to in moves if contents.is_at(each, at)]
+            meant = {to: self._meant(contents, to, new) for to in {to for _, _, to in moves}}
+            found = [(each, at, meant[to]) for each, at, to in moves if contents.is_at(each, at)]
             moved, new_classes = self._move(contents, found)
             targets = {to for _, _, to in moved}
             text = f"to {_called(*targets)}" if len(targets) == 1 else f"to {len(targets)} classes"
             step = Step(text, "Moved", moved, new_classes=new_classes)
             return self._done(step, len(moves) - len(found))
 
-    def confirm(self, labels: dict[str, str]) -> None:
+    def confirm(self, labels: dict[str, str]) -> Done:
         """Their pictures are no suspects for as long as they keep these labels."""
         with self._catalogue.transaction():
             contents = self._current.teachable()
-            kept = {each: label for each, label in labels.items() if contents.is_at(each, label)}
+            kept = {
+                it: contents.spelling(at) for it, at in labels.items() if contents.is_at(it, at)
+            }
             self._catalogue.put("confirmed", kept)
+            step = Step("", "Kept the label of", confirmed=[*kept])
+            return self._done(step, len(labels) - len(kept))
 
-    def delete(self, pictures: Sequence[tuple[str, Place]]) -> Done:
+    def delete(self, pictures: Sequence[tuple[str, Place]], *, for_good: bool) -> Done:
         with self._catalogue.lock:
             contents = self._current.teachable()
             found = dict(pair for pair in pictures if contents.is_at(*pair))
             step = Step("", "Deleted", deleted=list(found.items()))
-            return self._delete(contents, step, len(dict(pictures)) - len(found))
+            done = self._delete(contents, step, for_good)
+            return replace(done, skipped=len(dict(pictures)) - len(found))
 
-    def delete_class(self, name: str) -> Done:
+    def delete_class(self, name: str, *, for_good: bool) -> Done:
         with self._catalogue.lock:
             contents = self._current.teachable()
             name = contents.known_class(name)
             step = Step(f"Deleted the class “{name}”", old_classes=_described(contents, name))
             step.deleted = [(each, name) for each in contents.at(name)]
-            return self._delete(contents, step)
+            return self._delete(contents, step, for_good)
 
     def rename(self, old: str, new: str, *, merge: bool) -> Done:
         """Onto another class's name, only with `merge`."""
@@ -105,15 +114,17 @@ class Editor:
                 step.moved = [(each, old, new) for each in contents.at(old)]
             else:
                 new = tidy_label(new)
-                step = Step(f"Renamed “{old}” to “{new}”", renamed=(old, new))
+                step = Step(f"Renamed “{old}” to “{new}”")
+            step.renamed = old, new
             self._rename(old, new)
             return self._done(step)
 
-    def undo(self, number: int) -> Done:
+    def undo(self, number: int, *, for_good: bool) -> Done:
+        """Undoing an upload is a deletion, and so a step that can be undone in turn."""
         with self._catalogue.lock:
             step, entries = self.history.get(number)
-            if not step.renamed:
-                return self._reverse(number, step, entries)
+            if step.old_classes or not step.renamed:
+                return self._reverse(number, step, entries, for_good)
         with self._learner.solving:
             contents, (old, new) = self._current.teachable(), step.renamed
             if label_key(old) in contents.classes.keys() - {label_key(new)}:
@@ -122,46 +133,60 @@ class Editor:
             self.history.remove(number)
         return Done(None, f"Undone: {step}")
 
-    def _reverse(self, number: int, step: Step, entries: list[Entry]) -> Done:
-        contents = self._current.teachable()
-        moves = [(each, to, at) for each, at, to in step.moved if contents.is_at(each, to)]
-        added = {each: at for each, at in step.added if contents.is_at(each, at)}
-        back = {each: at for each, at in step.deleted if each not in contents.places}
+    def _reverse(self, number: int, step: Step, entries: list[Entry], for_good: bool) -> Done:
+        contents, now = self._current.teachable(), cache(partial(self.history.became, after=number))
+        moves = [(it, now(to), now(at)) for it, at, to in step.moved if contents.is_at(it, now(to))]
+        added = [(each, now(at)) for each, at in step.added if contents.is_at(each, now(at))]
+        back = {each: now(at) for each, at in step.deleted if each not in contents.places}
         entries = [entry for entry in entries if entry.picture.id in back]
+        deletion = self._delete(contents, Step("", "Deleted", deleted=added), for_good)
         with self._catalogue.transaction():
-            self._move(contents, moves)
-            self._declare(contents, [*added.values(), *back.values()])
+            self._move(self._current(), moves, [*back.values()])
             self._catalogue.put("classes", step.old_classes)
             self._catalogue.add(entries)
-            self._catalogue.put("pending", dict.fromkeys(added) | back)
-            self._dismiss(step.new_classes)
+            self._catalogue.put("pending", back)
+            self._catalogue.write("DELETE FROM confirmed WHERE id = ?", zip(step.confirmed))
+            self._dismiss(filter(None, map(now, step.new_classes)))
             self.history.remove(number)
         self._catalogue.write_files(entries)
-        self._catalogue.delete(added)
-        skipped = step.pictures - len(moves) - len(added) - len(back)
-        return Done(None, f"Undone: {step}", skipped)
+        skipped = step.pictures - len(step.confirmed) - len(moves) - len(added) - len(back)
+        return Done(deletion.step, f"Undone: {step}", skipped)
+
+    def _meant(self, contents: Contents, label: Place, new: bool) -> Place:
+        """Whoever names a class that was just renamed means what it became, unless it is `new`."""
+        label = contents.checked(label)
+        if new or label is None or label_key(label) in contents.classes:
+            return label
+        return contents.checked(self.history.became(label))
 
     def _move(
         self, contents: Contents, moves: Sequence[Move], also: Sequence[Place] = ()
     ) -> tuple[list[Move], list[str]]:
         """The moves that were any, and the classes that they or `also` made."""
-        moved = [move for move in moves if not contents.is_at(move[0], move[2])]
+        moved = [(it, at, to) for it, at, to in moves if label_key(at or "") != label_key(to or "")]
+        leaving = {each for each, _, to in moved if to is None}
+        _check_some_stay(contents, leaving)
         new_classes = self._declare(contents, [*also, *(it for move in moved for it in move[1:])])
-        leaving = {each for each, _, to in moved if to is None} - self._catalogue.pictures.keys()
-        self._catalogue.add(_entry_of_example(contents, each) for each in leaving)
+        unlisted = leaving - self._catalogue.pictures.keys()
+        self._catalogue.add(_entry_of_example(contents, each) for each in unlisted)
         self._catalogue.put("pending", {each: to for each, _, to in moved})
         return moved, new_classes
 
-    def _delete(self, contents: Contents, step: Step, skipped: int = 0) -> Done:
+    def _delete(self, contents: Contents, step: Step, for_good: bool) -> Done:
         identities = [each for each, _ in step.deleted]
-        uploads = [contents.pictures[each] for each in identities if each in contents.pictures]
-        can_undo = sum(picture.bytes for picture in uploads) <= HELD_BYTES
+        _check_some_stay(contents, set(identities))
+        can_undo = can_hold(contents.pictures[it] for it in identities if it in contents.pictures)
+        if not can_undo and not for_good:
+            raise IrreversibleError(
+                f"These {len(identities):,} pictures are too large to hold for undo, so deleting "
+                "them is for good."
+            )
         held = [self._entry(contents, each) for each in identities] if can_undo else []
         with self._catalogue.transaction():
             self._declare(contents, [at for _, at in step.deleted])
             self._dismiss(step.old_classes)
             self._catalogue.put("pending", dict.fromkeys(identities))
-            done = self._done(step, skipped) if can_undo else Done(None, str(step), skipped)
+            done = self._done(step) if can_undo else Done(None, f"{step} for good")
         self._catalogue.delete(identities)
         if done.step:
             self.history.hold(done.step, held)
@@ -200,6 +225,17 @@ class Editor:
         if step.verb and not step.pictures:
             return Done(joining, "Nothing changed", skipped)
         return Done(self.history.record(step, joining), str(step), skipped)
+
+
+def _check_some_stay(contents: Contents, leaving: set[str]) -> None:
+    """A task's file goes with its last example, and undo can bring back only the examples."""
+    task = contents.stored.task
+    is_plain = task is None or (task.branch is None and task.classes.template == DEFAULT_TEMPLATE)
+    if leaving and not is_plain and all(it in leaving for it, at in contents.places.items() if at):
+        raise ConflictError(
+            "With no labelled picture left, the task would lose its branch or its template. Keep "
+            "one until there are others, or delete the whole task."
+        )
 
 
 def _called(place: Place) -> str:

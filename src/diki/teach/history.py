@@ -5,10 +5,12 @@ step can be undone in any order, and no one's later work is lost by it.
 """
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
+from diki.data.labels import label_key
 from diki.errors import NotFoundError
-from diki.teach.catalogue import Catalogue, Entry
+from diki.teach.catalogue import Catalogue, Entry, Picture
 from diki.teach.contents import Place
 
 STEPS = 30
@@ -24,15 +26,31 @@ class Step:
     deleted: list[tuple[str, Place]] = field(default_factory=list)
     new_classes: list[str] = field(default_factory=list)
     old_classes: dict[str, str] = field(default_factory=dict)  # with their descriptions
-    renamed: tuple[str, str] | None = None
+    renamed: tuple[str, str] | None = None  # or merged, if there is an old class
+    confirmed: list[str] = field(default_factory=list)
 
     @property
     def pictures(self) -> int:
-        return len(self.moved) + len(self.added) + len(self.deleted)
+        return len(self.moved) + len(self.added) + len(self.deleted) + len(self.confirmed)
+
+    def take_in(self, earlier: "Step") -> None:
+        """A picture that both have goes from its first place to its last."""
+        moves = [*earlier.moved, *self.moved]
+        first = {each: at for each, at, _ in reversed(moves)}
+        last = {each: to for each, _, to in moves}
+        added = {each: last.get(each, to) for each, to in (*earlier.added, *self.added)}
+        self.added = list(added.items())
+        self.moved = [(each, first[each], to) for each, to in last.items() if each not in added]
+        self.new_classes[:0] = earlier.new_classes
+        self.text = self.text if self.text == earlier.text else ""
 
     def __str__(self) -> str:
         count = f"{self.pictures:,} picture" + "s" * (self.pictures != 1)
         return f"{self.verb} {count} {self.text}".strip() if self.verb else self.text
+
+
+def can_hold(pictures: Iterable[Picture]) -> bool:
+    return sum(picture.bytes for picture in pictures) <= HELD_BYTES
 
 
 class History:
@@ -56,9 +74,7 @@ class History:
         """With `joining`, it becomes part of that step, as the pieces of one upload do."""
         with self._catalogue.transaction():
             if (earlier := self._steps.get(joining or 0)) and earlier.verb == step.verb:
-                step.text = step.text if step.text == earlier.text else ""
-                step.moved[:0], step.added[:0] = earlier.moved, earlier.added
-                step.new_classes[:0] = earlier.new_classes
+                step.take_in(earlier)
             else:
                 joining = None
             saved = json.dumps(asdict(step))
@@ -69,10 +85,18 @@ class History:
                 self.remove(old)
         return number
 
+    def became(self, place: Place, *, after: int = 0) -> Place:
+        """What later steps have renamed a class to, or merged it into."""
+        for number, step in self.steps().items():
+            old, new = step.renamed or ("", "")
+            if place and number > after and label_key(old) == label_key(place):
+                place = new
+        return place
+
     def hold(self, number: int, entries: list[Entry]) -> None:
         """The oldest deletions make room, and can then no longer be undone."""
         self._held[number] = entries
-        while sum(e.picture.bytes for its in self._held.values() for e in its) > HELD_BYTES:
+        while not can_hold(entry.picture for its in self._held.values() for entry in its):
             self.remove(min(self._held))
 
     def get(self, number: int) -> tuple[Step, list[Entry]]:

@@ -8,7 +8,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from diki.data.batches import Decoded, decode, digest
 from diki.data.labels import label_key
 from diki.encode.batching import each_result
 from diki.encode.encoder import Encoder
@@ -36,6 +35,11 @@ class Learner:
         labelled = [each for each in contents.pending if not _is_ready(contents, each)]
         inbox = [each for each in contents.at(None) if each not in contents.encodings]
         return [*labelled, *(each for each in inbox if not contents.pictures[each].error)]
+
+    def behind(self) -> int:
+        """How many labelled pictures still need a pass."""
+        contents = self._current()
+        return sum(not _is_ready(contents, each) for each in contents.pending)
 
     def work(self) -> bool:
         """One batch, and a solve if it is time for one. False if there was nothing to do."""
@@ -67,7 +71,8 @@ class Learner:
             features = encoder.features(pixels, branch).to(torch.float16)
             return [features[[at]] for at in range(len(rows))]
 
-        images = enumerate(self._read(contents, each) for each in identities)
+        preprocessing = encoder.backbone.preprocessing
+        images = enumerate(contents.read(each, preprocessing) for each in identities)
         results = list(each_result(work, images, encoder.backbone.hardware))
         with self._catalogue.transaction():
             for identity, (image, features) in zip(identities, results, strict=True):
@@ -143,16 +148,12 @@ class Learner:
             if contents.stored.task:
                 self._catalogue.set_flag(UNLEARNED, False)
 
-    def _read(self, contents: Contents, identity: str) -> Decoded:
-        file = contents.file(identity)
-        image = decode(file, self._encoder.backbone.preprocessing) if file else None
-        if image is None or image.pixels is None or example_id(digest(image.pixels)) != identity:
-            return Decoded(None, None, "Its file is gone or has changed. Add the picture again.")
-        return image
-
 
 def _ready(contents: Contents) -> dict[str, Place]:
-    return {each: to for each, to in contents.pending.items() if _is_ready(contents, each)}
+    """A task's last examples stay while others are on their way, or it would lose its branch."""
+    ready = {each: to for each, to in contents.pending.items() if _is_ready(contents, each)}
+    is_emptying = not any(ready.values()) and ready.keys() >= contents.stored.rows.keys()
+    return {} if is_emptying and len(ready) < len(contents.pending) else ready
 
 
 def _is_ready(contents: Contents, identity: str) -> bool:

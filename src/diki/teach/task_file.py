@@ -8,6 +8,7 @@ from functools import cached_property
 
 from diki.bank import Bank, backbone_of, store_examples
 from diki.fit.derive import derive
+from diki.fit.edit import rows_of_examples
 from diki.fit.outcome import Outcome
 from diki.results import Suspect
 from diki.review.audit import audit
@@ -43,6 +44,19 @@ class Snapshot:
             return {}
         names, targets = self.examples.classes.names, self.examples.targets.tolist()
         return {identity: names[targets[row]] for identity, row in self.rows.items()}
+
+    @cached_property
+    def labelled(self) -> set[tuple[str, str]]:
+        """Each id with a `label_key`. `learn` may have been given one picture under two labels."""
+        rows = rows_of_examples(self.examples) if self.examples else []
+        return {(example_id(row.digest), key) for row in rows for key in row.labels}
+
+    @cached_property
+    def unpaired(self) -> set[str]:
+        """Pictures that a task of format 1 learned from, and that may be among its examples."""
+        if not self.examples or self.examples.digests.min() >= 0:
+            return set()
+        return set(map(example_id, self.examples.unkept.tolist()))
 
     @cached_property
     def branch(self) -> str | None:

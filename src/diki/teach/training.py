@@ -2,19 +2,21 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
+from diki.data.batches import Decoded
 from diki.encode.encoder import Encoder
-from diki.errors import ConflictError, DikiError, UsageError
+from diki.errors import ConflictError, DikiError, UnreadableImageError, UsageError
 from diki.fit.rebranching import NewBranch, without_branch
-from diki.task.examples import Examples, example_id
+from diki.task.examples import Examples, example_digest, example_id
 from diki.teach.contents import Contents, CurrentContents
 from diki.teach.learner import Learner
 from diki.teach.task_file import Snapshot
 
 logger = logging.getLogger("diki")
+_POLL_SECONDS = 0.2
 _FLAG = "training"  # set until it ends or is cancelled, so that a restart begins it again
 
 
@@ -49,7 +51,7 @@ class Training:
         with self._current.catalogue.lock:
             if self._thread and self._thread.is_alive():
                 raise ConflictError("The branch is already being trained.")
-            _check_pictures(self._current.teachable())
+            self._current.teachable()
             self._current.catalogue.set_flag(_FLAG, True)
             self._begin()
 
@@ -85,7 +87,7 @@ class Training:
 
     def _run(self) -> None:
         try:
-            while not self._turn.acquire(timeout=0.2):
+            while not self._turn.acquire(timeout=_POLL_SECONDS):
                 self._progress("Waiting", 0, 0)
             try:
                 self._train()
@@ -96,27 +98,42 @@ class Training:
             self.status = Status("cancelled")
             return
         except Exception as error:  # no caller is there to get it
-            logger.error("The branch failed: %s", error, exc_info=not isinstance(error, DikiError))
+            if not isinstance(error, DikiError):
+                logger.exception("The training of a branch failed.")
             status = Status("failed", error=str(error))
         with suppress(DikiError):  # a full disk, which the status already names
             self._current.catalogue.set_flag(_FLAG, False)
         self.status = status
 
     def _train(self) -> None:
-        def file_of(digest: int) -> str:
-            return self._current().file(example_id(digest)) or ""
+        def read(digest: int) -> Decoded:
+            return self._current().read(example_id(digest), self._encoder.backbone.preprocessing)
 
         def change(stored: Snapshot) -> Examples | None:
             self._progress("Finishing", 0, 0)
             return stored.examples and branch.given_to(stored.examples)
 
+        def is_intact(identity: str) -> bool:
+            self._progress("Reading", 0, 0)
+            return (
+                not read(example_digest(identity)).error or identity not in self._current().places
+            )
+
+        while self._learner.behind() and not self._stop.wait(_POLL_SECONDS):
+            pass
         self._learner.solve()
-        examples = _check_pictures(self._current.teachable())
-        branch = NewBranch(self._encoder, examples, file_of, self._progress)
-        change(self._current.file.read())  # the slow part, which keeps no correction waiting
+        examples = _trainable(self._current.teachable(), is_intact)
+        branch = NewBranch(self._encoder, examples, read, self._progress)
+        with suppress(UnreadableImageError):  # the slow part, which keeps no correction waiting
+            change(self._current.file.read())
         with self._learner.solving:
-            self._learner.solve()
-            self._current.file.revise(change)
+            while True:
+                self._learner.solve()
+                try:
+                    return self._current.file.revise(change)
+                except UnreadableImageError:
+                    if None not in self._current().pending.values():  # or it was just deleted
+                        raise
 
     def _progress(self, stage: str, done: int, total: int) -> None:
         if self._stop.is_set():
@@ -124,18 +141,12 @@ class Training:
         self.status = Status("running", stage, done, total)
 
 
-def without_pictures(contents: Contents) -> int:
-    """How many examples have no file that a branch could be trained on."""
-    kept = [each for each in contents.stored.rows if each in contents.places]
-    return sum(not (file and Path(file).is_file()) for file in map(contents.file, kept))
-
-
-def _check_pictures(contents: Contents) -> Examples:
+def _trainable(contents: Contents, has_picture: Callable[[str], bool]) -> Examples:
     if contents.stored.examples is None or len(contents.stored.examples.classes) < 2:
         raise UsageError("A branch needs two classes with pictures. Add those first.")
-    if missing := without_pictures(contents):
+    if missing := sum(not has_picture(it) for it in contents.stored.rows if it in contents.places):
         raise UsageError(
-            f"A branch is trained on pictures, and {missing:,} of this task's examples have none "
-            "here. Drop their files on the inbox, where they are recognised, or delete them."
+            f"A branch needs pictures, and the files of {missing:,} of this task's examples are "
+            "gone or changed. Drop them on their classes again, or delete those examples."
         )
     return contents.stored.examples

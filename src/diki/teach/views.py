@@ -19,7 +19,7 @@ from diki.pages.html import inline_picture
 from diki.results import Suspect
 from diki.review.assessment import SURE_SUSPECT, advise, assess
 from diki.review.audit import neighbours_of
-from diki.review.neighbours import nearest, picture_of
+from diki.review.neighbours import nearest
 from diki.review.patches import map_of_label
 from diki.review.pile import alike, guesses, strangers
 from diki.task.examples import example_digest, example_id
@@ -48,7 +48,7 @@ class Views:
             if not large and (thumbnail := self._current.catalogue.thumbnail(identity)):
                 return thumbnail
             file = contents.file(identity)
-            if file and picture_of(file, identity, self._backbone.preprocessing):
+            if file and not contents.read(identity, self._backbone.preprocessing).error:
                 return jpeg(file, LARGE if large else THUMBNAIL)
         raise NotFoundError("That picture is not here.")
 

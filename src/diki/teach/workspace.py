@@ -16,7 +16,7 @@ from diki.data.labels import label_key
 from diki.defaults import QUOTA_GB
 from diki.encode.encoder import Encoder
 from diki.encode.recent import RecentFeatures
-from diki.errors import ConflictError, DikiError, NotFoundError, QuotaError
+from diki.errors import ConflictError, DamagedBankError, DikiError, NotFoundError, QuotaError
 from diki.store.folder import BankFolder
 from diki.store.names import checked_name
 from diki.task.examples import MAX_EXAMPLES
@@ -105,7 +105,10 @@ class Workspace:
         thread = threading.Thread(target=self._learn, name="diki-learner")
         try:
             for file in sorted(self._folder.pictures.glob(f"*/{CATALOGUE}")):
-                self._opened(unicodedata.normalize("NFC", file.parent.name)).training.resume()
+                try:
+                    self._opened(unicodedata.normalize("NFC", file.parent.name)).training.resume()
+                except DamagedBankError as error:  # the other tasks can still be taught
+                    logger.warning("%s", error)
             thread.start()
             yield self
         finally:
@@ -152,7 +155,13 @@ class Workspace:
             self._open.pop(task.name).catalogue.destroy()
 
     def add(
-        self, task: OpenTask, entries: Sequence[Entry], label: Place, joining: int | None
+        self,
+        task: OpenTask,
+        entries: Sequence[Entry],
+        label: Place,
+        joining: int | None,
+        *,
+        new: bool = False,
     ) -> Done:
         with self._lock:
             contents = task.contents.teachable()
@@ -160,13 +169,13 @@ class Workspace:
             if len(contents.places.keys() | by_id.keys()) > MAX_EXAMPLES:
                 raise QuotaError(f"A task holds at most {MAX_EXAMPLES:,} pictures. Delete some.")
             kept = {each for each, picture in contents.pictures.items() if picture.file}
-            new = sum(picture.bytes for each, picture in by_id.items() if each not in kept)
-            if new and self.used() + new > self.quota:
+            more = sum(picture.bytes for each, picture in by_id.items() if each not in kept)
+            if more and self.used() + more > self.quota:
                 raise QuotaError(
                     f"The bank's pictures would be over their quota of {self.quota / 10**9:g} GB. "
                     "Delete some, or start the server with a larger --quota."
                 )
-            return task.editor.add(entries, label, joining)
+            return task.editor.add(entries, label, joining, new=new)
 
     def used(self) -> int:
         """The bytes of all uploads."""
@@ -182,6 +191,12 @@ class Workspace:
             raise type(error)(f"{error} The change is kept, and will be tried again.") from error
         finally:
             self._wake.set()
+
+    def finish(self, task: OpenTask) -> None:
+        """So that its file has every label that was given."""
+        if behind := task.learner.behind():
+            raise ConflictError(f"{behind:,} pictures are still being learned. Wait for them.")
+        self.learn(task, (), wait=True)
 
     def _opened(self, name: str) -> OpenTask:
         if task := self._open.get(name):

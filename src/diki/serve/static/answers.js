@@ -9,6 +9,7 @@ export class Answers {
   #cards = [];
   #running = new Set();
   #passedOver = 0;
+  #facts = null;
   #status = h(".row");
   #list = h(".stack");
   element = h(".stack", this.#status, this.#list);
@@ -42,7 +43,9 @@ export class Answers {
     this.draw();
   }
 
-  draw() {
+  /** Cards are drawn anew whenever `facts`, which `extras` depends on, have changed. */
+  draw(facts = this.#facts) {
+    this.#facts = facts;
     const left = this.#cards.filter((card) => card.isStale).length;
     const failed = this.#cards.filter((card) => card.error && !card.isStale);
     redraw(this.#status, [left, failed.length, this.#cards.length, this.#passedOver], () => [
@@ -55,7 +58,7 @@ export class Answers {
     ]);
     for (const card of this.#cards) {
       card.element.ariaBusy = card.isStale;
-      redraw(card.element, [card.answer, card.map?.of, card.error, card.note], () => this.#card(card));
+      redraw(card.element, [card.answered, card.map?.of, card.error, card.note, facts], () => this.#card(card));
     }
     arrange(this.#list, this.#cards.map((card) => card.element));
   }
@@ -85,7 +88,7 @@ export class Answers {
     const fault = await faultOf(card.file);
     const found = fault ? { error: fault } : await this.ask(card.file).catch(({ message }) => ({ error: message }));
     if (round !== card.round) return;
-    Object.assign(card, { isStale: false, isUrgent: false, error: found.error });
+    Object.assign(card, { isStale: false, isUrgent: false, error: found.error, answered: round });
     card.answer = found.error ? null : found;
     if (found.map) card.map = { of: subject(found), source: found.map };
   }

@@ -2,11 +2,14 @@
 
 import { call } from "../api.js";
 import { button, byId, count, fill, h } from "../dom.js";
-import { openDialog } from "./dialogs.js";
-import { place, refresh, route, store } from "./store.js";
+import { confirm, openDialog } from "./dialogs.js";
+import { notify, place, refresh, route, store } from "./store.js";
 
 const TOAST_MS = 7000;
+const MOST_STEPS = 30;
+const IRREVERSIBLE = 428;
 let toastTimer;
+let undoing = Promise.resolve();
 let queue = Promise.resolve();
 let unsent = 0;
 
@@ -14,8 +17,8 @@ export const isSending = () => unsent > 0;
 export const whenSent = () => queue;
 
 export function toast(text, step, task = place().task) {
-  const undoing = step && button(".link", "Undo", () => undo(step, task));
-  fill(byId("toasts"), h(".toast", h("span", text), undoing));
+  const back = step && button(".link", "Undo", () => undo(step, task));
+  fill(byId("toasts"), h(".toast", h("span", text), back));
   clearTimeout(toastTimer);
   toastTimer = setTimeout(() => fill(byId("toasts")), TOAST_MS);
 }
@@ -28,9 +31,19 @@ export function complain(error) {
 
 /** Requests go in the order that they were made. It gives the reply, or null after a refusal. */
 export function send(rest, options, task = place().task) {
+  const attempt = async () => {
+    try {
+      return await call(route(rest, task), options);
+    } catch (error) {
+      if (error.status !== IRREVERSIBLE) throw error;
+      if (!(await confirm("This cannot be undone", error.message, "Delete for good"))) return false;
+      remember(task, null);
+      return call(route(`${rest}&for_good=true`, task), options);
+    }
+  };
   unsent += 1;
-  const sent = queue.then(() => call(route(rest, task), options)).then(
-    (reply) => reply ?? {},
+  const sent = queue.then(attempt).then(
+    (reply) => (reply ?? {}) || null,
     (error) => (complain(error), null),
   );
   queue = sent.then(() => (unsent -= 1));
@@ -38,45 +51,56 @@ export function send(rest, options, task = place().task) {
 }
 
 /** As `send`, for a step that can be undone. The server learns it in the background. */
-export async function act(rest, json, task = place().task) {
-  const done = await send(`${rest}?wait=false`, { method: "POST", json }, task);
+export async function act(rest, json, query = {}) {
+  const { task } = place();
+  const done = await send(`${rest}?${new URLSearchParams({ wait: false, ...query })}`, { json }, task);
   if (done) announce(done, task);
   return done;
 }
 
-export function announce({ text, step, skipped }, task) {
-  if (step) remember(task, step);
+export function announce(done, task) {
+  if (done.step) remember(task, done.step);
+  tell(done, task);
+}
+
+function tell({ text, step, skipped }, task) {
   const left = skipped ? `. ${count(skipped, "picture")} had been changed since, and stayed so.` : "";
   toast(text + left, step, task);
 }
 
-/** `pictures` are {id, label, to}. A label of null is the inbox. */
-export const move = (pictures) => act("/pictures/move", { pictures });
+/** `pictures` are {id, label, to}; null is the inbox. `isNew` says that `to` was typed as a new class. */
+export const move = (pictures, isNew = false) => act("/pictures/move", { pictures }, { new: isNew });
 export const remove = (pictures) => act("/pictures/delete", { pictures });
 
 async function undo(step, task = place().task) {
-  await act(`/steps/${step}/undo`, undefined, task);
+  const done = await send(`/steps/${step}/undo?wait=false`, { method: "POST" }, task);
+  if (!done) return;
+  setOwnSteps(task, ownSteps(task).filter((own) => own !== step));
+  tell(done, task);
+  notify();
   document.dispatchEvent(new Event("undone"));
 }
 
-// Ctrl+Z takes back only what this tab did, and never the work of another.
-const ownSteps = (task) => JSON.parse(sessionStorage.getItem(`steps ${task}`) ?? "[]");
+// Ctrl+Z takes back only what this tab did. A null stands for something that it did for good.
+export const ownSteps = (task) => JSON.parse(sessionStorage.getItem(`steps ${task}`) ?? "[]");
+export const setOwnSteps = (task, steps) => sessionStorage.setItem(`steps ${task}`, JSON.stringify(steps));
 
 export function remember(task, step) {
-  sessionStorage.setItem(`steps ${task}`, JSON.stringify([...ownSteps(task), step].slice(-100)));
+  setOwnSteps(task, [...ownSteps(task).filter((own) => own !== step), step].slice(-MOST_STEPS));
+  notify();
 }
 
-export function lastOwnStep() {
-  const own = ownSteps(place().task);
-  return store.state?.steps.find(({ step }) => own.includes(step));
-}
-
-export async function undoLast() {
-  await queue;
-  await refresh();
-  const last = lastOwnStep();
-  if (last) await undo(last.step);
-  else toast("This tab has nothing to undo.");
+export function undoLast() {
+  undoing = undoing.then(async () => {
+    await queue;
+    await refresh();
+    const { task } = place();
+    const own = ownSteps(task);
+    if (store.state?.steps.some(({ step }) => step === own.at(-1))) return undo(own.at(-1));
+    toast(own.length ? "The last action cannot be undone, or has been already." : "This tab has nothing to undo.");
+    setOwnSteps(task, own.slice(0, -1));
+    notify();
+  });
 }
 
 export function showHistory() {

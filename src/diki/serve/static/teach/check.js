@@ -2,9 +2,9 @@
 
 import { call } from "../api.js";
 import { arrange, button, h, redraw } from "../dom.js";
-import { complain, isSending, move, remove, send } from "./actions.js";
+import { act, complain, isSending, move, remove } from "./actions.js";
 import { pickClass } from "./dialogs.js";
-import { classNames, route, store } from "./store.js";
+import { classNames, isNewClass, route, store } from "./store.js";
 import { captioned } from "./thumbnails.js";
 
 export function checkView() {
@@ -13,9 +13,13 @@ export function checkView() {
   const list = h(".stack");
   let listed = null;
   let edits = 0;
+  // The next row slides into the place of a settled one, and must not get its second click or key.
+  list.addEventListener("click", (event) => event.detail > 1 && event.stopPropagation(), true);
+  list.onkeydown = (event) => void (event.repeat && event.key === "Enter" && event.preventDefault());
 
   function settle(suspect, sending) {
     const row = rows.get(suspect.id);
+    if (!row) return sending;
     const next = row.nextElementSibling ?? row.previousElementSibling;
     next?.querySelector(".row button").focus();
     rows.delete(suspect.id);
@@ -26,8 +30,8 @@ export function checkView() {
 
   function draw(suspect) {
     const { id, label, suggested, neighbours, likely } = suspect;
-    const relabel = (to) => to && to !== label && settle(suspect, move([{ id, label, to }]));
-    const keep = () => settle(suspect, send("/pictures/confirm", { json: { pictures: [{ id, label }] } }));
+    const relabel = (to) => to && to !== label && settle(suspect, move([{ id, label, to }], isNewClass(to)));
+    const keep = () => settle(suspect, act("/pictures/confirm", { pictures: [{ id, label }] }));
     return [
       captioned(suspect, h("b", label)),
       h(".stack",

@@ -7,7 +7,7 @@ import { addButtons, into } from "./adding.js";
 import { confirm, nameForm, openDialog, pickClass, sameName } from "./dialogs.js";
 import { Labelling } from "./labelling.js";
 import { address, classNames, route, store } from "./store.js";
-import { redirect } from "./uploads.js";
+import { stopUploads } from "./uploads.js";
 
 export function classView({ label }) {
   let listed = null; // the version of the task that the grid shows
@@ -67,16 +67,14 @@ async function merge(label) {
 }
 
 async function become(name, to, merge) {
-  if (!(await act("/classes/rename", { name, to, merge }))) return;
-  redirect(name, to);
-  location.replace(address({}));
+  if (await act("/classes/rename", { name, to, merge })) location.replace(address({}));
 }
 
 async function deleteClass(name) {
   const { pictures } = store.state.classes.find((it) => it.name === name);
   const text = `Its ${count(pictures, "picture")} will be forgotten, and uploads deleted from the disk. ` +
-    "Undo can bring back up to 256 MB of them, until the server stops.";
+    "Undo can bring them back until the server stops.";
   if (pictures && !(await confirm(`Delete “${name}”?`, text, "Delete"))) return;
-  redirect(name, null);
+  await stopUploads(name);
   if (await act("/classes/delete", { name })) location.replace(address({}));
 }

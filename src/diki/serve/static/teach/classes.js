@@ -6,7 +6,7 @@ import { chooseFiles } from "../files.js";
 import { announce } from "./actions.js";
 import { addButtons, into } from "./adding.js";
 import { nameForm, pickClass } from "./dialogs.js";
-import { address, classNames, place, refresh, route, store } from "./store.js";
+import { address, classNames, isNewClass, place, refresh, route, store } from "./store.js";
 import { thumbnail } from "./thumbnails.js";
 import { upload } from "./uploads.js";
 
@@ -59,5 +59,5 @@ async function byFolder(found) {
   const loose = found.filter(({ folder }) => !folder).length;
   const chosen = loose && (await pickClass(`Which class is for ${count(loose, "picture")}?`, classNames()));
   if (loose && !chosen) return;
-  upload(found.map(({ file, folder }) => ({ file, label: folder ?? chosen })));
+  upload(found.map(({ file, folder }) => ({ file, label: folder ?? chosen })), loose > 0 && isNewClass(chosen));
 }

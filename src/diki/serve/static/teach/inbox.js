@@ -6,7 +6,7 @@ import { complain, isSending, whenSent } from "./actions.js";
 import { addButtons, into } from "./adding.js";
 import { nameForm } from "./dialogs.js";
 import { Labelling } from "./labelling.js";
-import { route, store } from "./store.js";
+import { classNames, route, store } from "./store.js";
 import { thumbnail } from "./thumbnails.js";
 
 const ROUND = 20;
@@ -20,6 +20,7 @@ export function inboxView() {
   let labelled = 0; // since then
   let isTouched = false;
   let isSorting = false;
+  let isFetching = false;
 
   // A guess at something that fits no class is not worth accepting in bulk.
   const selectRound = () => grid.select(grid.pictures.filter(fitsAClass).slice(0, ROUND).map(({ id }) => id));
@@ -69,6 +70,24 @@ export function inboxView() {
     labelling.element.ariaBusy = isSorting = false;
     if (!store.state) return;
     draw();
+    takeFocus();
+  }
+
+  /** The keys go on working, and whoever uses them keeps the order that they saw. */
+  async function sortQuietly() {
+    if (isFetching) return;
+    isFetching = true;
+    const [version, before] = [versionOf(store.state), pictures];
+    const found = await call(route("/inbox")).catch(() => null);
+    isFetching = false;
+    if (!found || isTouched || pictures !== before || !element.isConnected) return;
+    ({ pictures, groups } = found);
+    sortedAt = version;
+    open(null);
+    takeFocus();
+  }
+
+  function takeFocus() {
     if (document.activeElement.matches("body, #tabs a")) grid.element.focus({ preventScroll: true });
   }
 
@@ -87,12 +106,13 @@ export function inboxView() {
   }
 
   function draw() {
-    const { inbox, waiting } = store.state;
-    const isBehind = !isSending() && inbox !== pictures.length;
+    const { inbox } = store.state;
+    const names = new Set(classNames());
+    const isBehind = !isSending() && (inbox !== pictures.length || pictures.some(({ label }) => label && !names.has(label)));
     empty.hidden = inbox > 0 || pictures.length > 0;
     labelling.element.hidden = !pictures.length;
     labelling.draw();
-    redraw(top, [isSorting, isBehind, inbox > 0, waiting > 0], () => [
+    redraw(top, [isSorting, isBehind, inbox > 0], () => [
       h("h2", "Inbox"),
       h("span.note.spacer.state", { role: "status" }, isSorting ? "Sorting…"
         : isBehind ? "It has changed since it was sorted." : inbox > 0 && "The most useful come first."),
@@ -115,7 +135,7 @@ export function inboxView() {
     nameForm({ label: "Name of the group", verb: "Make it a class" }, (name) => {
       if (!grid.selectedCount) throw new Error("No picture is selected.");
       grid.element.focus();
-      labelling.moveTo(() => name);
+      labelling.moveTo(() => name, grid.targets(), true);
       sort();
     }),
     button("", "Back", () => (grid.element.focus(), open(null))),
@@ -126,7 +146,9 @@ export function inboxView() {
     // While many are still coming, it would never hold still.
     const isWorthIt = !store.state.waiting || pictures.filter(({ label }) => label).length < ROUND;
     const isStale = sortedAt !== versionOf(store.state);
-    if (sortedAt === null || (isStale && !isTouched && isWorthIt && !isSending())) sort();
+    if (isSorting) return;
+    if (sortedAt === null) sort();
+    else if (isStale && !isTouched && isWorthIt && !isSending()) sortQuietly();
   }
 
   return { element, update, drop: into(null), undone: sort };

@@ -4,13 +4,14 @@ import { button, count, h, redraw } from "../dom.js";
 import { move, remove } from "./actions.js";
 import { pickClass } from "./dialogs.js";
 import { Grid } from "./grid.js";
-import { classNames } from "./store.js";
+import { classNames, isNewClass } from "./store.js";
 import { enlarge } from "./thumbnails.js";
 
 const NUMBER_KEYS = 9;
 
 export class Labelling {
   #commands;
+  #names = [];
   #toolbar = h(".row");
   #classes = h(".row.classes");
 
@@ -34,9 +35,9 @@ export class Labelling {
   }
 
   /** `to(picture)` gives each one's new class, null for the inbox, or undefined to leave it. */
-  moveTo(to, pictures = this.grid.targets()) {
+  moveTo(to, pictures = this.grid.targets(), isNew = false) {
     const going = pictures.filter((picture) => ![undefined, this.label].includes(to(picture)));
-    this.#leave(going, () => move(going.map((it) => ({ id: it.id, label: this.label, to: to(it) }))));
+    this.#leave(going, () => move(going.map((it) => ({ id: it.id, label: this.label, to: to(it) })), isNew));
   }
 
   draw() {
@@ -52,10 +53,13 @@ export class Labelling {
     redraw(this.#classes, classNames(), () => this.#numbered().map(control));
   }
 
+  /** A class keeps its number for as long as the view is open. */
   #numbered() {
-    return classNames().slice(0, NUMBER_KEYS).map((name, at) => ({
+    const names = classNames();
+    this.#names = [...new Set([...this.#names, ...names])].slice(0, NUMBER_KEYS);
+    return this.#names.map((name, at) => ({
       text: name, style: ".chip", key: `${at + 1}`, shown: `${at + 1}`, run: () => this.moveTo(() => name),
-    })).filter(({ text }) => text !== this.label);
+    })).filter(({ text }) => text !== this.label && names.includes(text));
   }
 
   #run(run) {
@@ -76,7 +80,7 @@ export class Labelling {
   async #pick() {
     const pictures = this.grid.targets();
     const name = pictures.length && (await pickClass(`Label ${count(pictures.length, "picture")}`, classNames()));
-    if (name) this.moveTo(() => name, pictures);
+    if (name) this.moveTo(() => name, pictures, isNewClass(name));
   }
 
   #delete() {

@@ -3,7 +3,7 @@
 import { call, whenUnlocked } from "../api.js";
 import { byId, fill, h, redraw } from "../dom.js";
 import { watchDrops } from "../files.js";
-import { lastOwnStep, showHistory, toast, undoLast } from "./actions.js";
+import { ownSteps, setOwnSteps, showHistory, toast, undoLast } from "./actions.js";
 import { checkView } from "./check.js";
 import { classView } from "./class.js";
 import { classesView } from "./classes.js";
@@ -56,9 +56,10 @@ function drawHeader() {
     !names.includes(task) && h("option", { selected: true, disabled: true }, "Choose a task"),
     names.map((name) => new Option(name, name, false, name === task)),
   ]);
-  const last = lastOwnStep();
+  const own = ownSteps(task);
+  const last = store.state?.steps.find(({ step }) => step === own.at(-1));
   byId("undo").hidden = byId("history").hidden = !store.state || Boolean(store.state.refusal);
-  Object.assign(byId("undo"), { disabled: !last, title: last ? `${last.text} (Ctrl+Z)` : "" });
+  Object.assign(byId("undo"), { disabled: !own.length, title: last ? `${last.text} (Ctrl+Z)` : "" });
 }
 
 function drawTabs(current, allowed) {
@@ -90,7 +91,7 @@ function taskForm(close) {
   return nameForm(options, async (name) => {
     const made = await call("teach/tasks", { json: { name } });
     close();
-    sessionStorage.removeItem(`steps ${made.name}`);
+    setOwnSteps(made.name, []);
     go({ task: made.name });
     await refresh();
     document.querySelector("#view input")?.focus();
@@ -107,7 +108,7 @@ document.addEventListener("keydown", (event) => {
   const isTyping = event.target.matches("input") && event.target.value;
   if (!isUndo || isTyping || !store.state || document.querySelector("dialog")) return;
   event.preventDefault();
-  undoLast();
+  if (!event.repeat) undoLast();
 });
 window.addEventListener("hashchange", () => (refresh(), notify()));
 watchDrops((found, target) => {

@@ -7,7 +7,7 @@ import { confirm } from "./dialogs.js";
 import { notify, route, store } from "./store.js";
 
 const STAGES = {
-  Waiting: "Waiting for its turn",
+  Waiting: "Waiting for other work to end",
   Reading: "Step 1 of 4: reading the pictures",
   Encoding: "Step 2 of 4: looking at them",
   Training: "Step 3 of 4: training",
@@ -100,6 +100,5 @@ async function deleteTask(name) {
   const text = "All that it has learned and all its uploaded pictures will be deleted. This cannot be undone.";
   if (!(await confirm(`Delete “${name}”?`, text, "Delete for good"))) return;
   if (!(await send("", { method: "DELETE" }))) return;
-  sessionStorage.removeItem(`steps ${name}`);
   location.hash = "";
 }

@@ -19,6 +19,7 @@ export const address = (to) => `#${new URLSearchParams({ task: place().task, ...
 export const go = (to) => (location.hash = address(to));
 export const route = (rest = "", task = place().task) => `teach/tasks/${encodeURIComponent(task)}${rest}`;
 export const classNames = () => store.state?.classes.map(({ name }) => name) ?? [];
+export const isNewClass = (name) => !classNames().includes(name);
 export const subscribe = (listener) => listeners.push(listener);
 export const notify = () => listeners.forEach((listener) => listener());
 

@@ -6,7 +6,7 @@ import { button, h } from "../dom.js";
 import { announce, send } from "./actions.js";
 import { addButtons } from "./adding.js";
 import { pickClass } from "./dialogs.js";
-import { classNames, place, route, store } from "./store.js";
+import { classNames, isNewClass, place, route, store } from "./store.js";
 import { captioned } from "./thumbnails.js";
 
 const CLASS_BUTTONS = 10;
@@ -28,7 +28,7 @@ function newView(task) {
     if (!label) return;
     Object.assign(card, { note: `Learning that it is “${label}”…`, isUrgent: true });
     answers.draw();
-    const done = await send("/pictures", { form: formOf([card.file], { label }) }, task);
+    const done = await send(`/pictures?new=${isNewClass(label)}`, { form: formOf([card.file], { label }) }, task);
     if (done) announce({ ...done, text: done.pictures[0].error ?? done.text }, task);
     card.note = null;
     answers.askAgain([card]);
@@ -57,6 +57,7 @@ function newView(task) {
   function update() {
     if (learned !== store.state.learned) answers.askAgain();
     learned = store.state.learned;
+    answers.draw(classNames());
   }
 
   const element = h(".stack",

@@ -13,24 +13,24 @@ let queue = []; // of {file, label, drop}; a drop is one gesture, and so one ste
 let failures = [];
 let sent = 0;
 let inFlight = 0;
+let underWay = null;
 let mostWaiting = 0;
 const sending = h(".row");
 const learning = h(".row");
 const failed = h(".stack");
 byId("activity").append(sending, learning, failed);
 
-/** `pictures` are {file, label}. A label of null is the inbox. */
-export function upload(pictures) {
+/** `pictures` are {file, label}; null is the inbox. `isNew` says that the label was typed as a new class. */
+export function upload(pictures, isNew = false) {
   if (!pictures.length) return toast("There were no files in that.");
-  const drop = { task: place().task, known: 0, arrived: 0 };
+  const drop = { task: place().task, known: 0, arrived: 0, isNew };
   enqueue(pictures.map((picture) => ({ ...picture, drop })));
 }
 
-/** What is still to be sent follows its class to a new name, or is dropped with it. */
-export function redirect(label, to) {
-  const isMeant = (job) => job.drop.task === place().task && job.label === label;
-  queue = queue.filter((job) => to || !isMeant(job));
-  for (const job of [...queue, ...failures]) if (to && isMeant(job)) job.label = to;
+/** For a class that is about to be deleted. It waits for the pictures that are under way. */
+export async function stopUploads(label) {
+  queue = queue.filter((job) => job.drop.task !== place().task || job.label !== label);
+  await underWay;
 }
 
 export function drawActivity() {
@@ -67,10 +67,10 @@ async function enqueue(jobs) {
   while (queue.length) {
     const batch = nextBatch();
     inFlight = batch.length;
-    await send(batch);
+    await (underWay = send(batch));
     sent += inFlight;
     const { drop } = batch[0];
-    if (drop.arrived && !queue.some((job) => job.drop === drop)) conclude(drop);
+    if (drop.arrived && !queue.some((job) => job.drop === drop)) conclude(drop, batch[0].label);
     await refresh();
     inFlight = 0;
     drawActivity();
@@ -96,7 +96,7 @@ async function send(batch) {
   if (!jobs.length) return;
   try {
     const form = formOf(jobs.map(({ file }) => file), { label, step: drop.step });
-    const done = await call(route("/pictures?wait=false", drop.task), { form });
+    const done = await call(route(`/pictures?wait=false&new=${drop.isNew && !drop.step}`, drop.task), { form });
     done.pictures.forEach(({ error, known }, at) => {
       if (error) return fail(jobs[at], error);
       drop.arrived += 1;
@@ -116,8 +116,9 @@ function fail(job, error) {
   failures.push({ ...job, error });
 }
 
-function conclude({ task, step, text, known }) {
-  const had = known > 0 && `${count(known, "picture")} ${known === 1 ? "was" : "were"} already here`;
+function conclude({ task, step, text, known }, label) {
+  const had = known > 0 && `${count(known, "picture")} ${known === 1 ? "was" : "were"} already here` +
+    (label ? `, and now ${known === 1 ? "has" : "have"} this class` : "");
   announce({ step, text: [text, had].filter(Boolean).join(". ") }, task);
 }
 
