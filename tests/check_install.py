@@ -22,6 +22,7 @@ def check(folder, requirements):
     pip = [folder / "env/bin/pip", "install", "--quiet"]
     subprocess.run([*pip, *requirements], check=True)
     assert any(folder.glob("env/lib/*/site-packages/diki/py.typed"))
+    assert any(folder.glob("env/lib/*/site-packages/diki/serve/static/teach/main.js"))
 
     def diki(command, code=0):
         words = [folder / "env/bin/diki", *command.split()]

@@ -30,6 +30,7 @@ from diki.defaults import BACKBONE, METHOD, NEIGHBOURS, SUGGESTIONS, TOP
 from diki.encode.batching import each_result
 from diki.encode.cache import FeatureCache
 from diki.encode.encoder import Encoder
+from diki.encode.recent import RecentFeatures
 from diki.errors import DikiError, UsageError, listed, needs_extra
 from diki.fit.derive import derive
 from diki.fit.learn import learn_task
@@ -486,6 +487,12 @@ def decoder_of(bank: Bank, max_pixels: int) -> Callable[[ImageSource], Decoded]:
 
 def backbone_of(bank: Bank) -> Backbone:
     return bank._backbone
+
+
+def remember_recent(bank: Bank) -> Encoder:
+    """From now on it spares an image that was just asked about a second pass, in any method."""
+    bank._encoder = Encoder(bank._backbone, RecentFeatures())
+    return bank._encoder
 
 
 def store_examples(bank: Bank, task: str, examples: Examples) -> Outcome:

@@ -69,6 +69,7 @@ def test_teaching_beyond_loopback_needs_a_token():
 def test_the_options_of_teaching_need_teach(cli, bank):
     run = cli("serve", bank.path, "--quota", "1")
     assert run.code == 2 and "Add --teach" in run.err
+    assert "0 GB or more" in cli("serve", bank.path, "--teach", "--quota", "nan").err
 
 
 def test_a_second_server_cannot_teach_the_same_bank(client, bank):

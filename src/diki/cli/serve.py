@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import math
 import os
 import socket
 import sys
@@ -26,12 +27,7 @@ def serve(
     ] = False,
     quota: Annotated[
         float | None,
-        Option(
-            metavar="GB",
-            min=0,
-            max=10**6,
-            help=f"With --teach, the room for uploads. [default: {QUOTA_GB:g}]",
-        ),
+        Option(metavar="GB", help=f"With --teach, the room for uploads. [default: {QUOTA_GB:g}]"),
     ] = None,
     backbone: options.BackboneName = None,
     device: options.Device = None,
@@ -41,6 +37,8 @@ def serve(
     """Answer over HTTP, with a page to try it on. Set DIKI_TOKEN to require a bearer token."""
     if not teach and (quota is not None or backbone is not None):
         raise UsageError("--quota and --backbone are for a server that teaches. Add --teach.")
+    if quota is not None and not 0 <= quota < math.inf:
+        raise UsageError(f"The quota must be 0 GB or more, not {quota}.")
     token = os.environ.get(TOKEN_VARIABLE) or None
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]

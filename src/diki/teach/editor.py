@@ -223,7 +223,7 @@ class Editor:
 
     def _done(self, step: Step, skipped: int = 0, joining: int | None = None) -> Done:
         if step.verb and not step.pictures:
-            return Done(joining, "Nothing changed", skipped)
+            return Done(None, "Nothing changed", skipped)
         return Done(self.history.record(step, joining), str(step), skipped)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import PurePath
 
 from diki.data.batches import Decoded, digest
-from diki.data.formats import has_image_suffix, unsupported_kind
+from diki.data.formats import RAW, has_image_suffix, is_tiff, unsupported_kind
 from diki.data.images import ImageSource, read_picture
 from diki.errors import UnreadableImageError
 from diki.task.examples import example_id
@@ -21,7 +21,7 @@ def entry_of(name: str, content: bytes, decode: Callable[[bytes], Decoded]) -> E
     """Its file is named by its pixels, with one of the known suffixes. Its own name stays text."""
     name = re.split(r"[/\\]", name)[-1][-_NAME_LENGTH:]
     image, unsupported = decode(content), unsupported_kind(name, content)
-    if image.pixels is None or unsupported:
+    if image.pixels is None or (unsupported is RAW and is_tiff(content)):
         raise UnreadableImageError(unsupported.reason if unsupported else image.error)
     identity = example_id(digest(image.pixels))
     suffix = PurePath(name).suffix.lower() if has_image_suffix(name) else ""

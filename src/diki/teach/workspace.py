@@ -11,11 +11,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from diki.bank import Bank, backbone_of
+from diki.bank import Bank, remember_recent
 from diki.data.labels import label_key
 from diki.defaults import QUOTA_GB
 from diki.encode.encoder import Encoder
-from diki.encode.recent import RecentFeatures
 from diki.errors import ConflictError, DamagedBankError, DikiError, NotFoundError, QuotaError
 from diki.store.folder import BankFolder
 from diki.store.names import checked_name
@@ -82,7 +81,7 @@ class Workspace:
     def __init__(self, bank: Bank, quota_gb: float = QUOTA_GB):
         self.bank, self.quota = bank, round(quota_gb * 10**9)
         self._folder = BankFolder(bank.path)
-        self._encoder = Encoder(backbone_of(bank), RecentFeatures())
+        self._encoder = remember_recent(bank)
         self._open: dict[str, OpenTask] = {}
         self._lock, self._working, self._turn = (
             threading.RLock(),

@@ -1,7 +1,7 @@
 // The pictures that someone has tried, each on a card with its answer.
 
 import { faultOf } from "./api.js";
-import { arrange, bar, button, count, fill, h, percent, redraw } from "./dom.js";
+import { arrange, bar, button, count, h, percent, redraw } from "./dom.js";
 
 const MOST_CARDS = 64;
 
@@ -24,7 +24,10 @@ export class Answers {
 
   add(files) {
     const cards = files.slice(0, MOST_CARDS).map((file) => ({
-      file, isStale: true, round: 0, element: h("article.card.answer", { "aria-label": file.name }),
+      file,
+      isStale: true,
+      round: 0,
+      element: h("article.card.answer", { "aria-label": file.name }),
     }));
     this.#passedOver = files.length - cards.length;
     this.#cards = [...cards, ...this.#cards].slice(0, MOST_CARDS);
@@ -52,26 +55,39 @@ export class Answers {
       h("span.note.left", { role: "status" }, left > 0 && `${count(left, "picture")} left`),
       failed.length > 0 && h("span.bad", `${failed.length} failed`),
       this.#passedOver > 0 &&
-        h("span.warn", `Only ${MOST_CARDS} are tried at a time, and not the other ${this.#passedOver}.`),
+        h(
+          "span.warn",
+          `Only ${MOST_CARDS} are tried at a time, and not the other ${this.#passedOver}.`,
+        ),
       h("span.spacer"),
       this.#cards.length > 0 && button(".link", "Clear", () => this.clear()),
     ]);
     for (const card of this.#cards) {
       card.element.ariaBusy = card.isStale;
-      redraw(card.element, [card.answered, card.map?.of, card.error, card.note, facts], () => this.#card(card));
+      redraw(card.element, [card.answered, card.map?.of, card.error, card.note, facts], () =>
+        this.#card(card),
+      );
     }
-    arrange(this.#list, this.#cards.map((card) => card.element));
+    arrange(
+      this.#list,
+      this.#cards.map((card) => card.element),
+    );
   }
 
   #run() {
     this.draw();
-    this.#each("answers", (card) => card.isStale, (card) => this.#answer(card));
+    this.#each(
+      "answers",
+      (card) => card.isStale,
+      (card) => this.#answer(card),
+    );
   }
 
   async #each(name, needs, work) {
     if (this.#running.has(name)) return;
     this.#running.add(name);
-    const next = () => this.#cards.find((card) => card.isUrgent && needs(card)) ?? this.#cards.find(needs);
+    const next = () =>
+      this.#cards.find((card) => card.isUrgent && needs(card)) ?? this.#cards.find(needs);
     for (let card = next(); card; card = next()) {
       await work(card);
       this.draw();
@@ -86,7 +102,9 @@ export class Answers {
   async #answer(card) {
     const round = card.round;
     const fault = await faultOf(card.file);
-    const found = fault ? { error: fault } : await this.ask(card.file).catch(({ message }) => ({ error: message }));
+    const found = fault
+      ? { error: fault }
+      : await this.ask(card.file).catch(({ message }) => ({ error: message }));
     if (round !== card.round) return;
     Object.assign(card, { isStale: false, isUrgent: false, error: found.error, answered: round });
     card.answer = found.error ? null : found;
@@ -101,18 +119,35 @@ export class Answers {
   #card(card) {
     const { answer, error, file } = card;
     const map = answer && card.map?.of === subject(answer) && card.map.source;
-    const view = (selector, src, alt) => (src ? h(selector, { src, alt, draggable: false }) : h(".blank"));
-    const views = h(".views",
-      h("figure", view("img.picture", answer?.picture, "The picture"), h("figcaption.clip", file.name)),
-      h("figure", view("img.map", map, "The map"), h("figcaption", answer && "Roughly what spoke for it")),
+    const view = (selector, src, alt) =>
+      src ? h(selector, { src, alt, draggable: false }) : h(".blank");
+    const views = h(
+      ".views",
+      h(
+        "figure",
+        view("img.picture", answer?.picture, "The picture"),
+        h("figcaption.clip", file.name),
+      ),
+      h(
+        "figure",
+        view("img.map", map, "The map"),
+        h("figcaption", answer && "Roughly what spoke for it"),
+      ),
     );
     if (error) {
       return [
         h("b", file.name),
-        h(".row", h("span.bad.error", error), button("", "Try again", () => this.askAgain([card]))),
+        h(
+          ".row",
+          h("span.bad.error", error),
+          button("", "Try again", () => this.askAgain([card])),
+        ),
       ];
     }
-    return [views, h(".stack", answer ? [verdict(answer), this.extras?.(card)] : h("h3.label", "…"))];
+    return [
+      views,
+      h(".stack", answer ? [verdict(answer), this.extras?.(card)] : h("h2.label", "…")),
+    ];
   }
 }
 
@@ -127,8 +162,9 @@ function verdict(answer) {
     : [`${percent(answer.score)} sure`, others.map((it) => `${it.label} ${percent(it.score)}`)];
   const source = answer.task === null ? "from the labels' words alone" : `task ${answer.task}`;
   return [
-    h("",
-      h(isUnknown ? "h3.label.warn" : "h3.label", isUnknown ? "Unknown" : label),
+    h(
+      "",
+      h(isUnknown ? "h2.label.warn" : "h2.label", isUnknown ? "Unknown" : label),
       h("p.detail.note", [...detail.flat(), source].join(" · ")),
     ),
     answer.novelty !== null && novelty(answer.novelty),
@@ -137,10 +173,16 @@ function verdict(answer) {
 }
 
 function novelty(value) {
-  const words = value > 1 ? "Unlike the examples: maybe something new"
-    : value > 0.5 ? "A little unusual" : "Much like the examples";
+  const words =
+    value > 1
+      ? "Unlike the examples: maybe something new"
+      : value > 0.5
+        ? "A little unusual"
+        : "Much like the examples";
   const meaning = "0 is a typical example, and only 1 example in 20 is above 1.";
-  return fill(h("p.row.novelty", { title: meaning }),
+  return h(
+    "p.row.novelty",
+    { title: meaning },
     bar(value > 1 ? ".warn" : "", 0, Math.min(Math.max((value + 0.5) / 2.5, 0.05), 1)),
     words,
     h("span.note", `(novelty ${value.toFixed(1).replace("-0.0", "0.0")})`),

@@ -22,7 +22,7 @@ export async function call(route, { method, json, form, as = "json" } = {}) {
   let response;
   try {
     response = await fetch(route, { method: method ?? (body ? "POST" : "GET"), headers, body });
-    if (response.ok) return response.status === 204 ? null : await response[as]();
+    if (response.ok) return response.status === 204 ? {} : await response[as]();
   } catch {
     throw new Refusal("The server does not answer. Check that it is still running.", 0);
   }
@@ -39,7 +39,13 @@ export async function call(route, { method, json, form, as = "json" } = {}) {
 export async function faultOf(file) {
   if (file.size > MAX_FILE_BYTES) return "The file is over the limit of 63 MiB. Scale it down.";
   const gone = "The file has been moved or changed, or is a folder. Choose it again.";
-  return file.slice(0, 1).arrayBuffer().then(() => null, () => gone);
+  return file
+    .slice(0, 1)
+    .arrayBuffer()
+    .then(
+      () => null,
+      () => gone,
+    );
 }
 
 export function formOf(files, fields = {}) {

@@ -32,7 +32,8 @@ async function listTasks() {
     const chosen = task.value;
     const isGone = chosen && !names.includes(chosen);
     const options = [...names, ...(isGone ? [chosen] : [])].map((name) => {
-      const option = [...task.options].find(({ value }) => value === name) ?? new Option(name, name);
+      const option =
+        [...task.options].find(({ value }) => value === name) ?? new Option(name, name);
       option.text = names.includes(name) ? name : `${name} (removed)`;
       return option;
     });
@@ -58,7 +59,8 @@ let typing;
 box?.addEventListener("input", () => {
   const typed = labels();
   task.disabled = typed.length > 0;
-  fill(byId("parsed"),
+  fill(
+    byId("parsed"),
     typed.map((label) => h("span.chip", label)),
     typed.length === 1 && "Add another to choose between.",
   );

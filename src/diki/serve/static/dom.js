@@ -28,7 +28,7 @@ export function button(selector, text, onclick, key) {
 
 const drawn = new WeakMap();
 
-/** Draws `element` anew only if `facts` have changed. The focus returns to its like, or its place. */
+/** Draws `element` anew only if `facts` have changed, and gives the focus back. */
 export function redraw(element, facts, draw) {
   const key = JSON.stringify(facts);
   if (drawn.get(element) === key) return;

@@ -30,10 +30,12 @@ export function watchDrops(take) {
     event.preventDefault();
     mark(false, null);
     const items = [...event.dataTransfer.items].filter((item) => item.kind === "file");
-    const found = await Promise.all(items.map((item) => {
-      const entry = item.webkitGetAsEntry();
-      return entry?.isDirectory ? below(entry) : [{ file: item.getAsFile(), folder: null }];
-    }));
+    const found = await Promise.all(
+      items.map((item) => {
+        const entry = item.webkitGetAsEntry();
+        return entry?.isDirectory ? below(entry) : [{ file: item.getAsFile(), folder: null }];
+      }),
+    );
     take(found.flat(), targetOf(event));
   });
 }
@@ -43,7 +45,10 @@ export function chooseFiles(take, how = {}) {
   const input = h("input", { type: "file", multiple: !how.capture, ...how });
   if (how.capture) input.accept = "image/*";
   input.onchange = () => {
-    const found = [...input.files].map((file) => ({ file, path: file.webkitRelativePath.split("/") }));
+    const found = [...input.files].map((file) => ({
+      file,
+      path: file.webkitRelativePath.split("/"),
+    }));
     const kept = found.filter(({ path }) => !path.slice(1).some((name) => LITTER.test(name)));
     take(kept.map(({ file, path }) => ({ file, folder: path.at(-2) ?? null })));
   };

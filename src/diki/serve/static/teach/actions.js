@@ -29,23 +29,20 @@ export function complain(error) {
   fill(byId("toasts"), h(".toast.failed", { role: "alert" }, h("span", error.message), close));
 }
 
-/** Requests go in the order that they were made. It gives the reply, or null after a refusal. */
+/** Requests go in the order that they were made. It gives the reply, unless that is a refusal. */
 export function send(rest, options, task = place().task) {
   const attempt = async () => {
     try {
       return await call(route(rest, task), options);
     } catch (error) {
       if (error.status !== IRREVERSIBLE) throw error;
-      if (!(await confirm("This cannot be undone", error.message, "Delete for good"))) return false;
+      if (!(await confirm("This cannot be undone", error.message, "Delete for good"))) return null;
       remember(task, null);
       return call(route(`${rest}&for_good=true`, task), options);
     }
   };
   unsent += 1;
-  const sent = queue.then(attempt).then(
-    (reply) => (reply ?? {}) || null,
-    (error) => (complain(error), null),
-  );
+  const sent = queue.then(attempt).catch(complain);
   queue = sent.then(() => (unsent -= 1));
   return queue.then(refresh).then(() => sent);
 }
@@ -53,7 +50,11 @@ export function send(rest, options, task = place().task) {
 /** As `send`, for a step that can be undone. The server learns it in the background. */
 export async function act(rest, json, query = {}) {
   const { task } = place();
-  const done = await send(`${rest}?${new URLSearchParams({ wait: false, ...query })}`, { json }, task);
+  const done = await send(
+    `${rest}?${new URLSearchParams({ wait: false, ...query })}`,
+    { json },
+    task,
+  );
   if (done) announce(done, task);
   return done;
 }
@@ -64,18 +65,24 @@ export function announce(done, task) {
 }
 
 function tell({ text, step, skipped }, task) {
-  const left = skipped ? `. ${count(skipped, "picture")} had been changed since, and stayed so.` : "";
+  const left = skipped
+    ? `. ${count(skipped, "picture")} had been changed since, and stayed so.`
+    : "";
   toast(text + left, step, task);
 }
 
-/** `pictures` are {id, label, to}; null is the inbox. `isNew` says that `to` was typed as a new class. */
-export const move = (pictures, isNew = false) => act("/pictures/move", { pictures }, { new: isNew });
+/** `pictures` are {id, label, to}; null is the inbox. `isNew`: `to` was typed as a new class. */
+export const move = (pictures, isNew = false) =>
+  act("/pictures/move", { pictures }, { new: isNew });
 export const remove = (pictures) => act("/pictures/delete", { pictures });
 
 async function undo(step, task = place().task) {
   const done = await send(`/steps/${step}/undo?wait=false`, { method: "POST" }, task);
   if (!done) return;
-  setOwnSteps(task, ownSteps(task).filter((own) => own !== step));
+  setOwnSteps(
+    task,
+    ownSteps(task).filter((own) => own !== step),
+  );
   tell(done, task);
   notify();
   document.dispatchEvent(new Event("undone"));
@@ -83,7 +90,8 @@ async function undo(step, task = place().task) {
 
 // Ctrl+Z takes back only what this tab did. A null stands for something that it did for good.
 export const ownSteps = (task) => JSON.parse(sessionStorage.getItem(`steps ${task}`) ?? "[]");
-export const setOwnSteps = (task, steps) => sessionStorage.setItem(`steps ${task}`, JSON.stringify(steps));
+export const setOwnSteps = (task, steps) =>
+  sessionStorage.setItem(`steps ${task}`, JSON.stringify(steps));
 
 export function remember(task, step) {
   setOwnSteps(task, [...ownSteps(task).filter((own) => own !== step), step].slice(-MOST_STEPS));
@@ -97,7 +105,11 @@ export function undoLast() {
     const { task } = place();
     const own = ownSteps(task);
     if (store.state?.steps.some(({ step }) => step === own.at(-1))) return undo(own.at(-1));
-    toast(own.length ? "The last action cannot be undone, or has been already." : "This tab has nothing to undo.");
+    toast(
+      own.length
+        ? "The last action cannot be undone, or has been already."
+        : "This tab has nothing to undo.",
+    );
     setOwnSteps(task, own.slice(0, -1));
     notify();
   });
@@ -106,8 +118,24 @@ export function undoLast() {
 export function showHistory() {
   const { steps } = store.state;
   openDialog("History", (close) => [
-    h("p.note", steps.length ? "From every tab, the latest first. Any one can be undone." : "Nothing to undo."),
-    h("ul.history", steps.map(({ step, text }) =>
-      h("li.row", h("span.spacer", text), button("", "Undo", () => (close(), undo(step)))))),
+    h(
+      "p.note",
+      steps.length
+        ? "From every tab, the latest first. Any one can be undone."
+        : "Nothing to undo.",
+    ),
+    h(
+      "ul.history",
+      steps.map(({ step, text }) =>
+        h(
+          "li.row",
+          h("span.spacer", text),
+          button("", "Undo", () => {
+            close();
+            undo(step);
+          }),
+        ),
+      ),
+    ),
   ]);
 }

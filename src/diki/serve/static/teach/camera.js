@@ -5,7 +5,8 @@ import { chooseFiles } from "../files.js";
 import { openDialog } from "./dialogs.js";
 
 const REASONS = {
-  NotAllowedError: "The browser may not use the camera. Allow it beside the address, and try again.",
+  NotAllowedError:
+    "The browser may not use the camera. Allow it beside the address, and try again.",
   NotFoundError: "There is no camera.",
   NotReadableError: "Another program is using the camera.",
 };
@@ -23,8 +24,13 @@ export async function useCamera(title, take) {
     const canvas = h("canvas", { width: video.videoWidth, height: video.videoHeight });
     canvas.getContext("2d").drawImage(video, 0, 0);
     const name = `camera ${new Date().toISOString().replaceAll(":", ".")}.jpg`;
-    canvas.toBlob((blob) => take([{ file: new File([blob], name), folder: null }]), "image/jpeg", 0.92);
-    status.textContent = `${count((taken += 1), "picture")} taken`;
+    canvas.toBlob(
+      (blob) => take([{ file: new File([blob], name), folder: null }]),
+      "image/jpeg",
+      0.92,
+    );
+    taken += 1;
+    status.textContent = `${count(taken, "picture")} taken`;
   }
 
   video.onplaying = () => (status.textContent = "Move or turn the thing between pictures.");

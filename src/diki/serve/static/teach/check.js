@@ -15,7 +15,9 @@ export function checkView() {
   let edits = 0;
   // The next row slides into the place of a settled one, and must not get its second click or key.
   list.addEventListener("click", (event) => event.detail > 1 && event.stopPropagation(), true);
-  list.onkeydown = (event) => void (event.repeat && event.key === "Enter" && event.preventDefault());
+  list.onkeydown = (event) => {
+    if (event.repeat && event.key === "Enter") event.preventDefault();
+  };
 
   function settle(suspect, sending) {
     const row = rows.get(suspect.id);
@@ -24,26 +26,44 @@ export function checkView() {
     next?.querySelector(".row button").focus();
     rows.delete(suspect.id);
     row.remove();
-    [edits, listed] = [edits + 1, null];
+    edits += 1;
+    listed = null;
     return sending;
   }
 
   function draw(suspect) {
     const { id, label, suggested, neighbours, likely } = suspect;
-    const relabel = (to) => to && to !== label && settle(suspect, move([{ id, label, to }], isNewClass(to)));
+    const relabel = (to) =>
+      to && to !== label && settle(suspect, move([{ id, label, to }], isNewClass(to)));
     const keep = () => settle(suspect, act("/pictures/confirm", { pictures: [{ id, label }] }));
     return [
       captioned(suspect, h("b", label)),
-      h(".stack",
-        h("p", "Labelled ", h("b", label), ", but looks more like ", h("b", suggested), ". ",
-          h(likely ? "span.warn" : "span.note", likely ? "The label is likely wrong." : "It may just be hard.")),
-        h(".row",
+      h(
+        ".stack",
+        h(
+          "p",
+          "Labelled ",
+          h("b", label),
+          ", but looks more like ",
+          h("b", suggested),
+          ". ",
+          h(
+            likely ? "span.warn" : "span.note",
+            likely ? "The label is likely wrong." : "It may just be hard.",
+          ),
+        ),
+        h(
+          ".row",
           button("", `Keep “${label}”`, keep),
           button(likely ? ".primary" : "", `Change to “${suggested}”`, () => relabel(suggested)),
           button("", "Other…", async () => relabel(await pickClass("Label it", classNames()))),
           button(".danger", "Delete", () => settle(suspect, remove([{ id, label }]))),
         ),
-        h(".neighbours", h("span.note", "Most like it"), neighbours.map((it) => captioned(it, it.label))),
+        h(
+          ".neighbours",
+          h("span.note", "Most like it"),
+          neighbours.map((it) => captioned(it, it.label)),
+        ),
       ),
     ];
   }
@@ -64,7 +84,7 @@ export function checkView() {
     }
     arrange(list, [...rows.values()]);
     intro.textContent = found.length
-      ? "The other pictures speak against these labels, most of all against the first. Keep those that are right."
+      ? "The other pictures speak against these labels. Keep those that are right."
       : "No label is at odds with the others.";
   }
 

@@ -15,16 +15,21 @@ export function classView({ label }) {
   const labelling = new Labelling({
     label,
     caption: ({ image }) => h("span.caption.note.clip", image || "no name"),
-    onleave: () => ((edits += 1), (listed = null)),
+    onleave: () => {
+      edits += 1;
+      listed = null;
+    },
   });
   const gone = h("p.banner", `There is no class “${label}” any more.`);
-  const controls = h(".row",
+  const controls = h(
+    ".row",
     addButtons(`Pictures of “${label}”`, into(label)),
     button("", "Rename", () => rename(label)),
     button("", "Merge", () => merge(label)),
     button(".danger", "Delete class", () => deleteClass(label)),
   );
-  const element = h(".stack.filling",
+  const element = h(
+    ".stack.filling",
     h(".row", h("a", { href: address({}) }, "Classes"), "›", h("h2.spacer", label), controls),
     gone,
     labelling.element,
@@ -38,14 +43,17 @@ export function classView({ label }) {
     if (!gone.hidden || listed === version || isSending()) return;
     const [isFirst, before] = [!labelling.grid.pictures.length, edits];
     listed = version;
-    const found = await call(route(`/pictures?${new URLSearchParams({ label })}`)).catch((error) => {
-      listed = null;
-      if (error.status && error.status !== 404) complain(error);
-    });
+    const found = await call(route(`/pictures?${new URLSearchParams({ label })}`)).catch(
+      (error) => {
+        listed = null;
+        if (error.status && error.status !== 404) complain(error);
+      },
+    );
     if (!found || edits !== before || listed !== version) return;
     const known = new Map(labelling.grid.pictures.map((picture) => [picture.id, picture]));
     labelling.grid.show(found.map((picture) => known.get(picture.id) ?? picture));
-    if (isFirst && !document.querySelector("dialog")) labelling.grid.element.focus({ preventScroll: true });
+    if (isFirst && !document.querySelector("dialog"))
+      labelling.grid.element.focus({ preventScroll: true });
   }
 
   return { element, update, drop: into(label) };
@@ -57,7 +65,8 @@ async function rename(label) {
   if (!to || to === label) return;
   const taken = classNames().find((name) => name !== label && sameName(name, to));
   const text = `There is already a class “${taken}”. The pictures of “${label}” can join it.`;
-  if (!taken || (await confirm("Merge the two?", text, "Merge"))) become(label, taken ?? to, Boolean(taken));
+  if (!taken || (await confirm("Merge the two?", text, "Merge")))
+    become(label, taken ?? to, Boolean(taken));
 }
 
 async function merge(label) {
@@ -72,7 +81,8 @@ async function become(name, to, merge) {
 
 async function deleteClass(name) {
   const { pictures } = store.state.classes.find((it) => it.name === name);
-  const text = `Its ${count(pictures, "picture")} will be forgotten, and uploads deleted from the disk. ` +
+  const text =
+    `Its ${count(pictures, "picture")} will be forgotten, and uploads deleted from the disk. ` +
     "Undo can bring them back until the server stops.";
   if (pictures && !(await confirm(`Delete “${name}”?`, text, "Delete"))) return;
   await stopUploads(name);

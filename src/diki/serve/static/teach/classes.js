@@ -20,10 +20,16 @@ export function classesView() {
       await refresh();
     },
   );
-  const element = h(".stack",
-    h(".dropzone", form,
-      h("p.note", "Or drop folders here, and each becomes a class. ",
-        button(".link", "Choose a folder", () => chooseFiles(byFolder, { webkitdirectory: true }))),
+  const element = h(
+    ".stack",
+    h(
+      ".dropzone",
+      form,
+      h(
+        "p.note",
+        "Or drop folders here, and each becomes a class. ",
+        button(".link", "Choose a folder", () => chooseFiles(byFolder, { webkitdirectory: true })),
+      ),
     ),
     list,
   );
@@ -32,10 +38,14 @@ export function classesView() {
     const { classes } = store.state;
     for (const found of classes) {
       const { name } = found;
-      if (!cards.has(name)) cards.set(name, h("section.card.stack", { "data-drop": name, "aria-label": name }));
+      if (!cards.has(name))
+        cards.set(name, h("section.card.stack", { "data-drop": name, "aria-label": name }));
       redraw(cards.get(name), found, () => card(found));
     }
-    arrange(list, classes.map(({ name }) => cards.get(name)));
+    arrange(
+      list,
+      classes.map(({ name }) => cards.get(name)),
+    );
   }
 
   const drop = (found, target) => (target ? into(target.dataset.drop) : byFolder)(found);
@@ -45,10 +55,17 @@ export function classesView() {
 function card({ name, pictures, latest }) {
   const href = address({ view: "class", label: name });
   return [
-    h(".heading", h("h2.clip", h("a", { href, title: name }, name)), h("span.note", count(pictures, "picture"))),
+    h(
+      ".heading",
+      h("h2.clip", h("a", { href, title: name }, name)),
+      h("span.note", count(pictures, "picture")),
+    ),
     pictures
-      ? h("a.covers", { href, tabIndex: -1, "aria-hidden": true, draggable: false },
-        latest.map((id) => thumbnail({ id })))
+      ? h(
+          "a.covers",
+          { href, tabIndex: -1, "aria-hidden": true, draggable: false },
+          latest.map((id) => thumbnail({ id })),
+        )
       : h("p.covers.empty.note", "Drop photos or a folder here"),
     h(".row", addButtons(`Pictures of “${name}”`, into(name))),
   ];
@@ -57,7 +74,11 @@ function card({ name, pictures, latest }) {
 /** A picture's class is the folder that holds it. For those in none, it asks. */
 async function byFolder(found) {
   const loose = found.filter(({ folder }) => !folder).length;
-  const chosen = loose && (await pickClass(`Which class is for ${count(loose, "picture")}?`, classNames()));
+  const chosen =
+    loose && (await pickClass(`Which class is for ${count(loose, "picture")}?`, classNames()));
   if (loose && !chosen) return;
-  upload(found.map(({ file, folder }) => ({ file, label: folder ?? chosen })), loose > 0 && isNewClass(chosen));
+  upload(
+    found.map(({ file, folder }) => ({ file, label: folder ?? chosen })),
+    loose > 0 && isNewClass(chosen),
+  );
 }

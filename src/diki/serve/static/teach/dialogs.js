@@ -13,7 +13,11 @@ export function openDialog(title, draw, selector = "") {
       dialog.remove();
       resolve(choice);
     };
-    const top = h(".row", h("h2.spacer", title), button(".link", "Close", () => close()));
+    const top = h(
+      ".row",
+      h("h2.spacer", title),
+      button(".link", "Close", () => close()),
+    );
     document.body.append(fill(dialog, h(".stack", top, draw(close))));
     dialog.onclose = () => close();
     dialog.showModal();
@@ -23,7 +27,8 @@ export function openDialog(title, draw, selector = "") {
 export function confirm(title, text, verb) {
   return openDialog(title, (close) => [
     h("p", text),
-    h(".row",
+    h(
+      ".row",
       h("button", { autofocus: true, onclick: () => close() }, "Cancel"),
       button(".danger", verb, () => close(true)),
     ),
@@ -32,7 +37,13 @@ export function confirm(title, text, verb) {
 
 /** A field and its button. If `submit(text)` throws, the reason is shown beside them. */
 export function nameForm({ label, verb, value = "", placeholder = "", autofocus = false }, submit) {
-  const input = h("input.spacer", { value, placeholder, autofocus, maxLength: 500, "aria-label": label });
+  const input = h("input.spacer", {
+    value,
+    placeholder,
+    autofocus,
+    maxLength: 500,
+    "aria-label": label,
+  });
   const problem = h("p.bad", { role: "alert" });
   const onsubmit = async (event) => {
     event.preventDefault();
@@ -46,7 +57,7 @@ export function nameForm({ label, verb, value = "", placeholder = "", autofocus 
       input.value ||= typed;
     }
   };
-  input.onfocus = () => value && input.select();
+  if (value) input.onfocus = () => input.select();
   return h("form.name", { onsubmit }, h(".row", input, h("button.primary", verb)), problem);
 }
 
@@ -58,8 +69,12 @@ export function pickClass(title, names, { onlyKnown = false } = {}) {
   return openDialog(title, (close) => {
     const list = h(".choices", { id: "choices", role: "listbox", "aria-label": "Classes" });
     const input = h("input", {
-      autofocus: true, maxLength: 500, role: "combobox", "aria-label": "Class",
-      "aria-controls": "choices", "aria-expanded": true,
+      autofocus: true,
+      maxLength: 500,
+      role: "combobox",
+      "aria-label": "Class",
+      "aria-controls": "choices",
+      "aria-expanded": true,
       placeholder: onlyKnown ? "Find a class" : "Find a class, or name a new one",
     });
     let choices = [];
@@ -69,16 +84,33 @@ export function pickClass(title, names, { onlyKnown = false } = {}) {
       const typed = input.value.trim();
       const exact = names.filter((name) => sameName(name, typed));
       const like = names.filter((name) => key(name).includes(key(typed)));
-      choices = [...new Set([...exact, ...like])].slice(0, MOST_CHOICES).map((name) => [name, name]);
+      choices = [...new Set([...exact, ...like])]
+        .slice(0, MOST_CHOICES)
+        .map((name) => [name, name]);
       if (typed && !exact.length && !onlyKnown) choices.push([typed, `New class “${typed}”`]);
-      fill(list, choices.map(([name, text], at) => h("", {
-        id: `choice-${at}`, role: "option", "aria-selected": at === active, onclick: () => close(name),
-      }, text)));
+      fill(
+        list,
+        choices.map(([name, text], at) =>
+          h(
+            "",
+            {
+              id: `choice-${at}`,
+              role: "option",
+              "aria-selected": at === active,
+              onclick: () => close(name),
+            },
+            text,
+          ),
+        ),
+      );
       input.setAttribute("aria-activedescendant", `choice-${active}`);
       list.children[active]?.scrollIntoView({ block: "nearest" });
     }
 
-    input.oninput = () => ((active = 0), draw());
+    input.oninput = () => {
+      active = 0;
+      draw();
+    };
     input.onkeydown = (event) => {
       const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
       if (event.isComposing || !choices.length || !(step || event.key === "Enter")) return;

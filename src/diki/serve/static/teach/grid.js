@@ -19,11 +19,18 @@ export class Grid {
   /** `caption(picture)` gives an element. `onchange()` follows any change of the selection. */
   constructor({ caption, onchange, onopen }) {
     Object.assign(this, { caption, onchange, onopen });
-    this.element = h(".grid", {
-      tabIndex: 0, role: "listbox", "aria-multiselectable": true, "aria-label": "Pictures",
-      onscroll: () => this.#draw(),
-      onkeydown: (event) => this.#press(event) && event.preventDefault(),
-    }, this.#sheet);
+    this.element = h(
+      ".grid",
+      {
+        tabIndex: 0,
+        role: "listbox",
+        "aria-multiselectable": true,
+        "aria-label": "Pictures",
+        onscroll: () => this.#draw(),
+        onkeydown: (event) => this.#press(event) && event.preventDefault(),
+      },
+      this.#sheet,
+    );
     new ResizeObserver(() => this.#draw()).observe(this.element);
   }
 
@@ -91,8 +98,12 @@ export class Grid {
       if (!event.shiftKey) this.#toggle();
     };
     const ondblclick = () => this.onopen(picture);
-    return h(".tile", { id: `tile-${picture.id}`, role: "option", onclick, ondblclick },
-      thumbnail(picture), this.caption(picture));
+    return h(
+      ".tile",
+      { id: `tile-${picture.id}`, role: "option", onclick, ondblclick },
+      thumbnail(picture),
+      this.caption(picture),
+    );
   }
 
   #toggle() {
@@ -120,8 +131,14 @@ export class Grid {
     const { columns, down } = this.#layout();
     const page = columns * Math.max(Math.floor(this.element.clientHeight / down), 1);
     const step = {
-      ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns,
-      PageUp: -page, PageDown: page, Home: -Infinity, End: Infinity,
+      ArrowLeft: -1,
+      ArrowRight: 1,
+      ArrowUp: -columns,
+      ArrowDown: columns,
+      PageUp: -page,
+      PageDown: page,
+      Home: -Infinity,
+      End: Infinity,
     }[key];
     if (altKey) return false;
     if (step) this.#moveTo(this.#active + step, shiftKey);

@@ -23,12 +23,24 @@ export function inboxView() {
   let isFetching = false;
 
   // A guess at something that fits no class is not worth accepting in bulk.
-  const selectRound = () => grid.select(grid.pictures.filter(fitsAClass).slice(0, ROUND).map(({ id }) => id));
+  const selectRound = () =>
+    grid.select(
+      grid.pictures
+        .filter(fitsAClass)
+        .slice(0, ROUND)
+        .map(({ id }) => id),
+    );
   const labelling = new Labelling({
     label: null,
     caption,
     commands: [
-      { text: "Accept guess", style: ".primary", key: "enter", shown: "Enter", run: () => labelling.moveTo((it) => it.label) },
+      {
+        text: "Accept guess",
+        style: ".primary",
+        key: "enter",
+        shown: "Enter",
+        run: () => labelling.moveTo((it) => it.label),
+      },
       { text: `Select ${ROUND}`, key: "a", shown: "A", run: selectRound },
     ],
     onleave,
@@ -36,8 +48,14 @@ export function inboxView() {
   const { grid } = labelling;
   const top = h(".row");
   const strangers = h(".stack");
-  const empty = h(".dropzone.tall",
-    h("p", h("b", "Drop unlabelled photos here."), " They are sorted so that the most useful come first, each with a guess."));
+  const empty = h(
+    ".dropzone.tall",
+    h(
+      "p",
+      h("b", "Drop unlabelled photos here."),
+      " They are sorted so that the most useful come first, each with a guess.",
+    ),
+  );
   const element = h(".stack.filling", top, strangers, empty, labelling.element);
   for (const touch of ["keydown", "pointerdown", "wheel"]) {
     labelling.element.addEventListener(touch, () => (isTouched = true), { passive: true });
@@ -61,7 +79,9 @@ export function inboxView() {
       await whenSent();
       const version = versionOf(store.state);
       ({ pictures, groups } = await call(route("/inbox")));
-      [sortedAt, labelled, isTouched] = [version, 0, false];
+      sortedAt = version;
+      labelled = 0;
+      isTouched = false;
       open(null);
     } catch (error) {
       sortedAt = store.state && versionOf(store.state);
@@ -88,7 +108,8 @@ export function inboxView() {
   }
 
   function takeFocus() {
-    if (document.activeElement.matches("body, #tabs a")) grid.element.focus({ preventScroll: true });
+    if (document.activeElement.matches("body, #tabs a"))
+      grid.element.focus({ preventScroll: true });
   }
 
   function open(ids) {
@@ -108,38 +129,61 @@ export function inboxView() {
   function draw() {
     const { inbox } = store.state;
     const names = new Set(classNames());
-    const isBehind = !isSending() && (inbox !== pictures.length || pictures.some(({ label }) => label && !names.has(label)));
+    const isBehind =
+      !isSending() &&
+      (inbox !== pictures.length || pictures.some(({ label }) => label && !names.has(label)));
     empty.hidden = inbox > 0 || pictures.length > 0;
     labelling.element.hidden = !pictures.length;
     labelling.draw();
     redraw(top, [isSorting, isBehind, inbox > 0], () => [
       h("h2", "Inbox"),
-      h("span.note.spacer.state", { role: "status" }, isSorting ? "Sorting…"
-        : isBehind ? "It has changed since it was sorted." : inbox > 0 && "The most useful come first."),
+      h(
+        "span.note.spacer.state",
+        { role: "status" },
+        isSorting
+          ? "Sorting…"
+          : isBehind
+            ? "It has changed since it was sorted."
+            : inbox > 0 && "The most useful come first.",
+      ),
       inbox > 0 && button(isBehind && !isSorting ? ".primary" : "", "Sort again", sort),
       addButtons("Pictures for the inbox", into(null), inbox ? "" : ".primary"),
     ]);
     const left = groups.map((ids) => [ids, members(ids)]).filter(([, its]) => its.length > 1);
     redraw(strangers, group ?? left.map(([, its]) => [its[0].id, its.length]), () =>
-      (group ? naming() : left.length > 0 && groupCards(left)));
+      group ? naming() : left.length > 0 && groupCards(left),
+    );
   }
 
-  const groupCards = (left) => h(".groups",
-    h("p.note", "These look alike, and fit no class. A new one?"),
-    left.map(([ids, its]) => h("button.group", { onclick: () => open(ids) },
-      its.slice(0, COVERS).map(thumbnail), h("span", `Name these ${its.length}`))),
-  );
+  const groupCards = (left) =>
+    h(
+      ".groups",
+      h("p.note", "These look alike, and fit no class. A new one?"),
+      left.map(([ids, its]) =>
+        h(
+          "button.group",
+          { onclick: () => open(ids) },
+          its.slice(0, COVERS).map(thumbnail),
+          h("span", `Name these ${its.length}`),
+        ),
+      ),
+    );
 
-  const naming = () => h(".card.row",
-    h("p.spacer", "Unselect any that do not belong, and name the rest."),
-    nameForm({ label: "Name of the group", verb: "Make it a class" }, (name) => {
-      if (!grid.selectedCount) throw new Error("No picture is selected.");
-      grid.element.focus();
-      labelling.moveTo(() => name, grid.targets(), true);
-      sort();
-    }),
-    button("", "Back", () => (grid.element.focus(), open(null))),
-  );
+  const naming = () =>
+    h(
+      ".card.row",
+      h("p.spacer", "Unselect any that do not belong, and name the rest."),
+      nameForm({ label: "Name of the group", verb: "Make it a class" }, (name) => {
+        if (!grid.selectedCount) throw new Error("No picture is selected.");
+        grid.element.focus();
+        labelling.moveTo(() => name, grid.targets(), true);
+        sort();
+      }),
+      button("", "Back", () => {
+        grid.element.focus();
+        open(null);
+      }),
+    );
 
   function update() {
     draw();
@@ -164,6 +208,10 @@ function caption(picture) {
   if (label === undefined) return h("span.caption.note.clip", "No guess yet");
   const isUnknown = !fitsAClass(picture);
   const title = isUnknown ? `Unlike the examples. Best guess: ${label}` : label;
-  return h(isUnknown ? "span.caption.clip.warn" : "span.caption.clip", { title },
-    h("span.guess", label), h("span.score", isUnknown ? "new?" : percent(score)));
+  return h(
+    isUnknown ? "span.caption.clip.warn" : "span.caption.clip",
+    { title },
+    h("span.guess", label),
+    h("span.score", isUnknown ? "new?" : percent(score)),
+  );
 }

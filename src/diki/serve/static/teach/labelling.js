@@ -25,29 +25,51 @@ export class Labelling {
     this.#commands = [
       ...commands,
       { text: "Label as…", key: "l", shown: "L", run: () => this.#pick() },
-      ...(label ? [{ text: "To the inbox", key: "i", shown: "I", run: () => this.moveTo(() => null) }] : []),
-      { text: "Enlarge", key: "v", shown: "V", run: () => this.grid.active && enlarge(this.grid.active) },
+      ...(label
+        ? [{ text: "To the inbox", key: "i", shown: "I", run: () => this.moveTo(() => null) }]
+        : []),
+      {
+        text: "Enlarge",
+        key: "v",
+        shown: "V",
+        run: () => this.grid.active && enlarge(this.grid.active),
+      },
       { text: "Delete", style: ".danger", key: "delete", shown: "Del", run: () => this.#delete() },
     ];
     const keys = "Arrows move. Space or a click selects, Shift selects a run, and Esc clears.";
-    this.element = h(".stack.labelling", { onkeydown: (event) => this.#press(event) },
-      this.#toolbar, this.#classes, this.grid.element, h("p.note.keys", keys));
+    this.element = h(
+      ".stack.labelling",
+      { onkeydown: (event) => this.#press(event) },
+      this.#toolbar,
+      this.#classes,
+      this.grid.element,
+      h("p.note.keys", keys),
+    );
   }
 
   /** `to(picture)` gives each one's new class, null for the inbox, or undefined to leave it. */
   moveTo(to, pictures = this.grid.targets(), isNew = false) {
     const going = pictures.filter((picture) => ![undefined, this.label].includes(to(picture)));
-    this.#leave(going, () => move(going.map((it) => ({ id: it.id, label: this.label, to: to(it) })), isNew));
+    this.#leave(going, () =>
+      move(
+        going.map((it) => ({ id: it.id, label: this.label, to: to(it) })),
+        isNew,
+      ),
+    );
   }
 
   draw() {
     const { selectedCount, pictures } = this.grid;
-    const control = ({ style = "", text, run, shown }) => button(style, text, () => this.#run(run), shown);
+    const control = ({ style = "", text, run, shown }) =>
+      button(style, text, () => this.#run(run), shown);
     const all = () => this.grid.select(selectedCount ? [] : this.grid.pictures.map(({ id }) => id));
     redraw(this.#toolbar, [selectedCount, pictures.length], () => [
       this.#commands.map(control),
       h("span.spacer"),
-      h("span.note.selection", selectedCount ? `${selectedCount} selected` : count(pictures.length, "picture")),
+      h(
+        "span.note.selection",
+        selectedCount ? `${selectedCount} selected` : count(pictures.length, "picture"),
+      ),
       control({ style: ".link", text: selectedCount ? "Select none" : "Select all", run: all }),
     ]);
     redraw(this.#classes, classNames(), () => this.#numbered().map(control));
@@ -57,9 +79,15 @@ export class Labelling {
   #numbered() {
     const names = classNames();
     this.#names = [...new Set([...this.#names, ...names])].slice(0, NUMBER_KEYS);
-    return this.#names.map((name, at) => ({
-      text: name, style: ".chip", key: `${at + 1}`, shown: `${at + 1}`, run: () => this.moveTo(() => name),
-    })).filter(({ text }) => text !== this.label && names.includes(text));
+    return this.#names
+      .map((name, at) => ({
+        text: name,
+        style: ".chip",
+        key: `${at + 1}`,
+        shown: `${at + 1}`,
+        run: () => this.moveTo(() => name),
+      }))
+      .filter(({ text }) => text !== this.label && names.includes(text));
   }
 
   #run(run) {
@@ -79,7 +107,9 @@ export class Labelling {
 
   async #pick() {
     const pictures = this.grid.targets();
-    const name = pictures.length && (await pickClass(`Label ${count(pictures.length, "picture")}`, classNames()));
+    const name =
+      pictures.length &&
+      (await pickClass(`Label ${count(pictures.length, "picture")}`, classNames()));
     if (name) this.moveTo(() => name, pictures, isNewClass(name));
   }
 

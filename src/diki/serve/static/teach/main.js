@@ -16,9 +16,16 @@ import { tryView } from "./try.js";
 import { drawActivity } from "./uploads.js";
 
 // A view is {element, update()}, and perhaps drop(found, target) and undone().
-const VIEWS = new Map(Object.entries({
-  classes: classesView, class: classView, try: tryView, inbox: inboxView, check: checkView, ship: shipView,
-}));
+const VIEWS = new Map(
+  Object.entries({
+    classes: classesView,
+    class: classView,
+    try: tryView,
+    inbox: inboxView,
+    check: checkView,
+    ship: shipView,
+  }),
+);
 const TABS = { classes: "Classes", try: "Try", inbox: "Inbox", check: "Check", ship: "Ship" };
 const WITHOUT_TEACHING = ["try", "ship"];
 let view = null;
@@ -59,35 +66,65 @@ function drawHeader() {
   const own = ownSteps(task);
   const last = store.state?.steps.find(({ step }) => step === own.at(-1));
   byId("undo").hidden = byId("history").hidden = !store.state || Boolean(store.state.refusal);
-  Object.assign(byId("undo"), { disabled: !own.length, title: last ? `${last.text} (Ctrl+Z)` : "" });
+  Object.assign(byId("undo"), {
+    disabled: !own.length,
+    title: last ? `${last.text} (Ctrl+Z)` : "",
+  });
 }
 
 function drawTabs(current, allowed) {
   const { state, assessment } = store;
   const isTraining = state.training.state === "running";
-  const badges = { inbox: state.inbox, check: assessment?.likely_wrong, ship: isTraining && "training" };
+  const badges = {
+    inbox: state.inbox,
+    check: assessment?.likely_wrong,
+    ship: isTraining && "training",
+  };
   redraw(byId("tabs"), [state.name, current, allowed, badges], () =>
-    Object.entries(TABS).filter(([name]) => allowed.includes(name)).map(([name, text]) =>
-      h("a", { href: address({ view: name }), "aria-current": name === current && "page" },
-        text, Boolean(badges[name]) && h("span.chip", badges[name].toLocaleString("en")))));
+    Object.entries(TABS)
+      .filter(([name]) => allowed.includes(name))
+      .map(([name, text]) =>
+        h(
+          "a",
+          { href: address({ view: name }), "aria-current": name === current && "page" },
+          text,
+          Boolean(badges[name]) && h("span.chip", badges[name].toLocaleString("en")),
+        ),
+      ),
+  );
 }
 
 function welcome(fault) {
   const isDamaged = fault && fault.status !== 404;
   return [
-    fault && h("p.banner", { role: "alert" },
-      isDamaged ? fault.message : `The task “${place().task}” is gone. Choose another above, or make a new one.`),
-    h("section.card.stack.first",
+    fault &&
+      h(
+        "p.banner",
+        { role: "alert" },
+        isDamaged
+          ? fault.message
+          : `The task “${place().task}” is gone. Choose another above, or make a new one.`,
+      ),
+    h(
+      "section.card.stack.first",
       h("h2", "Teach it to sort your pictures"),
-      h("p", "Name a task, add its classes, and drop some photos on each. Ten a class are a good start. " +
-        "It learns as they come, and the pictures stay on the server's own disk."),
+      h(
+        "p",
+        "Name a task, add its classes, and drop some photos on each. Ten are a good start. " +
+          "It learns as they come, and the pictures stay on the server's own disk.",
+      ),
       taskForm(() => {}),
     ),
   ];
 }
 
 function taskForm(close) {
-  const options = { label: "Task name", verb: "Make the task", placeholder: "Such as “weld seams”", autofocus: true };
+  const options = {
+    label: "Task name",
+    verb: "Make the task",
+    placeholder: "Such as “weld seams”",
+    autofocus: true,
+  };
   return nameForm(options, async (name) => {
     const made = await call("teach/tasks", { json: { name } });
     close();
@@ -110,7 +147,10 @@ document.addEventListener("keydown", (event) => {
   event.preventDefault();
   if (!event.repeat) undoLast();
 });
-window.addEventListener("hashchange", () => (refresh(), notify()));
+window.addEventListener("hashchange", () => {
+  refresh();
+  notify();
+});
 watchDrops((found, target) => {
   if (view?.drop) view.drop(found, target);
   else toast(view ? "Drop pictures under Classes, Try or Inbox." : "Make a task first.");

@@ -32,15 +32,34 @@ export function shipView() {
 function drawDownloads(name, learned) {
   const offer = (text, rest, file, note) => {
     const isBusy = downloading.has(route(rest));
-    const control = button("", isBusy ? "Preparing…" : text, () => isBusy || download(route(rest), file));
+    const control = button(
+      "",
+      isBusy ? "Preparing…" : text,
+      () => isBusy || download(route(rest), file),
+    );
     control.disabled = !learned;
     return h(".offer", control, h("span.note", note));
   };
   return [
     h("h2", "Download"),
-    offer("Task file", "/file", `${name}.safetensors`, "For another diki bank on the same model. It holds no pictures."),
-    offer("ONNX model", "/onnx", `${name}.onnx`, "Answers by itself, without diki. It takes a minute or two to prepare."),
-    offer("Small ONNX model", "/onnx?int8=true", `${name}-int8.onnx`, "A third of the size, with nearly the same answers."),
+    offer(
+      "Task file",
+      "/file",
+      `${name}.safetensors`,
+      "For another diki bank on the same model. It holds no pictures.",
+    ),
+    offer(
+      "ONNX model",
+      "/onnx",
+      `${name}.onnx`,
+      "Answers by itself, without diki. It takes a minute or two to prepare.",
+    ),
+    offer(
+      "Small ONNX model",
+      "/onnx?int8=true",
+      `${name}-int8.onnx`,
+      "A third of the size, with nearly the same answers.",
+    ),
   ];
 }
 
@@ -59,45 +78,70 @@ async function download(from, file) {
 }
 
 function drawBranch({ state, stage, done, total, error }, hasBranch) {
-  const about = "A branch is a small addition that tunes the model itself to your pictures. It can help " +
-    "with hard tasks, takes minutes to train, and doubles the time of an answer. You can go on working meanwhile.";
-  const progress = h("progress", { "aria-label": "Training", ...(total ? { value: done, max: total } : {}) });
+  const about =
+    "A branch is a small addition that tunes the model itself to your pictures. It can help " +
+    "with hard tasks, takes minutes to train, and doubles the time of an answer. " +
+    "You can go on working meanwhile.";
+  const progress = h("progress", {
+    "aria-label": "Training",
+    ...(total ? { value: done, max: total } : {}),
+  });
   const isBusy = ["running", "cancelling"].includes(state);
-  const outcome = error ?? (state === "cancelled" ? "Cancelled. The task is as it was." : hasBranch && "This task has a branch.");
+  const outcome =
+    error ??
+    (state === "cancelled"
+      ? "Cancelled. The task is as it was."
+      : hasBranch && "This task has a branch.");
   return [
     h("h2", "Train a branch"),
     h("p.note", about),
-    h(".row", isBusy
-      ? [
-        h("span", state === "cancelling" ? "Cancelling…" : (STAGES[stage] ?? stage)),
-        progress,
-        button("", "Cancel", () => send("/training", { method: "DELETE" })),
-      ]
-      : [
-        button("", hasBranch ? "Train it again" : "Train", () => send("/training", { method: "POST" })),
-        hasBranch && button(".danger", "Remove the branch", removeBranch),
-        h(error ? "span.bad" : "span", { role: "status" }, outcome),
-      ]),
+    h(
+      ".row",
+      isBusy
+        ? [
+            h("span", state === "cancelling" ? "Cancelling…" : (STAGES[stage] ?? stage)),
+            progress,
+            button("", "Cancel", () => send("/training", { method: "DELETE" })),
+          ]
+        : [
+            button("", hasBranch ? "Train it again" : "Train", () =>
+              send("/training", { method: "POST" }),
+            ),
+            hasBranch && button(".danger", "Remove the branch", removeBranch),
+            h(error ? "span.bad" : "span", { role: "status" }, outcome),
+          ],
+    ),
   ];
 }
 
 async function removeBranch() {
-  const text = "The task keeps its pictures and labels. To have a branch again, it must be trained anew.";
+  const text =
+    "The task keeps its pictures and labels. To have a branch again, it must be trained anew.";
   if (await confirm("Remove the branch?", text, "Remove")) send("/branch", { method: "DELETE" });
 }
 
 function drawRest(name, { used, quota }) {
-  const size = (bytes) => (bytes < 1e9 ? `${(bytes / 1e6).toFixed(1)} MB` : `${+(bytes / 1e9).toFixed(1)} GB`);
+  const size = (bytes) =>
+    bytes < 1e9 ? `${(bytes / 1e6).toFixed(1)} MB` : `${+(bytes / 1e9).toFixed(1)} GB`;
   return [
     h("h2", "This bank"),
     h("p", `Uploaded pictures take ${size(used)} of the ${size(quota)} allowed.`),
-    h("p", h("a", { href: "ask" }, "Ask all its tasks at once"), " · ", h("a", { href: "docs" }, "Routes for programs")),
-    h(".row", button(".danger", "Delete this task", () => deleteTask(name))),
+    h(
+      "p",
+      h("a", { href: "ask" }, "Ask all its tasks at once"),
+      " · ",
+      h("a", { href: "docs" }, "Routes for programs"),
+    ),
+    h(
+      ".row",
+      button(".danger", "Delete this task", () => deleteTask(name)),
+    ),
   ];
 }
 
 async function deleteTask(name) {
-  const text = "All that it has learned and all its uploaded pictures will be deleted. This cannot be undone.";
+  const text =
+    "All that it has learned and all its uploaded pictures will be deleted. This cannot be undone.";
   if (!(await confirm(`Delete “${name}”?`, text, "Delete for good"))) return;
   if (!(await send("", { method: "DELETE" }))) return;
   location.hash = "";

@@ -17,7 +17,8 @@ export const store = {
 export const place = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 export const address = (to) => `#${new URLSearchParams({ task: place().task, ...to })}`;
 export const go = (to) => (location.hash = address(to));
-export const route = (rest = "", task = place().task) => `teach/tasks/${encodeURIComponent(task)}${rest}`;
+export const route = (rest = "", task = place().task) =>
+  `teach/tasks/${encodeURIComponent(task)}${rest}`;
 export const classNames = () => store.state?.classes.map(({ name }) => name) ?? [];
 export const isNewClass = (name) => !classNames().includes(name);
 export const subscribe = (listener) => listeners.push(listener);
@@ -43,7 +44,11 @@ export async function refresh() {
     if (turn < answered || task !== place().task) return;
     answered = turn;
     const failed = found instanceof Error;
-    Object.assign(store, { bank, state: failed ? null : found || null, fault: failed ? found : null });
+    Object.assign(store, {
+      bank,
+      state: failed ? null : found || null,
+      fault: failed ? found : null,
+    });
     if (!task && bank.tasks.length) location.replace(address({ task: bank.tasks[0] }));
     showProblem(null);
     assess();

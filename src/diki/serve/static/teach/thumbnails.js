@@ -11,13 +11,16 @@ const sources = new Map(); // object URLs by route, the least recently used firs
 const waiting = new Set();
 let fetching = 0;
 
-const watcher = new IntersectionObserver((entries) => {
-  for (const { target, isIntersecting } of entries) {
-    if (isIntersecting) waiting.add(target);
-    else waiting.delete(target);
-  }
-  fetchNext();
-}, { rootMargin: "200px" });
+const watcher = new IntersectionObserver(
+  (entries) => {
+    for (const { target, isIntersecting } of entries) {
+      if (isIntersecting) waiting.add(target);
+      else waiting.delete(target);
+    }
+    fetchNext();
+  },
+  { rootMargin: "200px" },
+);
 
 export function thumbnail({ id, image = "" }) {
   const box = h("span.thumbnail", { title: image, "data-route": route(`/pictures/${id}`) });
@@ -28,13 +31,18 @@ export function thumbnail({ id, image = "" }) {
 /** A thumbnail that enlarges, with a caption. */
 export function captioned(picture, ...caption) {
   const enlarging = { onclick: () => enlarge(picture), "aria-label": `Enlarge ${picture.image}` };
-  return h("figure.captioned", h("button", enlarging, thumbnail(picture)), h("figcaption.clip", caption));
+  return h(
+    "figure.captioned",
+    h("button", enlarging, thumbnail(picture)),
+    h("figcaption.clip", caption),
+  );
 }
 
 export async function enlarge({ id, image }) {
   const frame = h(".large");
   const loading = call(route(`/pictures/${id}?large=true`), { as: "blob" }).then(
-    (blob) => frame.append(h("img", { src: URL.createObjectURL(blob), alt: image, draggable: false })),
+    (blob) =>
+      frame.append(h("img", { src: URL.createObjectURL(blob), alt: image, draggable: false })),
     (error) => frame.append(error.message),
   );
   await Promise.all([loading, openDialog(image || "Picture", () => frame, ".wide")]);
@@ -63,7 +71,10 @@ function fetchNext() {
 async function load(box) {
   fetching += 1;
   try {
-    sources.set(box.dataset.route, URL.createObjectURL(await call(box.dataset.route, { as: "blob" })));
+    sources.set(
+      box.dataset.route,
+      URL.createObjectURL(await call(box.dataset.route, { as: "blob" })),
+    );
     show(box);
     for (const [oldest, src] of sources) {
       if (sources.size <= KEPT) break;
@@ -71,7 +82,8 @@ async function load(box) {
       URL.revokeObjectURL(src);
     }
   } catch (error) {
-    if (error.status === 404) box.replaceChildren(h("span.note", "No picture kept"));
+    if (error.status === 404)
+      box.replaceChildren(h("span.note", { "aria-hidden": true }, "No picture kept"));
     else setTimeout(() => box.isConnected && watcher.observe(box), 2000);
   }
   fetching -= 1;

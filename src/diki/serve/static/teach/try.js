@@ -20,7 +20,11 @@ export function tryView({ task }) {
 function newView(task) {
   const ask = async (file, query = "") =>
     (await call(route(`/answers${query}`, task), { form: formOf([file]) }))[0];
-  const answers = new Answers({ ask, askForMap: async (file) => (await ask(file, "?map=true")).map, extras });
+  const answers = new Answers({
+    ask,
+    askForMap: async (file) => (await ask(file, "?map=true")).map,
+    extras,
+  });
   const drop = (found) => answers.add(found.map(({ file }) => file));
   let learned = store.state.learned;
 
@@ -28,7 +32,11 @@ function newView(task) {
     if (!label) return;
     Object.assign(card, { note: `Learning that it is “${label}”…`, isUrgent: true });
     answers.draw();
-    const done = await send(`/pictures?new=${isNewClass(label)}`, { form: formOf([card.file], { label }) }, task);
+    const done = await send(
+      `/pictures?new=${isNewClass(label)}`,
+      { form: formOf([card.file], { label }) },
+      task,
+    );
     if (done) announce({ ...done, text: done.pictures[0].error ?? done.text }, task);
     card.note = null;
     answers.askAgain([card]);
@@ -45,11 +53,22 @@ function newView(task) {
       return chip;
     };
     return [
-      h(".neighbours", h("span.note", "Most like it"), neighbours.map((it) => captioned(it, it.label))),
-      h(".row.correction",
-        h("span.note", { role: "status" }, card.note ?? (taught ? "You taught it as:" : "Teach it that this is:")),
+      h(
+        ".neighbours",
+        h("span.note", "Most like it"),
+        neighbours.map((it) => captioned(it, it.label)),
+      ),
+      h(
+        ".row.correction",
+        h(
+          "span.note",
+          { role: "status" },
+          card.note ?? (taught ? "You taught it as:" : "Teach it that this is:"),
+        ),
         names.map(choice),
-        button(".chip", "Other…", async () => teach(card, await pickClass("What is it?", classNames()))),
+        button(".chip", "Other…", async () =>
+          teach(card, await pickClass("What is it?", classNames())),
+        ),
       ),
     ];
   }
@@ -60,8 +79,10 @@ function newView(task) {
     answers.draw(classNames());
   }
 
-  const element = h(".stack",
-    h(".dropzone",
+  const element = h(
+    ".stack",
+    h(
+      ".dropzone",
       h("p", h("b", "Drop pictures here to try them."), " They are kept only if you teach them."),
       h(".row", addButtons("Try a picture", drop, ".primary")),
     ),

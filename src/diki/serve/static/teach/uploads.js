@@ -20,7 +20,7 @@ const learning = h(".row");
 const failed = h(".stack");
 byId("activity").append(sending, learning, failed);
 
-/** `pictures` are {file, label}; null is the inbox. `isNew` says that the label was typed as a new class. */
+/** `pictures` are {file, label}; null is the inbox. `isNew`: it was typed as a new class. */
 export function upload(pictures, isNew = false) {
   if (!pictures.length) return toast("There were no files in that.");
   const drop = { task: place().task, known: 0, arrived: 0, isNew };
@@ -35,29 +35,58 @@ export async function stopUploads(label) {
 
 export function drawActivity() {
   const left = queue.length + inFlight;
-  redraw(sending, [sent, left], () => left > 0 && [
-    h("span", `Sending: ${count(left, "picture")} left`),
-    h("progress", { value: sent, max: sent + left, "aria-label": "Sent" }),
-    button(".link", "Stop", () => ((queue = []), drawActivity())),
-  ]);
+  redraw(
+    sending,
+    [sent, left],
+    () =>
+      left > 0 && [
+        h("span", `Sending: ${count(left, "picture")} left`),
+        h("progress", { value: sent, max: sent + left, "aria-label": "Sent" }),
+        button(".link", "Stop", () => {
+          queue = [];
+          drawActivity();
+        }),
+      ],
+  );
   const waiting = store.state?.waiting ?? 0;
   mostWaiting = waiting && Math.max(mostWaiting, waiting);
   // A few are learned within a moment, and a bar that came and went would only shake the page.
-  redraw(learning, [waiting, mostWaiting], () => mostWaiting > FILES_AT_ONCE * 2 && [
-    h("span", `Learning: ${count(waiting, "picture")} left`),
-    h("progress", { value: mostWaiting - waiting, max: mostWaiting, "aria-label": "Learned" }),
-  ]);
-  redraw(failed, failures.length, () => failures.length > 0 && h(".card.failures", { role: "alert" },
-    h(".row",
-      h("b.bad.spacer", `${count(failures.length, "file")} could not be added`),
-      button("", "Try again", () => enqueue(failures.splice(0))),
-      button("", "Dismiss", () => ((failures = []), drawActivity())),
-    ),
-    h("ul",
-      failures.slice(0, FAILURES_SHOWN).map(({ file, error }) => h("li", h("b", file.name), `: ${error}`)),
-      failures.length > FAILURES_SHOWN && h("li", `and ${failures.length - FAILURES_SHOWN} more`),
-    ),
-  ));
+  redraw(
+    learning,
+    [waiting, mostWaiting],
+    () =>
+      mostWaiting > FILES_AT_ONCE * 2 && [
+        h("span", `Learning: ${count(waiting, "picture")} left`),
+        h("progress", { value: mostWaiting - waiting, max: mostWaiting, "aria-label": "Learned" }),
+      ],
+  );
+  redraw(
+    failed,
+    failures.length,
+    () =>
+      failures.length > 0 &&
+      h(
+        ".card.failures",
+        { role: "alert" },
+        h(
+          ".row",
+          h("b.bad.spacer", `${count(failures.length, "file")} could not be added`),
+          button("", "Try again", () => enqueue(failures.splice(0))),
+          button("", "Dismiss", () => {
+            failures = [];
+            drawActivity();
+          }),
+        ),
+        h(
+          "ul",
+          failures
+            .slice(0, FAILURES_SHOWN)
+            .map(({ file, error }) => h("li", h("b", file.name), `: ${error}`)),
+          failures.length > FAILURES_SHOWN &&
+            h("li", `and ${failures.length - FAILURES_SHOWN} more`),
+        ),
+      ),
+  );
 }
 
 async function enqueue(jobs) {
@@ -67,7 +96,8 @@ async function enqueue(jobs) {
   while (queue.length) {
     const batch = nextBatch();
     inFlight = batch.length;
-    await (underWay = send(batch));
+    underWay = send(batch);
+    await underWay;
     sent += inFlight;
     const { drop } = batch[0];
     if (drop.arrived && !queue.some((job) => job.drop === drop)) conclude(drop, batch[0].label);
@@ -92,18 +122,27 @@ function nextBatch() {
 async function send(batch) {
   const { drop, label } = batch[0];
   const faults = await Promise.all(batch.map(({ file }) => faultOf(file)));
-  const jobs = batch.filter((job, at) => !faults[at] || fail(job, faults[at]));
+  faults.forEach((fault, at) => fault && fail(batch[at], fault));
+  const jobs = batch.filter((_, at) => !faults[at]);
   if (!jobs.length) return;
   try {
-    const form = formOf(jobs.map(({ file }) => file), { label, step: drop.step });
-    const done = await call(route(`/pictures?wait=false&new=${drop.isNew && !drop.step}`, drop.task), { form });
+    const form = formOf(
+      jobs.map(({ file }) => file),
+      { label, step: drop.step },
+    );
+    const done = await call(
+      route(`/pictures?wait=false&new=${drop.isNew && !drop.step}`, drop.task),
+      { form },
+    );
     done.pictures.forEach(({ error, known }, at) => {
       if (error) return fail(jobs[at], error);
       drop.arrived += 1;
       drop.known += known;
     });
-    if (done.step) remember(drop.task, (drop.step = done.step));
-    if (done.step && done.text !== "Nothing changed") drop.text = done.text;
+    if (done.step) {
+      Object.assign(drop, { step: done.step, text: done.text });
+      remember(drop.task, done.step);
+    }
   } catch (error) {
     const isGeneral = [0, 401, 404, 413].includes(error.status); // the rest would fail alike
     const rest = isGeneral ? queue.filter((job) => job.drop === drop) : [];
@@ -117,8 +156,10 @@ function fail(job, error) {
 }
 
 function conclude({ task, step, text, known }, label) {
-  const had = known > 0 && `${count(known, "picture")} ${known === 1 ? "was" : "were"} already here` +
-    (label ? `, and now ${known === 1 ? "has" : "have"} this class` : "");
+  const had =
+    known > 0 &&
+    `${count(known, "picture")} ${known === 1 ? "was" : "were"} already here` +
+      (label ? `, and now ${known === 1 ? "has" : "have"} this class` : "");
   announce({ step, text: [text, had].filter(Boolean).join(". ") }, task);
 }
 
