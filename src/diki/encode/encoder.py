@@ -44,16 +44,19 @@ class Encoder:
 
     def named(self, frozen: Tensor) -> Features:
         tower, parts = self.backbone.inference, self.parts
-        widths = [tower.features if part == EMBEDDING else tower.shape.width for part in parts]
-        return Features(dict(zip(parts, frozen.split(widths, dim=1), strict=True)))
+        widths = {
+            part: tower.features if part == EMBEDDING else tower.shape.width for part in parts
+        }
+        return Features.of_matrix(frozen, widths)
 
     def features(self, pixels: Tensor, branch: Branch | None) -> Features:
         """The frozen parts and, with a branch, the embedding through it."""
         features = self.named(self.frozen(pixels))
-        if branch is None:
-            return features
-        requests = [Adaptation(row, branch, 1.0) for row in range(len(pixels))]
-        return features.with_adapted(self.adapted(pixels, requests))
+        return features.with_adapted(self.through(branch, pixels)) if branch else features
+
+    def through(self, branch: Branch, pixels: Tensor) -> Tensor:
+        """Unit embeddings with the branch fully on."""
+        return self.adapted(pixels, [Adaptation(row, branch, 1.0) for row in range(len(pixels))])
 
     def adapted(self, pixels: Tensor, requests: Sequence[Adaptation]) -> Tensor:
         """The unit embedding for each request."""

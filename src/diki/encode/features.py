@@ -71,6 +71,15 @@ class Features:
         """Those parts side by side, in fp32."""
         return torch.cat([self.parts[part] for part in parts], dim=1).float()
 
+    @property
+    def widths(self) -> dict[Part, int]:
+        return {part: values.shape[1] for part, values in self.parts.items()}
+
+    @staticmethod
+    def of_matrix(matrix: Tensor, widths: Mapping[Part, int]) -> "Features":
+        """The reverse of `matrix`, in that tensor's precision."""
+        return Features(dict(zip(widths, matrix.split([*widths.values()], dim=1), strict=True)))
+
     @staticmethod
     def join(pieces: Sequence["Features"]) -> "Features":
         """One below another."""

@@ -15,7 +15,7 @@ from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
 from diki.data.images import MAX_SIDE, read_picture
 from diki.data.labelled import LabelledSet
-from diki.encode.encoder import EncodedBatch, Encoder
+from diki.encode.encoder import Encoder
 from diki.encode.features import ADAPTED, Features
 from diki.encode.passes import Adaptation
 from diki.errors import DikiError
@@ -57,9 +57,7 @@ class Exported:
         for picture in _probes():
             found = self._run(picture)
             pixels = torch.from_numpy(exact.preprocessing.square(picture))[None]
-            features = (encoded := EncodedBatch(encoder, pixels)).frozen
-            if branch:
-                features = features.with_adapted(encoded.adapted([Adaptation(0, branch, 1.0)]))
+            features = encoder.features(pixels, branch)
             for part in self._task.parts:
                 cosine = float(features.parts[part][0] @ found.frozen.parts[part][0])
                 if not cosine >= least_cosine:

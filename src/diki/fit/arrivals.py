@@ -45,9 +45,8 @@ class Arrivals:
             images = (self._readers[each]() for each in new)
             found = stacked(work, new, images, encoder.backbone.hardware, progress=self._progress)
             known.update(zip(new, found.half(), strict=True))
-        widths = [values.shape[1] for values in like.features.parts.values()]
-        columns = torch.stack([known[each] for each in digests]).split(widths, dim=1)
-        return Features(dict(zip(like.features.parts, columns, strict=True)))
+        matrix = torch.stack([known[each] for each in digests])
+        return Features.of_matrix(matrix, like.features.widths)
 
 
 def recognised(examples: Examples, offered: Container[int], features_of: FeaturesOf) -> Examples:

@@ -8,7 +8,6 @@ from diki.backbone.branch import Branch
 from diki.data.decoded_set import DecodedSet
 from diki.encode.batching import Work, stacked
 from diki.encode.encoder import Encoder
-from diki.encode.passes import Adaptation
 from diki.progress import Progress
 
 
@@ -30,12 +29,7 @@ class TrainingSet:
 
     def adapted(self, branch: Branch) -> Tensor:
         """Unit embeddings with the branch fully on."""
-
-        def work(pixels: Tensor, rows: list[int]) -> Tensor:
-            requests = [Adaptation(at, branch, 1.0) for at in range(len(rows))]
-            return self._encoder.adapted(pixels, requests)
-
-        return self._encoded(work, "Measuring")
+        return self._encoded(lambda pixels, _: self._encoder.through(branch, pixels), "Measuring")
 
     def _encoded(self, work: Work[Tensor], stage: str) -> Tensor:
         def encode(rows: list[int]) -> Tensor:

@@ -1,6 +1,6 @@
 """A pile of unlabelled images whose features are known, laid out for someone to label."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,7 +23,6 @@ _LEAST_SILHOUETTE = 0.1  # below, the images are of one kind
 
 
 class Guess(NamedTuple):
-    row: int
     label: str
     score: float
     familiar: bool
@@ -32,8 +31,8 @@ class Guess(NamedTuple):
 
 def guesses(
     task: RidgeTask, examples: Examples, pile: Features, digests: Sequence[int]
-) -> list[Guess]:
-    """First those that `suggest` would pick, in its order, and then the rest, least sure first.
+) -> dict[int, Guess]:
+    """By row: first those that `suggest` would pick, in its order, then the rest, least sure first.
 
     They are the frozen member's, since a branch would take a second pass over the whole pile.
     """
@@ -46,16 +45,16 @@ def guesses(
     chosen = [weighed[at] for at in choose(task, examples, pile[weighed], _CHOSEN)]
     familiar = (task.match(pile).margin >= 0).tolist()
     names = [task.classes.names[label] for label in labels.tolist()]
-    return [
-        Guess(row, names[row], float(scores[row]), familiar[row], novelties[row])
-        for row in dict.fromkeys([*chosen, *scores.argsort(stable=True).tolist()])
-    ]
+    return {
+        row: Guess(names[row], float(scores[row]), familiar[row], novelties[row])
+        for row in (*chosen, *scores.argsort(stable=True).tolist())
+    }
 
 
-def strangers(found: Sequence[Guess]) -> list[int]:
+def strangers(found: Mapping[int, Guess]) -> list[int]:
     """The rows that fit no class, the most novel first."""
-    unfit = [guess for guess in found if guess.novelty > 1 or not guess.familiar]
-    return [guess.row for guess in sorted(unfit, key=lambda guess: -guess.novelty)]
+    unfit = [row for row, guess in found.items() if guess.novelty > 1 or not guess.familiar]
+    return sorted(unfit, key=lambda row: -found[row].novelty)
 
 
 def alike(pile: Features, rows: Sequence[int], shares: Shares) -> list[list[int]]:

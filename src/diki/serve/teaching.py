@@ -4,7 +4,7 @@ import tempfile
 import threading
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Body, Depends, Form, Query, Request, Response
 from fastapi import Path as InPath
@@ -18,9 +18,9 @@ from diki.serve.limits import MAX_PIXELS, Images, check_image_count
 from diki.store.folder import BankFolder
 from diki.teach.editor import Done
 from diki.teach.uploads import entry_of
+from diki.teach.views import Json
 from diki.teach.workspace import OpenTask, Workspace
 
-Json = dict[str, Any]
 router = APIRouter(prefix="/teach")
 _exporting = threading.Lock()  # torch traces one model at a time
 _BYTES = "application/octet-stream"

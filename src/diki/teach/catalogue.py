@@ -122,6 +122,10 @@ class Catalogue:
     def table(self, name: str) -> dict[str, Any]:
         return dict(self.rows(f"SELECT * FROM {name} ORDER BY rowid"))
 
+    def dismiss(self, classes: Iterable[str]) -> None:
+        """From `classes`. One that has pictures is a class all the same."""
+        self.write("DELETE FROM classes WHERE name = ?", zip(classes))
+
     def has_flag(self, name: str) -> bool:
         return bool(self.rows("SELECT name FROM flags WHERE name = ?", name))
 
@@ -159,13 +163,13 @@ class Catalogue:
             self.pictures[picture.id] = picture
 
     def encode(self, identity: str, encoding: Encoding) -> None:
-        parts = encoding.features.parts
-        layout = json.dumps([(*part, values.shape[1]) for part, values in parts.items()])
-        halves = encoding.features.matrix(parts).half().numpy().astype("<f2").tobytes()
+        widths = encoding.features.widths
+        layout = json.dumps([(*part, width) for part, width in widths.items()])
+        halves = encoding.features.matrix(widths).half().numpy().astype("<f2").tobytes()
         with self.transaction():
             row = (identity, layout, encoding.branch, halves)
             self.write("REPLACE INTO features VALUES (?, ?, ?, ?)", [row])
-            self.encodings[identity] = _encoding(*row[1:])
+            self.encodings[identity] = encoding
 
     def thumbnail(self, identity: str) -> bytes | None:
         found = self.rows("SELECT jpeg FROM thumbnails WHERE id = ?", identity)
@@ -224,8 +228,6 @@ class Catalogue:
 
 
 def _encoding(layout: str, branch: str | None, halves: bytes) -> Encoding:
-    parts = {Part(kind, block): width for kind, block, width in json.loads(layout)}
-    columns = torch.frombuffer(bytearray(halves), dtype=torch.float16)[None].split(
-        [*parts.values()], dim=1
-    )
-    return Encoding(Features(dict(zip(parts, columns, strict=True))), branch)
+    widths = {Part(kind, block): width for kind, block, width in json.loads(layout)}
+    row = torch.frombuffer(bytearray(halves), dtype=torch.float16)
+    return Encoding(Features.of_matrix(row[None], widths), branch)

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -32,14 +33,12 @@ class Learner:
 
     def unencoded(self, contents: Contents) -> list[str]:
         """The pictures that still need a pass, those with a label first."""
-        labelled = [each for each in contents.pending if not _is_ready(contents, each)]
         inbox = [each for each in contents.at(None) if each not in contents.encodings]
-        return [*labelled, *(each for each in inbox if not contents.pictures[each].error)]
+        return [*_unready(contents), *(each for each in inbox if not contents.pictures[each].error)]
 
     def behind(self) -> int:
         """How many labelled pictures still need a pass."""
-        contents = self._current()
-        return sum(not _is_ready(contents, each) for each in contents.pending)
+        return len(_unready(self._current()))
 
     def work(self) -> bool:
         """One batch, and a solve if it is time for one. False if there was nothing to do."""
@@ -109,17 +108,14 @@ class Learner:
         def change(stored: Snapshot) -> Examples | None:
             if not stored.examples or label_key(old) not in stored.examples.classes.positions:
                 return stored.examples
-            edit = Edit(self._encoder.backbone, _no_features, Relabelling({old: new}, None))
+            features_of = partial(_kept_features, self._current())
+            edit = Edit(self._encoder.backbone, features_of, Relabelling({old: new}, None))
             return edit.applied(stored.examples, (), [], set())[0]
 
         self._current.file.revise(change)
 
     def _edited(self, contents: Contents, moves: dict[str, Place]) -> Examples | None:
-        def features_of(digests: Sequence[int], like: Examples) -> Features:
-            encodings = (contents.encodings[example_id(each)] for each in digests)
-            return Features.join([each.features.only(like.features.parts) for each in encodings])
-
-        before = contents.stored.examples
+        before, features_of = contents.stored.examples, partial(_kept_features, contents)
         labelled = {each: to for each, to in moves.items() if to and each in contents.places}
         if not labelled and moves.keys().isdisjoint(contents.stored.rows):
             return before
@@ -144,7 +140,7 @@ class Learner:
             contents = self._current()
             learned = contents.stored.labels
             staying = {learned[each] for each in learned.keys() - contents.pending.keys()}
-            self._catalogue.write("DELETE FROM classes WHERE name = ?", zip(staying))
+            self._catalogue.dismiss(staying)
             if contents.stored.task:
                 self._catalogue.set_flag(UNLEARNED, False)
 
@@ -154,6 +150,10 @@ def _ready(contents: Contents) -> dict[str, Place]:
     ready = {each: to for each, to in contents.pending.items() if _is_ready(contents, each)}
     is_emptying = not any(ready.values()) and ready.keys() >= contents.stored.rows.keys()
     return {} if is_emptying and len(ready) < len(contents.pending) else ready
+
+
+def _unready(contents: Contents) -> list[str]:
+    return [each for each in contents.pending if not _is_ready(contents, each)]
 
 
 def _is_ready(contents: Contents, identity: str) -> bool:
@@ -181,5 +181,6 @@ def _row(contents: Contents, identity: str, label: str) -> Row:
     return Row(known, labels, (), 0, size.tolist())
 
 
-def _no_features(digests: Sequence[int], like: Examples) -> Features:
-    return like.features[:0]
+def _kept_features(contents: Contents, digests: Sequence[int], like: Examples) -> Features:
+    encodings = (contents.encodings[example_id(each)] for each in digests)
+    return Features.join([each.features.only(like.features.parts) for each in encodings])

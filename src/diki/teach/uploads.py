@@ -1,4 +1,4 @@
-"""Uploaded files as pictures to keep, within a quota, and pictures as a browser can show them."""
+"""Uploaded files as pictures to keep, and pictures as a browser can show them."""
 
 import io
 import os

@@ -89,14 +89,11 @@ class Views:
             unfit, shares = list(range(len(pile))), head_shares(depth)
             if isinstance(task, RidgeTask) and examples:
                 found = guesses(task, examples, pile, [*map(example_digest, known)])
-                order = {identities[guess.row]: guess._asdict() for guess in found}
+                order = {identities[row]: guess._asdict() for row, guess in found.items()}
                 unfit, shares = strangers(found), task.member.ridge.shares
             groups = [[identities[row] for row in rows] for rows in alike(pile, unfit, shares)]
         pictures = [_listed(contents, each) | order.get(each, {}) for each in order | encodings]
-        return {
-            "pictures": [{k: v for k, v in each.items() if k != "row"} for each in pictures],
-            "groups": groups,
-        }
+        return {"pictures": pictures, "groups": groups}
 
     def answer(self, image: Decoded, *, with_map: bool) -> Json:
         """The prediction, with the nearest examples and the class that the picture has here."""

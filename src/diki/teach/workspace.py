@@ -83,11 +83,9 @@ class Workspace:
         self._folder = BankFolder(bank.path)
         self._encoder = remember_recent(bank)
         self._open: dict[str, OpenTask] = {}
-        self._lock, self._working, self._turn = (
-            threading.RLock(),
-            threading.Lock(),
-            threading.Lock(),
-        )
+        self._lock = threading.RLock()  # for the set of tasks, and the quota
+        self._working = threading.Lock()  # so that no task is deleted under the learner
+        self._turn = threading.Lock()  # one training at a time
         self._wake, self._is_closing = threading.Event(), False
 
     @contextmanager

@@ -4,7 +4,7 @@ import { call } from "../api.js";
 import { arrange, button, h, redraw } from "../dom.js";
 import { act, complain, isSending, move, remove } from "./actions.js";
 import { pickClass } from "./dialogs.js";
-import { classNames, isNewClass, route, store } from "./store.js";
+import { classNames, isNewClass, route, store, versionOf } from "./store.js";
 import { captioned } from "./thumbnails.js";
 
 export function checkView() {
@@ -69,7 +69,7 @@ export function checkView() {
   }
 
   async function update() {
-    const version = store.state.version + store.state.learned;
+    const version = versionOf(store.state);
     if (listed === version || isSending()) return;
     const before = edits;
     listed = version;

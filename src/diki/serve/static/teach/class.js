@@ -6,7 +6,7 @@ import { act, complain, isSending } from "./actions.js";
 import { addButtons, into } from "./adding.js";
 import { confirm, nameForm, openDialog, pickClass, sameName } from "./dialogs.js";
 import { Labelling } from "./labelling.js";
-import { address, classNames, route, store } from "./store.js";
+import { address, classNames, route, store, versionOf } from "./store.js";
 import { stopUploads } from "./uploads.js";
 
 export function classView({ label }) {
@@ -39,7 +39,7 @@ export function classView({ label }) {
     gone.hidden = classNames().includes(label);
     controls.hidden = labelling.element.hidden = !gone.hidden;
     labelling.draw();
-    const version = store.state.version + store.state.learned;
+    const version = versionOf(store.state);
     if (!gone.hidden || listed === version || isSending()) return;
     const [isFirst, before] = [!labelling.grid.pictures.length, edits];
     listed = version;

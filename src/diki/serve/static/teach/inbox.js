@@ -6,7 +6,7 @@ import { complain, isSending, whenSent } from "./actions.js";
 import { addButtons, into } from "./adding.js";
 import { nameForm } from "./dialogs.js";
 import { Labelling } from "./labelling.js";
-import { classNames, route, store } from "./store.js";
+import { classNames, route, store, versionOf } from "./store.js";
 import { thumbnail } from "./thumbnails.js";
 
 const ROUND = 20;
@@ -197,8 +197,6 @@ export function inboxView() {
 
   return { element, update, drop: into(null), undone: sort };
 }
-
-const versionOf = (state) => [state.version, state.learned].join();
 
 const fitsAClass = ({ familiar, novelty }) => familiar && novelty <= 1;
 

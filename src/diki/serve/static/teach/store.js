@@ -9,7 +9,6 @@ export const store = {
   bank: null, // the names of its tasks, and its quota
   state: null, // of the chosen task; null while it loads, or if it is gone
   assessment: null,
-  isAssessing: false,
   fault: null, // why the chosen task cannot be shown
 };
 
@@ -21,6 +20,7 @@ export const route = (rest = "", task = place().task) =>
   `teach/tasks/${encodeURIComponent(task)}${rest}`;
 export const classNames = () => store.state?.classes.map(({ name }) => name) ?? [];
 export const isNewClass = (name) => !classNames().includes(name);
+export const versionOf = (state) => [state.version, state.learned].join();
 export const subscribe = (listener) => listeners.push(listener);
 export const notify = () => listeners.forEach((listener) => listener());
 
@@ -28,6 +28,7 @@ let shownTask;
 let asked = 0;
 let answered = 0;
 let assessed = null;
+let isAssessing = false;
 
 export async function refresh() {
   const turn = ++asked;
@@ -71,11 +72,11 @@ function unlessOffline(error) {
 /** One at a time, since it may take seconds on a large task. */
 async function assess() {
   const { state } = store;
-  const wanted = state && [state.name, state.learned, state.version].join();
-  if (!state || store.isAssessing || wanted === assessed) return;
-  store.isAssessing = true;
+  const wanted = state && [state.name, versionOf(state)].join();
+  if (!state || isAssessing || wanted === assessed) return;
+  isAssessing = true;
   const found = await call(route("/assessment", state.name)).catch(() => null);
-  store.isAssessing = false;
+  isAssessing = false;
   if (found && store.state?.name === state.name) {
     store.assessment = found;
     assessed = wanted;
