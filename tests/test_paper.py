@@ -12,7 +12,7 @@ from scipy.stats import multivariate_normal
 from diki.backbone.block import Block, Rows, Shape
 from diki.backbone.branch import side_by_side
 from diki.backbone.tower import Tower
-from diki.bench.methods.banked import StudySettings
+from diki.bench.methods.bank.banked import StudySettings
 from diki.encode.passes import adapted_pass, frozen_pass
 from diki.fit.two_towers import image_text_losses
 from diki.paper.gaussian import Gaussian

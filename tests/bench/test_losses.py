@@ -11,9 +11,9 @@ from scipy.special import log_softmax, softmax
 
 from diki.bench.methods import finetune, incremental
 from diki.bench.methods.base import Candidates
-from diki.bench.methods.components import mixed_rows, new_components
-from diki.bench.methods.icarl import herd
-from diki.bench.methods.tunable import distillation
+from diki.bench.methods.finetune.icarl import herd
+from diki.bench.methods.finetune.tunable import distillation
+from diki.bench.methods.prompts.components import mixed_rows, new_components
 from diki.bench.registry import choose
 from diki.data.sources import read_labelled
 from diki.fit import tuning, two_towers

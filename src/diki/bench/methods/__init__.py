@@ -1,1 +1,1 @@
-"""The methods that the benchmark compares, one to a file."""
+"""The methods that the benchmark compares: a folder for each family, a file for each method."""

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from diki.answer.ways import answer
 from diki.bench.datasets.tasks import TaskData
+from diki.bench.methods.bank.diki import Diki
 from diki.bench.methods.base import Candidates, Method
-from diki.bench.methods.diki import Diki
-from diki.bench.methods.prompting import Prompting, prefix_of
+from diki.bench.methods.prompts.prompting import Prompting, prefix_of
 from diki.bench.metrics import spread
 from diki.bench.registry import Choice
 from diki.bench.runner import Bench

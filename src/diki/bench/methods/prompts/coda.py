@@ -11,8 +11,8 @@ from torch import Tensor
 from diki.bench.cache import key_of, tensor_key
 from diki.bench.images import Images
 from diki.bench.methods.base import Candidates, Method, TrainingTask
-from diki.bench.methods.components import joined, mixed_rows, new_components
-from diki.bench.methods.prompting import Prompting, training_set
+from diki.bench.methods.prompts.components import joined, mixed_rows, new_components
+from diki.bench.methods.prompts.prompting import Prompting, training_set
 from diki.encode.passes import adapted_pass
 from diki.fit.split import Split
 from diki.fit.training import shuffled_steps

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from diki.bench.methods.dualprompt import DualPrompt
-from diki.bench.methods.prompting import Prompts
+from diki.bench.methods.prompts.dualprompt import DualPrompt
+from diki.bench.methods.prompts.prompting import Prompts
 from diki.paper.gaussian import Gaussian
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from diki.backbone.tokenizer import Tokens
 from diki.bench.images import Images
-from diki.bench.methods.finetune import FineTuning, Penalty
-from diki.bench.methods.tunable import Tunable, distillation
+from diki.bench.methods.finetune.plain import FineTuning, Penalty
+from diki.bench.methods.finetune.tunable import Tunable, distillation
 
 
 def distil(

@@ -2,8 +2,8 @@ from torch import Tensor
 
 from diki.bench.images import Images
 from diki.bench.methods.base import Candidates, TrainingTask
-from diki.bench.methods.finetune import FineTuning
-from diki.bench.methods.tunable import Tunable
+from diki.bench.methods.finetune.plain import FineTuning
+from diki.bench.methods.finetune.tunable import Tunable
 from diki.errors import UsageError
 
 

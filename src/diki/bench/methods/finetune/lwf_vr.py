@@ -6,7 +6,7 @@ import torch
 
 from diki.backbone.tokenizer import Tokens
 from diki.bench.methods.base import TrainingTask
-from diki.bench.methods.lwf import Lwf
+from diki.bench.methods.finetune.lwf import Lwf
 
 _WORDS = 10
 

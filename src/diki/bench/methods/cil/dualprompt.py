@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diki.backbone.block import Rows
-from diki.bench.methods.incremental import Incremental, Parameters
+from diki.bench.methods.cil.incremental import Incremental, Parameters
 
 _GENERAL_BLOCKS = (0, 1)
 _EXPERT_BLOCKS = (2, 3, 4)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from diki.bench.methods.base import TrainingTask
-from diki.bench.methods.finetune import FineTuning
+from diki.bench.methods.finetune.plain import FineTuning
 
 
 class WiseFt(FineTuning):

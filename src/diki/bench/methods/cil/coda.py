@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from diki.bench.methods.components import PARTS, joined, mixed_rows, new_components
-from diki.bench.methods.incremental import Incremental, Parameters
+from diki.bench.methods.cil.incremental import Incremental, Parameters
+from diki.bench.methods.prompts.components import PARTS, joined, mixed_rows, new_components
 
 
 class CilCoda(Incremental):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from diki.bench.methods.base import TrainingTask
-from diki.bench.methods.distilling import distil
-from diki.bench.methods.finetune import FineTuning, Penalty
+from diki.bench.methods.finetune.distilling import distil
+from diki.bench.methods.finetune.plain import FineTuning, Penalty
 
 _CANDIDATES = 30_000
 

@@ -2,8 +2,8 @@
 
 from diki.backbone.tokenizer import Tokens
 from diki.bench.methods.base import TrainingTask
-from diki.bench.methods.distilling import distil, random_batches
-from diki.bench.methods.finetune import FineTuning, Penalty
+from diki.bench.methods.finetune.distilling import distil, random_batches
+from diki.bench.methods.finetune.plain import FineTuning, Penalty
 
 
 class Lwf(FineTuning):

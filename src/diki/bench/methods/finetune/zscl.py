@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from diki.bench.methods.base import Setup, TrainingTask
-from diki.bench.methods.distilling import distil, random_batches
-from diki.bench.methods.finetune import FineTuning, Penalty
+from diki.bench.methods.finetune.distilling import distil, random_batches
+from diki.bench.methods.finetune.plain import FineTuning, Penalty
 from diki.data.folders import images_below, subfolders
 from diki.data.labelled import LabelledSet
 from diki.data.labels import DEFAULT_TEMPLATE, prompt

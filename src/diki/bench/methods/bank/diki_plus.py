@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from diki.bench.images import Images
-from diki.bench.methods.banked import Banked
+from diki.bench.methods.bank.banked import Banked
 from diki.bench.methods.base import Candidates
 from diki.encode.passes import Adaptation
 from diki.task.ridge_task import RidgeTask

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diki.backbone.block import Rows
-from diki.bench.methods.incremental import Incremental, Parameters
-from diki.bench.methods.prompting import insert
+from diki.bench.methods.cil.incremental import Incremental, Parameters
+from diki.bench.methods.prompts.prompting import insert
 
 _POOL = 10
 _LENGTH = 10

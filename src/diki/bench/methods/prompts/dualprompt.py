@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from diki.backbone.tower import Tower
-from diki.bench.methods.prompting import Prompting
+from diki.bench.methods.prompts.prompting import Prompting
 
 
 class DualPrompt(Prompting):

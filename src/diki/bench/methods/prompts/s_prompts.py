@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from diki.bench.methods.l2p import L2p
-from diki.bench.methods.prompting import Prompts
+from diki.bench.methods.prompts.l2p import L2p
+from diki.bench.methods.prompts.prompting import Prompts
 
 _CENTRES = 5
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from diki.bench.images import Images
 from diki.bench.methods.augmentation import crop_and_flip
 from diki.bench.methods.base import Candidates, Method, TrainingTask
-from diki.bench.methods.tunable import Tunable
+from diki.bench.methods.finetune.tunable import Tunable
 from diki.fit.training import cosine, shuffled_steps, train
 from diki.fit.two_towers import image_text_losses
 

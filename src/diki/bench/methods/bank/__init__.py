@@ -1,0 +1,1 @@
+"""The methods that a bank learns, measured through the code that users run."""

@@ -1,0 +1,1 @@
+"""Class-incremental methods: prompts and a linear head on an image model."""

@@ -1,0 +1,1 @@
+"""Methods that read the frozen features and train nothing in the model."""

@@ -1,0 +1,1 @@
+"""Methods that train prompts for each task of a vision-language model."""
