@@ -2,7 +2,7 @@
 
     python benchmarks/accuracy.py DATA WORK [CHECK...] [--method M] [--task NAME ...]
 
-DATA holds the folders that docs/accuracy.md describes. WORK keeps what this version of the code has
+DATA holds the folders that benchmarks/README.md describes. WORK keeps what this version of the code has
 finished, so a stopped run goes on where it was. Figures go to results/accuracy-METHOD.json.
 """
 
@@ -24,7 +24,7 @@ from diki.data.labels import DEFAULT_TEMPLATE
 
 TEMPLATES = {task.name: task.template or DEFAULT_TEMPLATE for task in load_protocol("mini").tasks}
 CHECKS = ["named", "no_hint", "gates", "new_classes", "more_data", "few_shots"]
-CHECKS += ["precision", "paper_method", "hard", "in_steps"]
+CHECKS += ["precision", "defaults_no_hint", "hard", "in_steps"]
 
 
 class Checks:
@@ -101,14 +101,18 @@ class Checks:
         pairs = zip(*answers, strict=True)
         return {"same_label": percent([one["label"] == other["label"] for one, other in pairs])}
 
-    def paper_method(self):
-        """`diki` on more images than the backbone has features, at a rate that converges."""
-        options = ["--method", "diki", "--learning-rate", 1.25, "--images-per-step", 16]
-        options += ["--epochs", 4]
-        self.learn("paper", ["eurosat"], *options, data=lambda _: self.data / "eurosat-900")
-        (rows,) = self.predict([("paper", self.test("eurosat"))])
-        familiar = percent([row["familiar"] for row in rows])
-        return {"no_hint": percent(rightness(rows, "eurosat")), "familiar": familiar}
+    def defaults_no_hint(self):
+        """Three tasks in one bank, with no option but the method, and so the default template."""
+        tasks, bank = ["eurosat", "signs", "pcb"], self.work / "defaults"
+        options = ["--method", self.method, "--replace"]
+        self.run(["learn", bank, self.train(task), "--task", task, *options] for task in tasks)
+        *answers, foreign = self.predict(("defaults", self.test(t)) for t in [*tasks, "pets"])
+        named = self.evaluate("defaults", tasks)
+        found = {
+            task: named[task] | {"no_hint": percent(rightness(rows, task))}
+            for task, rows in zip(tasks, answers, strict=True)
+        }
+        return found | {"pets_familiar": percent([row["familiar"] for row in foreign])}
 
     def hard(self):
         tasks = sorted(folder.name for folder in (self.data / "hard").iterdir())
@@ -186,7 +190,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("checks", nargs="*", help=f"any of: {', '.join(CHECKS)}")
-    parser.add_argument("--method", default="diki-plus", choices=["diki-plus", "ridge"])
+    parser.add_argument("--method", default="diki-plus", choices=["diki-plus", "ridge", "diki"])
     parser.add_argument("--task", action="append", help="for named and few_shots")
     given = parser.parse_args()
     commands = Commands(given.work)

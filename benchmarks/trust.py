@@ -2,8 +2,8 @@
 
     python benchmarks/trust.py DATA WORK [CHECK...]
 
-DATA holds the folders that docs/accuracy.md describes. WORK keeps the features, so that each image
-is encoded once. Figures go to results/trust.json.
+DATA holds the folders that benchmarks/README.md describes. WORK keeps the features, so that each
+image is encoded once. Figures go to results/trust.json.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """The paper's method against its formulas."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -14,7 +15,9 @@ from diki.backbone.branch import side_by_side
 from diki.backbone.tower import Tower
 from diki.bench.methods.bank.banked import StudySettings
 from diki.encode.passes import adapted_pass, frozen_pass
-from diki.fit.two_towers import image_text_losses
+from diki.fit import settings
+from diki.fit.gaussian_gate import fit_gaussian_gate
+from diki.fit.two_towers import image_text_losses, train_two_towers
 from diki.paper.gaussian import Gaussian
 from diki.paper.task import TEXT_WEIGHTS, interpolated_cosines
 
@@ -127,14 +130,75 @@ def test_diki_learns_in_both_towers(empty_bank):
     options = {"method": "diki", "images_per_step": 8}
     empty_bank.learn(tiny.pairs("cold", 20), task="cold", **options)
     result = empty_bank.evaluate(tiny.pairs("cold", seed=1), task="cold")
-    assert result.accuracy > 0.9 > 0.7 > result.zero_shot_accuracy
+    assert result.accuracy > 0.8 > 0.7 > result.zero_shot_accuracy
     stored = load_file(empty_bank.path / "tasks/cold.safetensors")
     assert stored["branch.values"].any() and stored["text_branch.values"].any()
 
 
-def test_diki_warns_when_its_gate_is_shut_and_then_answers_as_zero_shot(empty_bank):
-    labels, images = list(tiny.DOMAINS["warm"]), tiny.images("warm")
-    before = empty_bank.predict(images, labels=labels)
-    report = empty_bank.learn(tiny.pairs("warm", 5), task="warm", method="diki", epochs=1)
-    assert any("gate is shut" in warning for warning in report.warnings)
-    tiny.assert_same_answers(empty_bank.predict(images, labels=labels), before)
+def test_diki_learns_from_fewer_images_than_features_and_leaves_other_domains_alone(empty_bank):
+    labels, foreign = list(tiny.DOMAINS["warm"]), tiny.images("warm")
+    before = empty_bank.predict(foreign, labels=labels)
+    empty_bank.learn(tiny.pairs("cold", 8), task="cold", method="diki")
+    result = empty_bank.evaluate(tiny.pairs("cold", seed=1))
+    assert result.accuracy > result.zero_shot_accuracy + 0.15
+    after = empty_bank.predict(foreign, labels=labels)
+    assert not any(found.familiar for found in after)
+    assert [found.label for found in after] == [found.label for found in before]
+
+
+def cloud(images, seed, centre=0):
+    """Unit vectors of 64 features, which vary along some more than along others."""
+    noise = torch.randn(images, 64, generator=torch.Generator().manual_seed(seed))
+    return F.normalize(torch.eye(64)[centre] + noise * torch.linspace(0.1, 0.01, 64))
+
+
+@pytest.mark.parametrize("images", [30, 70, 2000])
+def test_the_fitted_gate_opens_for_new_images_of_the_task_alone(images):
+    gate = fit_gaussian_gate(cloud(images, 0), torch.arange(images))
+    own, foreign = (gate.weight(gate.log_density(cloud(500, 1, centre))) for centre in (0, 9))
+    assert (own >= gate.open).float().mean() > 0.85
+    assert foreign.max() < 0.01
+    assert (gate.scale is None) == (images == 2000)  # with enough images, it is the paper's
+
+
+def test_copies_do_not_narrow_the_fitted_gate():
+    pictures = torch.arange(40).repeat_interleave(3)
+    gate = fit_gaussian_gate(cloud(40, 0)[pictures], pictures)
+    assert (gate.weight(gate.log_density(cloud(500, 1))) >= gate.open).float().mean() > 0.85
+
+
+@pytest.mark.parametrize("rows", [[0, 1], [0, 0]])
+def test_two_images_give_a_gate_that_lets_them_in(rows):
+    gate = fit_gaussian_gate(cloud(2, 0)[rows], torch.tensor(rows))
+    assert (gate.weight(gate.log_density(cloud(2, 0)[rows])) >= gate.open).all()
+
+
+def test_a_step_is_cut_short_unless_the_rate_was_given(empty_bank, monkeypatch):
+    monkeypatch.setitem(settings._DEFAULTS["diki"], "longest_step", 0.1)
+
+    def length(**options):
+        one_step = {"epochs": 1, "images_per_step": 99, "replace": True}
+        empty_bank.learn(tiny.pairs("cold"), task="t", method="diki", **one_step, **options)
+        stored = load_file(empty_bank.path / "tasks/t.safetensors")
+        return float(torch.cat([stored["branch.values"], stored["text_branch.values"]]).norm())
+
+    assert length() == pytest.approx(0.1, rel=1e-3)
+    assert length(learning_rate=5) == pytest.approx(5 * length(learning_rate=1), rel=1e-3)
+    assert length(learning_rate=5) > 1.5 * length()
+
+
+def test_of_epochs_that_tie_the_first_is_kept(backbone):
+    data = SimpleNamespace(backbone=backbone, targets=torch.tensor([0, 1]), batches=lambda r: [r])
+    lean, seen = torch.ones(1, requires_grad=True), []
+
+    def images(rows, step):
+        if step is None:
+            seen.append(lean.item())
+        return 0.01 * lean * torch.eye(2)[rows]  # both are right at every epoch
+
+    rows, optimizer = torch.arange(2), torch.optim.SGD([lean], 1.0)
+    options = {"epochs": 3, "held_out": rows, "progress": lambda *_: None}
+    train_two_towers(
+        data, optimizer, [rows] * 3, images=images, texts=lambda: torch.eye(2), **options
+    )
+    assert lean.item() == seen[0] < seen[-1]

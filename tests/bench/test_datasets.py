@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -211,6 +212,33 @@ def test_a_class_incremental_protocol_deals_the_classes_into_tasks(data, tmp_pat
 
 
 @tiny.needs_shared
-@pytest.mark.parametrize(("name", "tasks"), [("mini", 12), ("micro", 3), ("cil-small", 10)])
+@pytest.mark.parametrize(
+    ("name", "tasks"), [("mini", 12), ("hard", 6), ("three", 3), ("micro", 3), ("cil-small", 10)]
+)
 def test_the_small_protocols_find_their_data(name, tasks):
     assert len(load_tasks(load_protocol(name), tiny.SHARED)) == tasks
+
+
+def test_a_web_page_in_place_of_a_split_file_is_named(tmp_path):
+    file = tmp_path / "caltech-101/split_zhou_Caltech101.json"
+    write(file, ["<!DOCTYPE html><html>quota</html>"])
+    with pytest.raises(DikiError, match=rf"{file.name} is not JSON \(it is an HTML page"):
+        read_mtil("caltech101", tmp_path, 42)
+
+
+def test_x_tail_writes_class_names_as_rail_does(tmp_path):
+    for part, count in (("train", 10), ("t10k", 10)):
+        (tmp_path / "mnist").mkdir(exist_ok=True)
+        images = struct.pack(">4I", 0x803, count, 1, 1) + bytes(count)
+        labels = struct.pack(">2I", 0x801, count) + bytes(range(count))
+        (tmp_path / f"mnist/{part}-images-idx3-ubyte").write_bytes(images)
+        (tmp_path / f"mnist/{part}-labels-idx1-ubyte").write_bytes(labels)
+    put(
+        tmp_path / "eurosat/2750", [f"{c}/{n}.jpg" for c in ("Forest", "SeaLake") for n in range(9)]
+    )
+    protocol = load_protocol("x-tail")
+    specs = [spec for spec in protocol.tasks if spec.name in ("eurosat", "mnist")]
+    eurosat, mnist = load_tasks(replace(protocol, tasks=specs), tmp_path)
+    assert eurosat.train.prompts(eurosat.template)[0] == "a photo of a Forest satellite location."
+    assert mnist.train.prompts(mnist.template)[0] == 'a photo of a number: "0 - zero".'
+    assert not protocol.share_classes

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 import transformers
 from scipy.special import log_softmax, softmax
 
-from diki.bench.methods import finetune, incremental
 from diki.bench.methods.base import Candidates
+from diki.bench.methods.cil import incremental
+from diki.bench.methods.finetune import plain as finetune
 from diki.bench.methods.finetune.icarl import herd
 from diki.bench.methods.finetune.tunable import distillation
 from diki.bench.methods.prompts.components import mixed_rows, new_components

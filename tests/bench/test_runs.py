@@ -1,7 +1,7 @@
-"""Protocols, metrics, result files and the report."""
+"""Protocols, metrics, and result files."""
 
-import csv
 import json
+import math
 import re
 import shutil
 from collections import Counter
@@ -13,6 +13,7 @@ from PIL import Image
 import diki
 from diki.bench import cache
 from diki.bench.cache import set_key
+from diki.bench.methods.bank.banked import StudySettings
 from diki.bench.metrics import summarise
 from diki.bench.protocol import built_in_protocols, load_protocol
 from diki.bench.registry import METHODS, choose
@@ -186,35 +187,33 @@ def test_a_faulty_protocol_says_what_is_wrong(bench_cli, protocol, text, message
     assert message in bench_cli("run", protocol, "--method", "ridge").err
 
 
-def test_the_report_has_every_form_and_keeps_text_as_text(cli, bench_cli, protocol, tmp_path):
-    protocol.write_text(protocol.read_text().replace('name = "warm"', 'name = "<i>$^"'))
-    bench_cli("run", protocol, "--method", "rail", "--method", "ridge", "--seed", 0, "--seed", 1)
-    run = cli("bench", "report", out := tmp_path / "out")
-    assert (run.code, run.err) == (0, "")
-    page = (out / "report.html").read_text()
-    assert "&lt;i&gt;" in page and "<i>" not in page
-    assert not re.search(r'(src|href)="(?!data:)', page)
-    assert page.index("Measured: toy") < page.index("Published, not measured")
-    rows = list(csv.DictReader((out / "report.csv").read_text().splitlines()))
-    assert [(row["method"], row["seeds"]) for row in rows] == [("rail", "2"), ("ridge", "2")]
-    assert " ± " in (out / "report.md").read_text()
-    assert r"$\pm$" in (out / "report.tex").read_text()
+def test_mtil_runs_input_tokens_at_the_rate_that_the_sweep_chose():
+    rates = {
+        n: choose(n).options(load_protocol("mtil")).learning_rate for n in ("l2p", "s-prompts")
+    }
+    assert rates == {"l2p": 0.001, "s-prompts": 0.001}
 
 
-def test_the_report_warns_when_runs_differ(cli, bench_cli, protocol, tmp_path):
-    bench_cli("run", protocol, "--method", "rail")
-    bench_cli("run", protocol, "--method", "rail", "--validate")
-    protocol.write_text("shots = 4" + protocol.read_text())
-    bench_cli("run", protocol, "--method", "ridge")
-    warnings = cli("bench", "report", tmp_path / "out").err
-    assert "differ in protocol" in warnings and "differ in splits: rail against ridge" in warnings
+def test_the_benchmarks_diki_has_the_authors_settings_and_gate(new_bench):
+    options = choose("diki").options(load_protocol("mtil"))
+    settings = StudySettings.of("diki", learning_rate=options.learning_rate)
+    assert (options.learning_rate, options.images_per_step) == (5, 128)
+    assert (settings.epochs, settings.longest_step) == (10, math.inf)
+    bench = new_bench()
+    assert bench.run(choose("diki"))["matrix"] == bench.run(choose("zero-shot"))["matrix"]
+    assert bench.run(choose("diki-auto"))["last"] > bench.run(choose("zero-shot"))["last"] + 15
 
 
-def test_the_report_names_every_machine_that_ran(cli, bench_cli, protocol, tmp_path):
-    bench_cli("run", protocol, "--method", "rail", "--method", "ridge")
-    for number, file in enumerate((tmp_path / "out/toy").glob("*/seed-0.json")):
-        run = json.loads(file.read_text())
-        file.write_text(json.dumps(run | {"hardware": {"device": f"machine {number}"}}))
-    cli("bench", "report", tmp_path / "out")
-    page = (tmp_path / "out/report.html").read_text()
-    assert "on machine 0" in page and "on machine 1" in page
+@pytest.mark.parametrize("method", ["zero-shot", "rail", "ridge"])
+def test_equal_names_in_two_tasks_can_stay_two_classes(new_bench, protocol, method):
+    renamed = 'data = "warm", rename = { red = "blue" } }'
+    text = 'candidates = "all"' + protocol.read_text().replace('data = "warm" }', renamed)
+    protocol.write_text("share_classes = false\n" + text)
+    bench = new_bench()
+    assert "blue (warm)" in bench.tasks[1].test.classes
+    assert "a photo of a blue." in bench.tasks[1].train.prompts("a photo of a {}.")
+    run = bench.run(choose(method), by_image=True)
+    second = bench.tasks[1].test.classes.index("blue (warm)")
+    answers = zip(run["right"][-1][1], bench.tasks[1].test.targets, strict=True)
+    right = {answer for answer, target in answers if target == second}
+    assert right == ({"0"} if method == "zero-shot" else {"1"})  # a tie goes to the first class

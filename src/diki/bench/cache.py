@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -11,13 +12,14 @@ import xxhash
 from torch import Tensor
 
 import diki
+from diki import parallel
 from diki.backbone.model import Backbone
 from diki.backbone.tower import RowsByBlock
 from diki.data.images import path_of
 from diki.data.labelled import LabelledSet
 from diki.encode.cache import FeatureCache, source_key
 
-_ONLY_SHOW_RESULTS = ("cli", "pages", "review", "serve", "bench/report")
+_ONLY_SHOW_RESULTS = ("cli", "pages", "review", "serve", "teach", "export", "bench/report")
 
 
 class Cache(FeatureCache):
@@ -29,6 +31,16 @@ class Cache(FeatureCache):
         self.code = code
         self.borrowed_seconds = 0.0
         self.paid: set[str] = set()  # the entries that this run made, or has been charged for
+
+    def remembered(self, inputs: object, learn: Callable[[], bytes]) -> bytes:
+        """What `learn` gave for those inputs under this code. All processes learn, or none."""
+        key = key_of(self.code, inputs)
+        content = self.read(key)
+        if not all(parallel.gather(content is not None)) or content is None:
+            started = time.perf_counter()
+            content = learn()
+            self.write(key, content, time.perf_counter() - started)
+        return content
 
     def write(self, key: str, content: bytes, seconds: float) -> None:
         self.paid.add(key_of(key))
@@ -67,7 +79,9 @@ class RememberingBackbone(Backbone):
         rows = [part for each in (branch or {}).values() for part in (each.keys, each.values)]
         key = key_of(list(texts), tensor_key(rows))
         if key not in self._remembered:
-            self._remembered[key] = super().encode_texts(texts, branch)
+            rows_of = {text: row for row, text in enumerate(dict.fromkeys(texts))}  # so equals tie
+            encoded = super().encode_texts(list(rows_of), branch)
+            self._remembered[key] = encoded[[rows_of[text] for text in texts]]
         return self._remembered[key]
 
 

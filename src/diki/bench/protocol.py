@@ -30,6 +30,7 @@ class TaskSpec:
     label_column: str | None = None
     template: str | None = None
     rename: dict[str, str] = field(default_factory=dict)
+    names: str = "{}"  # how each class's name is written, after `rename`
 
     def __post_init__(self) -> None:
         sources = [self.dataset, self.data, self.train, self.hub]
@@ -37,6 +38,7 @@ class TaskSpec:
             raise UsageError(
                 f"The task {self.name!r} needs exactly one of: dataset; data; train with test; hub."
             )
+        check_template(self.names)
         if self.template is not None:
             check_template(self.template)
 
@@ -51,6 +53,7 @@ class Protocol:
     template: str | None = None  # for every task, in place of its own
     # Which labels a test image competes among: its task's, every task's, or those taught so far.
     candidates: Literal["own", "all", "seen"] = "own"
+    share_classes: bool = True  # or else equal names in two tasks stay two classes
     classes: int | None = None  # only the first so many of each task
     shots: int | None = None
     val_shots: int | None = None

@@ -4,11 +4,13 @@ import json
 import logging
 import shutil
 import time
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save
 
@@ -21,6 +23,7 @@ from diki.bench.images import Images
 from diki.bench.machine import describe_machine, peak_memory_mb
 from diki.bench.methods.base import Candidates, Method, Setup, TrainingTask
 from diki.bench.metrics import summarise
+from diki.bench.paired import packed
 from diki.bench.protocol import Protocol
 from diki.bench.registry import Choice
 from diki.data.labels import DEFAULT_TEMPLATE, distinct_labels
@@ -37,6 +40,7 @@ class Reached:
 
     identity: str
     matrix: list[list[float | None]] = field(default_factory=list)
+    right: list[list[str | None]] = field(default_factory=list)  # each cell's images, by `packed`
     seconds: float = 0.0
     reused_seconds: float = 0.0
     peak_memory_mb: int | None = None
@@ -75,8 +79,12 @@ class Bench:
         *,
         stop_after: int | None = None,
         folder: Path | None = None,
+        by_image: bool = False,
     ) -> dict[str, Any]:
-        """The run's result, also written as JSON. A run that was stopped goes on where it was."""
+        """The run's result, also written as JSON. A run that was stopped goes on where it was.
+
+        With `by_image`, the result also says which test images were right.
+        """
         file = (folder or self.out / self.name) / choice.label / f"seed-{seed}.json"
         method = self.method(choice, seed)
         settings = self._settings(method, seed, stop_after)
@@ -88,14 +96,16 @@ class Bench:
         reached = self._resume(method, work, key_of(identity, code))
         with self.backbone.hardware.explaining_memory():
             self._go_on(method, reached, work, stop_after or len(self.tasks))
-        result = {
+        result: dict[str, Any] = {
             "protocol": self.name,
+            "about": self.protocol.about,
             "method": choice.name,
             "variant": choice.variant,
             "backbone": self.backbone.checkpoint.name,
             "tasks": [task.name for task in self.tasks],
             "matrix": reached.matrix,
             **summarise(reached.matrix),
+            **method.measurements(),
             "seconds": round(reached.seconds + reached.reused_seconds, 1),
             "reused_seconds": round(reached.reused_seconds, 1),
             "peak_memory_mb": reached.peak_memory_mb,
@@ -106,6 +116,8 @@ class Bench:
             "identity": identity,
             "code": code,
         }
+        if by_image:
+            result["right"] = reached.right
         write_json(file, result)
         parallel.once(lambda: shutil.rmtree(work, ignore_errors=True))
         return result
@@ -135,23 +147,26 @@ class Bench:
             method.learn(task)
             method.taught.append(task)
             row = [self._test(method, images, stage, tested) for tested, images in enumerate(tests)]
-            reached.matrix.append(row)
+            reached.matrix.append([None if r is None else 100 * int(r.sum()) / len(r) for r in row])
+            reached.right.append([None if right is None else packed(right) for right in row])
             reached.seconds += time.perf_counter() - started
             reached.reused_seconds, reached.paid = cache.borrowed_seconds, sorted(cache.paid)
             peak = peak_memory_mb(self.backbone.hardware)
             reached.peak_memory_mb = peak and max(peak, reached.peak_memory_mb or 0)
             _save(work, reached, method.state if stage + 1 < stop else None)
 
-    def _test(self, method: Method, images: Images, stage: int, tested: int) -> float | None:
+    def _test(self, method: Method, images: Images, stage: int, tested: int) -> np.ndarray | None:
+        """Whether each image of that task is answered right."""
         task, kind = self.tasks[tested], self.protocol.candidates
         if kind == "seen" and tested > stage:
             return None
         if kind == "own":
-            candidates = Candidates(task.test.classes, task.template)
+            candidates = Candidates(task.test.classes, task.template, task.train.descriptions)
         else:
             pool = self.tasks if kind == "all" else self.tasks[: stage + 1]
             labels = distinct_labels(name for each in pool for name in each.test.classes)
-            candidates = Candidates(labels, self.protocol.template or DEFAULT_TEMPLATE)
+            words = ChainMap(*(dict(each.train.descriptions) for each in pool))
+            candidates = Candidates(labels, self.protocol.template or DEFAULT_TEMPLATE, words)
         with torch.no_grad():
             scores = method.scores(images, candidates)
         if scores.shape != (len(images), len(candidates.labels)):
@@ -160,7 +175,7 @@ class Bench:
                 f"{(len(images), len(candidates.labels))}: a row an image, a column a candidate."
             )
         truths = candidates.positions(task.test.classes)[list(task.test.targets)]
-        return 100 * int((scores.argmax(1).cpu() == truths).sum()) / len(truths)
+        return (scores.argmax(1).cpu() == truths).numpy()
 
     def _resume(self, method: Method, work: Path, identity: str) -> Reached:
         file = work / "checkpoint.json"

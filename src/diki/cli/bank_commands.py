@@ -36,10 +36,10 @@ def learn(
         int | None, Option(min=1, help="Not for ridge. [default: 4; for diki, 10]")
     ] = None,
     learning_rate: Annotated[
-        float | None, Option(help="Not for ridge. [default: 0.01; for diki, 5]")
+        float | None, Option(help="Not for ridge. [default: 0.01; for diki, up to 5]")
     ] = None,
     images_per_step: Annotated[
-        int | None, Option(min=1, help="[default: 16 to 128, by the data's size; for diki, 128]")
+        int | None, Option(min=1, help="[default: 16 to 128, by the data's size]")
     ] = None,
     seed: Annotated[int, Option(min=0, help="The same seed gives the same result.")] = 0,
     multi_label: Annotated[

@@ -23,7 +23,8 @@ ProtocolName = Annotated[
 Root = Annotated[Path, Option("--data", metavar="ROOT", help="The folder that holds the datasets.")]
 Out = Annotated[Path, Option("--out", metavar="DIR", help="Where results go.")]
 Seeds = Annotated[
-    list[int] | None, Option("--seed", min=0, max=2**31, help="Repeat it for several. [default: 0]")
+    list[int] | None,
+    Option("--seed", min=0, max=2**31, help="Repeat it for several. [default: 0, or the study's]"),
 ]
 
 
@@ -106,7 +107,7 @@ def study(
     root: Root,
     out: Out,
     protocol: Annotated[
-        str | None, Option(help="A smaller protocol, such as micro. [default: the paper's]")
+        str | None, Option(help="A smaller protocol, such as micro. [default: the study's own]")
     ] = None,
     seeds: Seeds = None,
     backbone: options.BackboneName = None,
@@ -115,7 +116,7 @@ def study(
     batch_size: options.BatchSize = None,
 ) -> None:
     """Run one of the paper's analyses, and write its JSON and figure."""
-    from diki.bench.report.tables import study_table
+    from diki.bench.report.tables import study_tables
     from diki.bench.studies.catalogue import find_study
     from diki.bench.studies.running import run_study
 
@@ -123,9 +124,10 @@ def study(
     protocol = protocol or chosen.protocol
     hardware = (device, precision, batch_size)
     with _bench(protocol, root, out, backbone, chosen.validate, *hardware) as bench:
-        table = study_table(run_study(name, bench, seeds or [0]))
-    if table.rows:
+        result = run_study(chosen, bench, seeds or chosen.seeds)
+    for table in study_tables(result):
         show_table(table.header, table.rows)
+        print()
     print(f"Wrote {out / 'studies' / name}.json and .png")
 
 

@@ -10,7 +10,7 @@ from diki.fit.groups import Grouping, count_by_class
 from diki.task.examples import in_turns
 from diki.task.gate import NeighbourGate
 
-_MISSED = 0.04  # the share of a task's own images that the threshold turns away
+MISSED = 0.04  # the share of a task's own images that the threshold turns away
 _NEIGHBOURS = 3
 _ANCHOR_BYTES = 4 * 2**20
 _CALIBRATION_IMAGES = 4096
@@ -56,7 +56,7 @@ def fit_gate(
     by_picture = torch.full((int(pictures.max()) + 1,), torch.inf)
     own = by_picture.scatter_reduce(0, pictures[sample], own, "amin")
     own = own[own.isfinite()]
-    threshold = float(own.quantile(_MISSED)) if len(own) else _FLOOR
+    threshold = float(own.quantile(MISSED)) if len(own) else _FLOOR
     if count_by_class(targets, pictures).median() < _ENOUGH_IMAGES:
         threshold = max(threshold, _FLOOR)
     return replace(gate, threshold=threshold - 1e-3)  # rounding must not turn a tie away

@@ -1,4 +1,8 @@
-"""Learning a task of `diki`, as the paper's authors coded it (Tang et al., arXiv 2407.05342)."""
+"""Learning a task of `diki`, the method of Tang et al. (arXiv 2407.05342).
+
+Given a rate and a step size, training is the authors' exactly. Their defaults suit tens of
+thousands of images on CLIP, so ours follow the set's size and cut a step that is too long.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -7,24 +11,22 @@ from torch import Tensor
 from diki.encode.features import EMBEDDING
 from diki.encode.passes import adapted_pass
 from diki.fit.gate import draw_anchors
+from diki.fit.gaussian_gate import fit_gaussian_gate
 from diki.fit.groups import contradictions, count_by_class
 from diki.fit.head import MOST_LEFT_OUT
 from diki.fit.novelty import fit_novelty
 from diki.fit.outcome import Accuracy, Outcome
 from diki.fit.settings import Settings
 from diki.fit.split import Split
-from diki.fit.training import shuffled_steps
+from diki.fit.training import clipped, shuffled_steps
 from diki.fit.training_set import TrainingSet
 from diki.fit.two_towers import train_two_towers
-from diki.paper.gaussian import Gaussian
 from diki.paper.task import TEXT_WEIGHTS, PaperTask, branched_texts
 from diki.progress import Progress
 from diki.task.base import MAX_DIGESTS, TRUST
 from diki.task.classes import Classes
 from diki.task.novelty import Novelty
 from diki.task.shapes import Shapes
-
-_GATE_PROBES = 32
 
 
 def learn_paper(
@@ -47,9 +49,10 @@ def learn_paper(
         return adapted_pass(backbone.image, pixels, image_branch.rows())
 
     parameters = [*image_branch.parameters, *text_branch.parameters]
+    rate = settings.learning_rate
     guesses = train_two_towers(
         data,
-        torch.optim.SGD(parameters, settings.learning_rate),
+        clipped(torch.optim.SGD(parameters, rate), settings.longest_step / rate),
         steps,
         epochs=settings.epochs,
         held_out=split.held_out,
@@ -68,7 +71,7 @@ def learn_paper(
         track_record=None,  # its only held-out images chose its epoch
         shapes=Shapes.of(data.decoded.sizes[split.all]),
         trust=TRUST,
-        gate=Gaussian.fit(embeddings[split.all]),
+        gate=fit_gaussian_gate(embeddings[split.all], split.grouping.groups),
         text_branch=kept,
         text_weights=TEXT_WEIGHTS,
         texts=branched_texts(backbone, kept, TEXT_WEIGHTS, classes.prompts, classes.texts),
@@ -82,12 +85,6 @@ def learn_paper(
         accuracy = Accuracy.of(
             found, data.targets[held], embeddings[held], classes, split.held_out_weights(data)
         )
-    if (weight := _weight_on_new_images(embeddings, split)) < task.gate.open:
-        notes.append(
-            f"The gate is shut on held-out images (mean weight {weight:.2f}), so unless the task "
-            "is named its answers stay near zero-shot. The method diki needs more images than "
-            f"the backbone has features ({embeddings.shape[1]}); use diki-plus."
-        )
     pictures = count_by_class(targets, split.grouping.pictures).tolist()
     return Outcome(task, None, accuracy, pictures, tuple(notes))
 
@@ -97,17 +94,3 @@ def _novelty(data: TrainingSet, split: Split) -> Novelty:
     anchors = draw_anchors(features, shares, data.targets[split.all], split.grouping)
     rows = torch.arange(0, len(features), len(features) // MOST_LEFT_OUT + 1)
     return fit_novelty(features, shares, split.grouping.groups, anchors, rows)
-
-
-def _weight_on_new_images(embeddings: Tensor, split: Split) -> float:
-    """The mean weight that the task's gate would give its own unseen images.
-
-    Only a few are left out, since the weight depends steeply on how many the Gaussian has seen.
-    """
-    pool = split.held_out if len(split.held_out) else split.all[::2]
-    probes = pool[:: len(pool) // _GATE_PROBES + 1]
-    rest = split.all[~torch.isin(split.all, probes)]
-    if len(rest) < 2:
-        return 0.0
-    gate = Gaussian.fit(embeddings[rest])
-    return float(gate.weight(gate.log_density(embeddings[probes])).mean())

@@ -17,7 +17,7 @@ _PLUS = {"epochs": 4, "learning_rate": 0.01}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "diki-plus": _PLUS,
     "ridge": _PLUS,
-    "diki": {"epochs": 10, "learning_rate": 5.0, "images_per_step": 128, "depth": 8},
+    "diki": {"epochs": 10, "learning_rate": 5.0, "longest_step": 2.5, "depth": 8},
 }
 
 
@@ -29,6 +29,7 @@ class Settings:
     epochs: int
     learning_rate: float
     images_per_step: int | None = None  # None: it grows with the set, from 16 to 128
+    longest_step: float = math.inf  # diki's SGD moves its parameters no further than this at once
     depth: int | None = None  # the first so many blocks carry the branch; None: two thirds
     patch_share: float = 0.5  # that a step of diki-plus sees
     template: str = DEFAULT_TEMPLATE
@@ -42,10 +43,12 @@ class Settings:
 
     @classmethod
     def of(cls, method: str, **changes: Any) -> Self:
-        """A method's defaults, with each change that is not None."""
+        """A method's defaults, with each change that is not None. A given rate is never cut."""
         if method not in _DEFAULTS:
             raise UsageError(f"Unknown method {method!r}. Use {', '.join(_DEFAULTS)}.")
         given = {name: value for name, value in changes.items() if value is not None}
+        if "learning_rate" in given:
+            given.setdefault("longest_step", math.inf)
         return cls(method, **_DEFAULTS[method] | given)
 
     def check_positive(self, *names: str) -> None:

@@ -25,8 +25,8 @@ def train(
     schedule: Callable[[int], float],
     after_step: Callable[[int], None] | None = None,
     progress: Progress = silent,
-) -> None:
-    """Take one step on the mean loss of each tensor of row numbers in `steps`.
+) -> list[float]:
+    """Take one step on the mean loss of each tensor of row numbers in `steps`, and return those.
 
     `losses(step, rows)` gets this process's share of the rows and yields their summed loss in
     parts. Each part is differentiated before the next is asked for, which bounds memory; if memory
@@ -34,7 +34,7 @@ def train(
     step, not to an image, is yielded times `len(rows)`. `schedule` maps a step's number to a
     factor on the learning rates.
     """
-    parameters = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    parameters, means = parameters_of(optimizer), []
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
     scaler = torch.amp.GradScaler(
         hardware.device.type, 1024.0, enabled=hardware.precision == "fp16"
@@ -58,10 +58,27 @@ def train(
         scaler.update()
         scheduler.step()
         _check_finite(total, step)
+        means.append(float(total) / len(rows))
         if after_step:
             after_step(step)
         progress("Training", step + 1, len(steps))
     _check_finite(torch.stack([tensor.detach().sum() for tensor in parameters]), len(steps) - 1)
+    return means
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def clipped(optimizer: torch.optim.Optimizer, norm: float) -> torch.optim.Optimizer:
+    """The optimiser, with each step's gradient cut down to that length."""
+
+    def clip(*_: object) -> None:
+        torch.nn.utils.clip_grad_norm_(parameters_of(optimizer), norm)
+
+    if norm < math.inf:
+        optimizer.register_step_pre_hook(clip)
+    return optimizer
 
 
 def shuffled_steps(

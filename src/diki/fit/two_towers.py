@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diki import parallel
-from diki.fit.training import cosine, train
+from diki.fit.training import cosine, parameters_of, train
 from diki.fit.training_set import TrainingSet
 from diki.progress import Progress
 
@@ -41,13 +41,13 @@ def train_two_towers(
     penalty: Callable[[Tensor], Tensor] | None = None,
     progress: Progress,
 ) -> Tensor:
-    """Leave the parameters at the best epoch, and return its class for each held-out image.
+    """Leave the parameters at the first best epoch, and return its class for each held-out image.
 
     `images(rows, step)` gives unit embeddings; the step is None when measuring. `penalty(rows)`
     adds to those rows' summed loss.
     """
     backbone = data.backbone
-    parameters = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    parameters = parameters_of(optimizer)
     best_count, best_parameters, best_guesses = -1, parameters, held_out
 
     def losses(step: int, share: Tensor) -> Iterator[Tensor]:
@@ -66,7 +66,7 @@ def train_two_towers(
             guesses[rows] = (images(rows, None) @ classes.T).argmax(1).cpu()
         parallel.add_up([guesses])
         count = int((guesses == data.targets)[held_out].sum())
-        if count >= best_count:
+        if count > best_count:
             best_count, best_guesses = count, guesses[held_out]
             best_parameters = [tensor.clone() for tensor in parameters]
 

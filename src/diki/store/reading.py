@@ -80,6 +80,7 @@ class _Stored:
         gaussian = Gaussian(
             self._tensor("gate.mean"),
             self._tensor("gate.whitening"),
+            gate.get("scale") and float(gate["scale"]),
             **{key: float(gate[key]) for key in ("offset", "open", "shut")},
         )
         return PaperTask(

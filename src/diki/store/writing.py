@@ -81,6 +81,7 @@ def _put_paper_task(task: PaperTask, header: Header, tensors: Tensors) -> None:
     _put_branch("text_branch", task.text_branch, header, tensors)
     header["gate"] = {
         "kind": "gaussian",
+        "scale": gate.scale,
         "offset": gate.offset,
         "open": gate.open,
         "shut": gate.shut,

@@ -3,14 +3,22 @@
 import json
 from pathlib import Path
 
+from diki.bench.datasets.catalogue import SPLIT_FILES
 from diki.bench.datasets.splits import Splits, numbered
+from diki.errors import DikiError
 
 _PARTS = ("train", "val", "test")
 
 
 def read_split_file(file: Path, images: Path) -> Splits:
     """CoOp's JSON: for each part, rows of [path, label, class name]."""
-    parts = json.loads(file.read_bytes())
+    content = file.read_bytes()
+    try:
+        parts = json.loads(content)
+    except ValueError as error:
+        is_page = content.lstrip().startswith(b"<")
+        cause = "it is an HTML page, as a refused download leaves" if is_page else error
+        raise DikiError(f"{file} is not JSON ({cause}). Get it again: {SPLIT_FILES}") from error
     names = {label: name for part in _PARTS for _, label, name in parts[part]}
     classes = [names[label] for label in range(len(names))]
     train, val, test = (

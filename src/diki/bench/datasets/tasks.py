@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from diki.bench.datasets.catalogue import CATALOGUE
@@ -10,7 +11,7 @@ from diki.bench.datasets.mtil import read_mtil, where_to_get
 from diki.bench.datasets.splits import Splits, with_validation
 from diki.bench.protocol import Protocol, TaskSpec
 from diki.data.labelled import LabelledSet
-from diki.data.labels import DEFAULT_TEMPLATE
+from diki.data.labels import DEFAULT_TEMPLATE, label_key
 from diki.data.sources import Parts, read_labelled
 from diki.errors import DikiError, UsageError
 
@@ -48,7 +49,7 @@ def survey(protocol: Protocol, root: Path) -> tuple[list[TaskData], list[str]]:
             )
         else:
             tasks += _in_parts(task, protocol) if protocol.parts else [task]
-    return tasks, problems
+    return tasks if protocol.share_classes else _kept_apart(tasks), problems
 
 
 def load_tasks(protocol: Protocol, root: Path, *, validate: bool = False) -> list[TaskData]:
@@ -56,6 +57,21 @@ def load_tasks(protocol: Protocol, root: Path, *, validate: bool = False) -> lis
     if problems:
         raise DikiError("\n  ".join([f"The data of {protocol.name} is incomplete:", *problems]))
     return [_on_validation(task, protocol.split_seed) for task in tasks] if validate else tasks
+
+
+def _kept_apart(tasks: list[TaskData]) -> list[TaskData]:
+    """A name that an earlier task has becomes `NAME (TASK)`, and its prompt stays as it was."""
+    taken: set[str] = set()
+    apart = []
+    for task in tasks:
+        names = task.train.classes
+        new = tuple(f"{name} ({task.name})" if label_key(name) in taken else name for name in names)
+        words = dict(zip(map(label_key, new), map(task.train.description, names), strict=True))
+        taken.update(words)
+        rename = partial(replace, classes=new, descriptions=words)
+        val = rename(task.val) if task.val else None
+        apart.append(replace(task, train=rename(task.train), val=val, test=rename(task.test)))
+    return apart
 
 
 def _on_validation(task: TaskData, seed: int) -> TaskData:
@@ -78,7 +94,7 @@ def _read(spec: TaskSpec, protocol: Protocol, root: Path) -> TaskData:
     else:
         splits = _read_labelled(spec, root)
     classes = splits.train.classes[: protocol.classes]
-    renamed = tuple(spec.rename.get(name, name) for name in classes)
+    renamed = tuple(spec.names.replace("{}", spec.rename.get(name, name)) for name in classes)
 
     def cut(data: LabelledSet, shots: int | None) -> LabelledSet:
         data = replace(data.with_classes(classes), classes=renamed)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -25,10 +25,12 @@ class Candidates:
 
     labels: tuple[str, ...]
     template: str
+    descriptions: Mapping[str, str] = field(default_factory=dict)  # a prompt's words, by label_key
 
     @property
     def prompts(self) -> list[str]:
-        return [prompt(self.template, label) for label in self.labels]
+        words = (self.descriptions.get(label_key(label), label) for label in self.labels)
+        return [prompt(self.template, each) for each in words]
 
     def positions(self, classes: Sequence[str]) -> Tensor:
         """Where each of `classes` is among the labels, or −1."""
@@ -101,6 +103,10 @@ class Method(ABC):
 
     def trainable_parameters(self) -> int:
         return sum(tensor.numel() for tensor in self.state.values() if tensor.is_floating_point())
+
+    def measurements(self) -> dict[str, float]:
+        """Figures of its own, for the run's result."""
+        return {}
 
     def zero_shot(self, images: Images, candidates: Candidates) -> Tensor:
         """The frozen model's logits."""

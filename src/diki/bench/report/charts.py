@@ -1,77 +1,109 @@
 """The charts of a protocol's runs and of a study."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from diki.bench.metrics import spread
 from diki.bench.report.entries import Entry
-from diki.bench.report.tables import HEADINGS, figure_text
+from diki.bench.report.tables import HEADINGS, Figures, figure_text, measured
 from diki.pages.figures import literal, new_figure, png
 
-_MARKERS = "os^"  # with ten colours, thirty methods stay distinct
+Panel = Callable[[Axes], None]
+Style = dict[str, Any]
+_PAIRS = [colormaps["tab20"](at) for at in range(20)]
+_COLOURS = [*_PAIRS[::2], *_PAIRS[1::2], *(colormaps["tab20b"](at) for at in range(0, 20, 2))]
+_VARIANTS = [("o", "-"), ("s", "--"), ("^", ":"), ("D", "-."), ("v", "--"), ("P", ":")]
 
 
-def protocol_chart(entries: Sequence[Entry]) -> bytes:
-    figure = new_figure(11, max(4.2, 0.22 * len(entries)))
-    sequence, trade = figure.subplots(1, 2)
-    for at, entry in enumerate(entries):
-        style = {"color": f"C{at % 10}", "marker": _MARKERS[at // 10 % 3], "alpha": 0.85}
-        means = [spread(row)["mean"] for row in entry.matrix]
-        sequence.plot(means, label=literal(entry.label), markersize=4, **style)
-        if (transfer := entry.spread("transfer")["mean"]) is not None:
-            trade.plot(transfer, entry.spread("last")["mean"], markersize=8, **style)
-    tasks = list(map(literal, entries[0].tasks))
-    sequence.set_xticks(range(len(tasks)), tasks, rotation=45, ha="right")
-    sequence.set(
-        title="Accuracy over the sequence", xlabel="after learning", ylabel="mean of tasks"
-    )
-    trade.set(title="Transfer against Last", xlabel="Transfer", ylabel="Last")
-    for axes in (sequence, trade):
+def styles_of(entries: Sequence[Entry]) -> dict[str, Style]:
+    """By label, for all of a report's charts: a colour for each method, a shape for each variant.
+
+    The methods that are on the most charts get the strongest colours.
+    """
+    labels: dict[str, set[str]] = {}
+    protocols: dict[str, set[str]] = {}
+    for entry in entries:
+        labels.setdefault(entry.runs[0]["method"], set()).add(entry.label)
+        protocols.setdefault(entry.runs[0]["method"], set()).add(entry.protocol)
+    styles = {}
+    for at, method in enumerate(sorted(labels, key=lambda name: (-len(protocols[name]), name))):
+        for number, label in enumerate(sorted(labels[method])):
+            marker, line = _VARIANTS[number % len(_VARIANTS)]
+            styles[label] = {"color": _COLOURS[at % len(_COLOURS)], "marker": marker, "ls": line}
+    return styles
+
+
+def protocol_chart(entries: Sequence[Entry], styles: dict[str, Style]) -> bytes | None:
+    """A panel is drawn only if it shows something that the table does not."""
+    if len(entries[0].matrix) < 2:
+        return None
+    transfers = {round(entry.spread("transfer")["mean"] or 0, 1) for entry in entries}
+    panels = [_sequence, _trade] if len(transfers) > 1 else [_sequence]
+    figure = new_figure(3 + 4 * len(panels), max(3.6, 0.22 * len(entries)))
+    for axes, draw in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        draw(axes, entries, styles)
         _tidy(axes)
     figure.legend(loc="outside right upper", frameon=False, fontsize=9)
     return png(figure)
 
 
-def study_chart(study: Mapping[str, Any]) -> bytes:
-    """A panel for each metric, with a row for each arm."""
-    arms, metrics, curve = study["arms"], study["metrics"], study.get("gate_by_images")
-    panels = len(metrics) + bool(curve)
-    figure = new_figure(2 + 2.9 * panels, 1.6 + 0.38 * len(arms))
-    figure.suptitle(literal(f"{study['study']}, on {study['protocol']}"))
-    grid = figure.subplots(1, panels, squeeze=False)[0]
-    for axes, metric in zip(grid, metrics, strict=False):
-        _dots(axes, arms, metric)
-    grid[0].set_yticks(range(len(arms)), [arm["label"] for arm in arms])
-    if curve:
-        for kind in ("coded", "shrunk"):
-            grid[-1].plot([p["images"] for p in curve], [p[kind] for p in curve], "o-", label=kind)
-        grid[-1].set(xscale="log", xlabel="training images", ylim=(-0.05, 1.05))
-        sizes = [point["images"] for point in curve[::3]]
-        grid[-1].set_xticks(sizes, map(str, sizes))
-        grid[-1].minorticks_off()
-        grid[-1].set_title("Gate on its own test images", fontsize=10)
-        grid[-1].legend(title="covariance", frameon=False)
-        _tidy(grid[-1])
+def study_chart(
+    title: str, rows: Sequence[Figures], metrics: Sequence[str], more: Sequence[Panel] = ()
+) -> bytes:
+    """A panel for each metric, with a row for each arm, and then those of `more`."""
+    panels: list[Panel] = [
+        *(partial(_dots, rows, metric) for metric in measured(rows, metrics)),
+        *more,
+    ]
+    figure = new_figure(2.6 + 2.9 * len(panels), 1.6 + 0.38 * len(rows))
+    figure.suptitle(literal(title))
+    grid = figure.subplots(1, len(panels), squeeze=False)[0]
+    for axes, draw in zip(grid, panels, strict=True):
+        draw(axes)
+        _tidy(axes)
+    grid[0].set_yticks(range(len(rows)), [row["label"] for row in rows])
     return png(figure)
 
 
-def _dots(axes: Axes, arms: Sequence[Mapping[str, Any]], metric: str) -> None:
-    shown = [(row, arm) for row, arm in enumerate(arms) if arm[metric]["mean"] is not None]
-    for series in {arm["series"] for _, arm in shown} - {""}:
-        points = [(arm[metric]["mean"], row) for row, arm in shown if arm["series"] == series]
+def _sequence(axes: Axes, entries: Sequence[Entry], styles: dict[str, Style]) -> None:
+    for entry in entries:
+        means = [spread(row)["mean"] or 0 for row in entry.matrix]
+        axes.plot(means, label=literal(entry.label), markersize=4, **styles[entry.label])
+    tasks = list(map(literal, entries[0].tasks))
+    axes.set_xticks(range(len(tasks)), tasks, rotation=45, ha="right")
+    axes.set(title="Accuracy over the sequence", xlabel="after learning", ylabel="mean of tasks")
+
+
+def _trade(axes: Axes, entries: Sequence[Entry], styles: dict[str, Style]) -> None:
+    for entry in entries:
+        transfer, last = (entry.spread(metric)["mean"] for metric in ("transfer", "last"))
+        if transfer is not None and last is not None:
+            axes.plot(transfer, last, markersize=8, alpha=0.85, **styles[entry.label])
+    axes.set(title="Transfer against Last", xlabel="Transfer", ylabel="Last")
+
+
+def _dots(rows: Sequence[Figures], metric: str, axes: Axes) -> None:
+    """A bar is the standard deviation over seeds, or the interval of a difference."""
+    shown = [(at, row) for at, row in enumerate(rows) if row[metric]["mean"] is not None]
+    for series in {row.get("series") for _, row in shown} - {"", None}:
+        points = [(row[metric]["mean"], at) for at, row in shown if row["series"] == series]
         axes.plot(*zip(*points, strict=True), color="C0", alpha=0.4)
-    for row, arm in shown:
-        mean = arm[metric]["mean"]
-        axes.errorbar(mean, row, xerr=arm[metric]["std"], marker="o", color="C0")
-        text = figure_text(metric, {"mean": mean, "std": None})
-        axes.annotate(text, (mean, row), (0, 5), textcoords="offset points", ha="center", size=8)
-    axes.set_yticks(range(len(arms)), [""] * len(arms))
-    axes.set_ylim(len(arms) - 0.5, -0.7)
+    for at, row in shown:
+        mean, high = row[metric]["mean"], row[metric].get("high")
+        bar = row[metric]["std"] if high is None else high - mean
+        axes.errorbar(mean, at, xerr=bar, marker="o", color="C0")
+        text = figure_text(metric, {"mean": mean})
+        axes.annotate(text, (mean, at), (0, 5), textcoords="offset points", ha="center", size=8)
+    if any("high" in row[metric] for row in rows):
+        axes.axvline(0, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), [""] * len(rows))
+    axes.set_ylim(len(rows) - 0.5, -0.7)
     axes.margins(x=0.2)
     axes.set_title(HEADINGS[metric], fontsize=10)
-    _tidy(axes)
 
 
 def _tidy(axes: Axes) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from diki.bench.metrics import spread
+from diki.bench.metrics import spread, summarise
 from diki.errors import DikiError
 
 Run = dict[str, Any]
@@ -33,6 +33,10 @@ class Entry:
         return label_of(self.runs[0])
 
     @property
+    def protocol(self) -> str:
+        return str(self.runs[0]["protocol"])
+
+    @property
     def tasks(self) -> list[str]:
         return list(self.runs[0]["tasks"])
 
@@ -51,7 +55,34 @@ def label_of(run: Run) -> str:
 
 def read_runs(folder: Path) -> list[Run]:
     files = sorted(folder.rglob("seed-*.json"))
-    return [read_json(f, _KEYS) for f in files if "studies" not in f.relative_to(folder).parts]
+    return [_read_run(file) for file in files if "studies" not in file.relative_to(folder).parts]
+
+
+def _read_run(file: Path) -> Run:
+    """Its summaries are worked out anew, so that no table disagrees with its matrix."""
+    run = read_json(file, _KEYS)
+    try:
+        fault = _fault_of_matrix(run)
+    except (TypeError, AttributeError):
+        fault = "is no table of numbers"
+    if fault:
+        raise DikiError(f"The matrix in {file} {fault}. Delete the file and run it again.")
+    return run | summarise(run["matrix"])
+
+
+def _fault_of_matrix(run: Run) -> str | None:
+    matrix, tasks, settings = run["matrix"], run["tasks"], run["settings"]
+    stages = settings.get("stop_after") or len(tasks)
+    if not stages or [len(row) for row in matrix] != [len(tasks)] * stages:
+        return f"is not {stages} rows of {len(tasks)} cells, as its tasks call for"
+    for stage, row in enumerate(matrix):
+        for tested, cell in enumerate(row):
+            where = f"for {tasks[tested]!r} after learning {tasks[stage]!r}"
+            if cell is None and (settings.get("candidates") != "seen" or tested <= stage):
+                return f"has empty cells, the first {where}"
+            if cell is not None and not 0 <= cell <= 100:
+                return f"has {cell} {where}, which is no percentage"
+    return None
 
 
 def read_json(file: Path, keys: set[str]) -> dict[str, Any]:
@@ -70,7 +101,13 @@ def entries_of(runs: Iterable[Run]) -> list[Entry]:
         conditions = [read(run) for read in _CONDITIONS.values()]
         key = [run["protocol"], label_of(run), conditions, run["settings"].get("options")]
         groups[json.dumps(key)].append(run)
-    return [Entry(group) for group in groups.values()]
+    return sorted(map(Entry, groups.values()), key=_rank)
+
+
+def _rank(entry: Entry) -> tuple[object, ...]:
+    """Within each protocol, the best Last comes first, and then the best Avg."""
+    figures = (-round(entry.spread(metric)["mean"] or 0, 1) for metric in ("last", "avg"))
+    return (entry.protocol, *figures, entry.label)
 
 
 def differences(runs: Sequence[Run]) -> list[str]:

@@ -3,13 +3,14 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from diki.bench.report.entries import Entry
 from diki.data.labels import spreadsheet_text
 
+Figures = Mapping[str, Any]  # a label, and for each metric its mean with a spread or an interval
 HEADINGS = {
     "transfer": "Transfer",
     "avg": "Avg",
@@ -20,9 +21,14 @@ HEADINGS = {
     "seconds": "Seconds",
     "peak_memory_mb": "Peak MB",
     "map_correlation": "Correlation with the frozen map",
+    "learning_rate": "Rate",
+    "training_loss": "Final loss",
+    "seeds": "Seeds",
 }
+_BETTER = dict.fromkeys(("transfer", "avg", "last", "learned"), max) | {"forgetting": min}
 _COLUMNS = ("transfer", "avg", "last", "trainable_parameters", "seconds", "peak_memory_mb")
-_FORMATS = dict.fromkeys(_COLUMNS[3:], ",.0f") | {"map_correlation": ".2f"}
+_FORMATS = dict.fromkeys(_COLUMNS[3:], ",.0f") | {"learning_rate": "g", "seeds": "d"}
+_FORMATS |= dict.fromkeys(("map_correlation", "training_loss"), ".2f")
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"±": r"$\pm$", "<": r"\textless{}", ">": r"\textgreater{}", "–": "--"}
 
@@ -32,52 +38,79 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str]]
-    text_columns: tuple[str, ...] = ("Outside data", "Source")
+    text_columns: tuple[str, ...] = ("Outside data", "Source", "What it is", "Leader")
+    best: frozenset[tuple[int, int]] = frozenset()  # the row and column of each cell to mark
 
     def markdown(self) -> str:
-        def line(cells: Sequence[str]) -> str:
-            return f"| {' | '.join(map(markdown_text, cells))} |"
-
+        header, *rows = (f"| {' | '.join(cells)} |" for cells in self._as(markdown_text, "**{}**"))
         rule = "|" + "|".join("---" if left else "--:" for left in self._left()) + "|"
-        lines = [line(self.header), rule, *map(line, self.rows)]
-        return "\n".join([f"## {markdown_text(self.title)}", "", *lines, ""])
+        return "\n".join([f"## {markdown_text(self.title)}", "", header, rule, *rows, ""])
 
     def latex(self) -> str:
-        def line(cells: Sequence[str]) -> str:
-            return " & ".join(map(_latex_text, cells)) + r" \\"
-
+        header, *rows = (" & ".join(c) + r" \\" for c in self._as(_latex_text, r"\textbf{{{}}}"))
         columns = "".join("l" if left else "r" for left in self._left())
         head = [r"\begin{table}", r"\centering", rf"\caption{{{_latex_text(self.title)}}}"]
-        head += [rf"\begin{{tabular}}{{{columns}}}", r"\hline", line(self.header), r"\hline"]
+        head += [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline"]
         tail = [r"\hline", r"\end{tabular}", r"\end{table}", ""]
-        return "\n".join([*head, *map(line, self.rows), *tail])
+        return "\n".join([*head, *rows, *tail])
+
+    def _as(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+        """The header and the rows in some markup."""
+        lines = [list(map(escape, cells)) for cells in (self.header, *self.rows)]
+        for row, column in self.best:
+            lines[row + 1][column] = bold.format(lines[row + 1][column])
+        return lines
 
     def _left(self) -> list[bool]:
         return [at == 0 or name in self.text_columns for at, name in enumerate(self.header)]
 
 
 def results_table(entries: Sequence[Entry], title: str = "") -> Table:
-    header = ["Method", *(HEADINGS[metric] for metric in _COLUMNS), "Seeds", "Outside data"]
     rows = [
-        [
-            entry.label,
-            *(figure_text(metric, entry.spread(metric)) for metric in _COLUMNS),
-            str(len(entry.runs)),
-            entry.runs[0].get("outside_data") or "none",
-        ]
+        {"label": entry.label, "outside_data": entry.runs[0].get("outside_data")}
+        | {metric: entry.spread(metric) for metric in _COLUMNS}
+        | {"seeds": {"mean": len(entry.runs)}}
         for entry in entries
     ]
-    return Table(title, header, rows)
+    return _table(title, "Method", rows, (*_COLUMNS, "seeds"))
 
 
-def study_table(study: Mapping[str, Any]) -> Table:
-    metrics, arms = study["metrics"], study["arms"]
-    header = ["Arm", *(HEADINGS[metric] for metric in metrics)]
-    rows = [[arm["label"], *(figure_text(m, arm[m]) for m in metrics)] for arm in arms]
-    if any(arm["outside_data"] for arm in arms):
+def study_tables(study: Mapping[str, Any]) -> list[Table]:
+    """Arms stay in the study's order, which is that of the thing that it varies."""
+    title = f"Study {study['study']}, on {study['protocol']}"
+    tables = [_table(title, "Arm", study["arms"], study["metrics"])]
+    if contrasts := study.get("contrasts"):
+        paired = _table(f"{title}: 95% intervals", "Difference", contrasts, study["metrics"])
+        tables.append(replace(paired, best=frozenset()))
+    return tables
+
+
+def measured(rows: Sequence[Figures], metrics: Sequence[str]) -> list[str]:
+    """The metrics that some row has. One task has no Transfer, for instance."""
+    return [m for m in metrics if any(row.get(m, {}).get("mean") is not None for row in rows)]
+
+
+def _table(title: str, first: str, rows: Sequence[Figures], metrics: Sequence[str]) -> Table:
+    metrics = measured(rows, metrics)
+    header = [first, *(HEADINGS[metric] for metric in metrics)]
+    cells = [[row["label"], *(figure_text(m, row[m]) for m in metrics)] for row in rows]
+    if any(row.get("outside_data") for row in rows):
         header.append("Outside data")
-        rows = [[*row, arm["outside_data"] or "none"] for row, arm in zip(rows, arms, strict=True)]
-    return Table(f"Study {study['study']}, on {study['protocol']}", header, rows)
+        cells = [
+            [*its, row["outside_data"] or "none"] for its, row in zip(cells, rows, strict=True)
+        ]
+    best = {(row, at + 1) for at, metric in enumerate(metrics) for row in best_rows(rows, metric)}
+    return Table(title, header, cells, best=frozenset(best))
+
+
+def best_rows(rows: Sequence[Figures], metric: str) -> list[int]:
+    """Those that show the best figure, unless all do."""
+    if metric not in _BETTER:
+        return []
+    means = {at: row[metric]["mean"] for at, row in enumerate(rows)}
+    shown = {at: round(mean, 1) for at, mean in means.items() if mean is not None}
+    best = [at for at, figure in shown.items() if figure == _BETTER[metric](shown.values())]
+    return best if len(best) < len(shown) else []
 
 
 def results_csv(entries: Sequence[Entry]) -> str:
@@ -103,7 +136,9 @@ def figure_text(metric: str, figure: Mapping[str, float | None]) -> str:
     form = _FORMATS.get(metric, ".1f")
     if figure["mean"] is None:
         return "–"
-    steady = figure["std"] is None or metric == "trainable_parameters"
+    if "low" in figure:
+        return f"{figure['mean']:+.1f} ({figure['low']:+.1f} to {figure['high']:+.1f})"
+    steady = figure.get("std") is None or metric == "trainable_parameters"
     return f"{figure['mean']:{form}}" + ("" if steady else f" ± {figure['std']:{form}}")
 
 

@@ -6,33 +6,40 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from diki.bench.registry import METHODS
-from diki.bench.report.charts import protocol_chart
+from diki.bench.report.charts import Style, protocol_chart, styles_of
 from diki.bench.report.entries import Entry, differences, entries_of, read_json, read_runs
 from diki.bench.report.published import PUBLISHED
-from diki.bench.report.tables import markdown_text, results_csv, results_table, study_table
+from diki.bench.report.tables import (
+    Table,
+    figure_text,
+    markdown_text,
+    results_csv,
+    results_table,
+    study_tables,
+)
 from diki.errors import DikiError
 from diki.pages.html import inline, render
 from diki.store.atomic import write_whole
 
 
 def write_report(folder: Path) -> list[Path]:
-    order = {name: position for position, name in enumerate(METHODS)}
-    runs = sorted(read_runs(folder), key=lambda r: (order.get(r["method"], 99), r["variant"] or ""))
+    runs = read_runs(folder)
     studies = [_study(file) for file in sorted((folder / "studies").glob("*.json"))]
     if not runs and not studies:
         raise DikiError(f"{folder} holds no results. Give the --out of `diki bench run`.")
     entries, warnings = entries_of(runs), differences(runs)
     by_protocol = defaultdict(list)
     for entry in entries:
-        by_protocol[entry.runs[0]["protocol"]].append(entry)
-    sections = [_section(protocol, group) for protocol, group in sorted(by_protocol.items())]
+        by_protocol[entry.protocol].append(entry)
+    styles, overview = styles_of(entries), _overview(list(by_protocol.values()))
+    sections = [_section(group, styles) for group in by_protocol.values()]
 
-    tables = [*(part["table"] for part in (*sections, *studies)), PUBLISHED]
+    tables = [overview, *(t for part in (*sections, *studies) for t in part["tables"]), PUBLISHED]
+    tables = [table for table in tables if table.rows]
     notes = [f"> **Warning.** {markdown_text(warning)}\n" for warning in warnings]
-    page = {"warnings": warnings, "sections": sections, "studies": studies, "published": PUBLISHED}
+    page = {"overview": overview, "sections": sections, "studies": studies}
     contents = {
-        "html": render("bench.html", **page),
+        "html": render("bench.html", warnings=warnings, published=PUBLISHED, **page),
         "md": "\n".join(
             ["# Benchmark\n", *notes, *(table.markdown() for table in tables)]
         ).encode(),
@@ -46,7 +53,24 @@ def write_report(folder: Path) -> list[Path]:
     return [folder / f"report.{suffix}" for suffix in contents]
 
 
-def _section(protocol: str, entries: Sequence[Entry]) -> dict[str, Any]:
+def _overview(groups: Sequence[Sequence[Entry]]) -> Table:
+    """Each group is one protocol's entries, the best first."""
+
+    def last(entry: Entry) -> str:
+        return figure_text("last", {"mean": entry.spread("last")["mean"]})
+
+    rows = []
+    for entries in groups:
+        said = (run.get("about") for entry in entries for run in entry.runs)
+        leaders = [entry.label for entry in entries if last(entry) == last(entries[0])]
+        frozen = next((last(entry) for entry in entries if entry.label == "zero-shot"), "–")
+        about = next(filter(None, said), f"the tasks {', '.join(entries[0].tasks)}")
+        rows.append([entries[0].protocol, about, ", ".join(leaders), last(entries[0]), frozen])
+    return Table("Protocols", ["Protocol", "What it is", "Leader", "Its Last", "Zero-shot"], rows)
+
+
+def _section(entries: Sequence[Entry], styles: dict[str, Style]) -> dict[str, Any]:
+    protocol, chart = entries[0].protocol, protocol_chart(entries, styles)
     runs = [run for entry in entries for run in entry.runs]
     about = "; ".join(dict.fromkeys(map(_conditions, runs))) + "."
     if differing := runs[0]["settings"].get("splits_differ"):
@@ -55,8 +79,8 @@ def _section(protocol: str, entries: Sequence[Entry]) -> dict[str, Any]:
         "protocol": protocol,
         "about": about,
         "entries": entries,
-        "table": results_table(entries, f"Measured: {protocol}"),
-        "figure": inline(protocol_chart(entries)),
+        "tables": [results_table(entries, f"Measured: {protocol}")],
+        "figure": chart and inline(chart),
     }
 
 
@@ -72,6 +96,6 @@ def _study(file: Path) -> dict[str, Any]:
     return {
         "name": study["study"],
         "about": f"On {study['protocol']}: {study['varies']}.{finding}",
-        "table": study_table(study),
+        "tables": study_tables(study),
         "figure": inline(picture.read_bytes()) if picture.exists() else None,
     }

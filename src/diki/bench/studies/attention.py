@@ -1,9 +1,8 @@
 """The paper's Grad-CAM figure: after one task, on datasets that have not been learned."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any
 
 import torch
 from PIL import Image
@@ -17,6 +16,7 @@ from diki.bench.methods.prompts.prompting import Prompting, prefix_of
 from diki.bench.metrics import spread
 from diki.bench.registry import Choice
 from diki.bench.runner import Bench
+from diki.bench.studies.base import Result, Study
 from diki.data.labelled import LabelledSet
 from diki.errors import UsageError
 from diki.pages.figures import Panel, contact_sheet, overlay
@@ -28,14 +28,20 @@ _FROZEN, _PREFIX, _DIKI = "frozen", "prepended prompts", "DIKI"
 Look = tuple[Tensor, int]  # a map, and the label that it is for
 
 
-def compare_attention(
-    bench: Bench, prefix: Choice, diki: Choice, *, seed: int
-) -> tuple[list[dict[str, Any]], bytes]:
+class AttentionStudy(Study):
+    """Its two arms are prepended prompts and DIKI."""
+
+    def measure(self, bench: Bench, seeds: Sequence[int]) -> tuple[Result, bytes]:
+        arms, figure = _compare(bench, [arm.choice(bench) for arm in self.arms], seeds[0])
+        return {"arms": arms}, figure
+
+
+def _compare(bench: Bench, choices: Sequence[Choice], seed: int) -> tuple[list[Result], bytes]:
     """How well each method's maps correlate with the frozen model's, and the figure."""
     unseen = bench.tasks[1:]
     if not unseen:
         raise UsageError("This study needs a protocol of two tasks or more.")
-    methods = [bench.method(choice, seed) for choice in (prefix, diki)]
+    methods = [bench.method(choice, seed) for choice in choices]
     for method in methods:
         task = bench.training_task(0, method)
         method.learn(task)

@@ -1,39 +1,33 @@
 """What each study runs, and the finding that it tests."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
-
+from diki.bench.studies import interference
+from diki.bench.studies.attention import AttentionStudy
+from diki.bench.studies.base import Arm, Study
+from diki.bench.studies.gate import GateStudy
 from diki.errors import UsageError
-
-
-@dataclass(frozen=True)
-class Arm:
-    label: str
-    method: str
-    changes: Mapping[str, Any] = field(default_factory=dict)
-    series: str = ""  # arms of one series are joined by a line in the figure
-
-
-@dataclass(frozen=True)
-class Study:
-    varies: str
-    finding: str
-    arms: list[Arm]
-    metrics: tuple[str, ...] = ("transfer", "last")
-    protocol: str = "mtil"
-    stop_after: int | None = None
-    validate: bool = False
-
 
 _UNGATED = {"gate": 1.0}
 _GATE_ALONE = {"lookup": False}
 
-STUDIES = {
-    "ablation": Study(
+_CLAIM = (
+    "The residual form lifts Last. A zero start lifts Transfer only in the residual form, and "
+    "the gate lifts it further; neither moves Last."
+)
+
+_STUDIES = [
+    interference.InterferenceStudy(
+        "interference",
+        "prepended prompts against residual attention, from a random and a zero start, and gated",
+        _CLAIM,
+        interference.ARMS,
+        metrics=("transfer", "last", "learning_rate", "training_loss"),
+        protocol="three",
+        seeds=(0, 1, 2),
+    ),
+    Study(
+        "ablation",
         "the parts of DIKI, then those that diki-plus adds",
-        "The residual form lifts Last. A zero start lifts Transfer only in the residual form, and "
-        "the gate lifts it further; neither moves Last.",
+        _CLAIM,
         [
             Arm("zero-shot", "zero-shot"),
             Arm("prepended prompts", "prefix"),
@@ -47,7 +41,8 @@ STUDIES = {
             Arm("head, no branch (ridge)", "ridge", _GATE_ALONE),
         ],
     ),
-    "init": Study(
+    Study(
+        "init",
         "the bound of the uniform start of keys and values",
         "Transfer falls as the bound grows; Last does not move.",
         [Arm("zero values (DIKI)", "diki", _UNGATED)]
@@ -56,7 +51,8 @@ STUDIES = {
             for b in (0.01, 0.1, 1.0)
         ],
     ),
-    "gate": Study(
+    GateStudy(
+        "gate",
         "a fixed gate after one task, and the gate's value by the number of images",
         "No fixed value serves both the learned task and the unseen ones.",
         [Arm(f"fixed at {w:g}", "diki", {"gate": w}, "fixed") for w in (0.0, 0.25, 0.5, 0.75, 1.0)]
@@ -64,20 +60,23 @@ STUDIES = {
         metrics=("learned", "transfer"),
         stop_after=1,
     ),
-    "size": Study(
+    Study(
+        "size",
         "the branch's length and depth",
         "A length of 8 and a depth of 8 are enough.",
         [Arm(f"length {n}", "diki", {} if n == 8 else {"length": n}, "length") for n in (2, 8, 32)]
         + [Arm(f"depth {n}", "diki", {} if n == 8 else {"depth": n}, "depth") for n in (2, 8, 12)],
     ),
-    "cost": Study(
+    Study(
+        "cost",
         "DIKI against ZSCL: parameters, time, memory and outside data",
         "DIKI is about five times faster, with about 1% of the parameters.",
         # Peak memory never falls within a process, so the smaller method goes first.
         [Arm("DIKI", "diki"), Arm("ZSCL", "zscl")],
         metrics=("trainable_parameters", "seconds", "peak_memory_mb", "last"),
     ),
-    "cil": Study(
+    Study(
+        "cil",
         "prepending against residual attention, in three class-incremental methods",
         "The residual form raises accuracy for all three, and lowers forgetting for the two that "
         "share prompts.",
@@ -89,18 +88,22 @@ STUDIES = {
         metrics=("last", "forgetting"),
         protocol="cil",
     ),
-    "sharing": Study(
+    Study(
+        "sharing",
         "CODA-Prompt's shared components, beside one set a task",
         "Sharing across such different domains does not help.",
         [Arm("one set a task", "coda", {"shared": False}), Arm("shared", "coda")],
         metrics=("transfer", "avg", "last"),
     ),
-    "attention": Study(
+    AttentionStudy(
+        "attention",
         "Grad-CAM on unseen datasets after one task: frozen, prepended prompts and DIKI",
         "Prepended prompts disturb the frozen model's attention, and DIKI keeps it.",
-        [],
+        [Arm("prepended prompts", "prefix"), Arm("DIKI", "diki")],
+        metrics=("map_correlation", "transfer"),
     ),
-    "defaults": Study(
+    Study(
+        "defaults",
         "changes to diki-plus, scored on validation images",
         "",
         [
@@ -113,7 +116,8 @@ STUDIES = {
         protocol="mtil-fs",
         validate=True,
     ),
-}
+]
+STUDIES = {study.name: study for study in _STUDIES}
 
 
 def find_study(name: str) -> Study:

@@ -1,7 +1,7 @@
 """Our methods, through the code that `Bank` runs: `learn_task`, the task file, and `answer`."""
 
 import tempfile
-import time
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, cast
@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 import torch
 from torch import Tensor
 
-from diki import parallel
 from diki.answer.question import Question
 from diki.answer.ways import answer
 from diki.backbone.branch import Branch
+from diki.backbone.model import Backbone
 from diki.backbone.tower import Tower
-from diki.bench.cache import key_of, set_key
+from diki.bench.cache import set_key
 from diki.bench.images import Images
 from diki.bench.methods.augmentation import crop_and_flip
 from diki.bench.methods.base import Candidates, Method, Setup, TrainingTask
@@ -60,6 +60,17 @@ class StudySettings(Settings):
         return crop_and_flip(pixels, seeds, least_area=0.7, flip=True)
 
 
+class _Question(Question):
+    """The protocol words every prompt, for taught and untaught labels alike."""
+
+    def __init__(self, backbone: Backbone, tasks: Mapping[str, Task], candidates: Candidates):
+        super().__init__(backbone, tasks, labels=candidates.labels, template=candidates.template)
+        self._prompts = candidates.prompts
+
+    def _prompt(self, at: int, preferred: Task | None = None) -> str:
+        return self._prompts[at]
+
+
 class Banked(Method, Generic[T]):
     """Variants that differ only in how they answer share their learned tasks, by the cache."""
 
@@ -71,6 +82,7 @@ class Banked(Method, Generic[T]):
         learning_rate: float | None = None
         images_per_step: int | None = None
         length: int | None = None
+        longest_step: float | None = None
         depth: int | None = None
         patch_share: float | None = None
         key_bound: float | None = None
@@ -95,17 +107,16 @@ class Banked(Method, Generic[T]):
         }
         setup = self.setup
         settings = StudySettings.of(self.method, template=task.template, seed=setup.seed, **changes)
-        sets = (task.images.key, task.val and set_key(task.val))
-        key = key_of(setup.cache.code, asdict(settings), task.prompts, *sets)
-        self.frozen_features(task)  # the run is charged for these apart from the learning
-        content = setup.cache.read(key)
-        if not all(parallel.gather(content is not None)) or content is None:
-            started = time.perf_counter()
+
+        def learned() -> bytes:
             outcome = learn_task(
                 setup.encoder, task.train, task.val, settings, progress=setup.progress
             )
-            content = task_bytes(outcome.task, None, self.backbone)
-            setup.cache.write(key, content, time.perf_counter() - started)
+            return task_bytes(outcome.task, None, self.backbone)
+
+        self.frozen_features(task)  # the run is charged for these apart from the learning
+        key = [asdict(settings), task.prompts, task.images.key, task.val and set_key(task.val)]
+        content = setup.cache.remembered(key, learned)
         self.save(
             len(self.taught), {"file": torch.frombuffer(bytearray(content), dtype=torch.uint8)}
         )
@@ -124,8 +135,7 @@ class Banked(Method, Generic[T]):
         return self._loaded
 
     def question(self, candidates: Candidates) -> Question:
-        labels, template = candidates.labels, candidates.template
-        return Question(self.backbone, self.tasks, labels=labels, template=template)
+        return _Question(self.backbone, self.tasks, candidates)
 
     def scores(self, images: Images, candidates: Candidates) -> Tensor:
         answers = answer(self.question(candidates), images)

@@ -9,23 +9,36 @@ from torch import Tensor
 from diki.bench.images import Images
 from diki.bench.methods.bank.banked import Banked
 from diki.bench.methods.base import Candidates, TrainingTask
+from diki.bench.methods.gaussians import gaussian_of, gaussian_state
 from diki.encode.passes import Adaptation
-from diki.paper.gaussian import Gaussian
 from diki.paper.task import PaperTask
 
 _VOTERS = 256
 
 
-class Diki(Banked[PaperTask]):
-    """The paper's method: a branch in both towers, a Gaussian a task, and a sigmoid gate."""
+class DikiAuto(Banked[PaperTask]):
+    """What `diki learn --method diki` does: the paper's method, suited to the backbone and set."""
+
+    method = "diki"
+
+    def trainable_parameters(self) -> int:
+        branches = [
+            each for task in self.tasks.values() for each in (task.branch, task.text_branch)
+        ]
+        return sum(tensor.numel() for each in branches if each for tensor in each.parameters)
+
+
+class Diki(DikiAuto):
+    """The authors' code: a branch in both towers, a Gaussian a task, and a sigmoid gate."""
 
     @dataclass(frozen=True)
     class Options(Banked.Options):
+        learning_rate: float | None = 5.0
+        images_per_step: int | None = 128
         shrink: bool = False
         vote: bool = False
         gate: Literal["coded", "bare"] | float = "coded"  # sigmoid(S/d − 1), sigmoid(S), or fixed
 
-    method = "diki"
     variants: ClassVar[dict[str, dict[str, Any]]] = {
         "vote": {"vote": True},
         "shrunk": {"shrink": True},
@@ -35,15 +48,11 @@ class Diki(Banked[PaperTask]):
 
     def learn(self, task: TrainingTask) -> None:
         super().learn(task)
-        if self.options.shrink:
-            shrunk = Gaussian.fit(task.images.frozen.embedding, shrink=True)
-            self.save(len(self.taught), {"mean": shrunk.mean, "whitening": shrunk.whitening})
+        gaussian = gaussian_state(task.images.frozen.embedding, shrink=self.options.shrink)
+        self.save(len(self.taught), gaussian)
 
     def task_at(self, stage: int) -> PaperTask:
-        task, saved = super().task_at(stage), self.saved(stage)
-        if self.options.shrink:
-            return replace(task, gate=Gaussian(saved["mean"], saved["whitening"]))
-        return task
+        return replace(super().task_at(stage), gate=gaussian_of(self.saved(stage)))
 
     def scores(self, images: Images, candidates: Candidates) -> Tensor:
         if self.options.gate == "coded" and not self.options.vote:
@@ -59,12 +68,6 @@ class Diki(Banked[PaperTask]):
                 features = frozen[rows].with_adapted(images.adapted(requests))
                 scores[rows] = on_labels.probabilities(features, of_texts[rows])
         return scores
-
-    def trainable_parameters(self) -> int:
-        branches = [
-            each for task in self.tasks.values() for each in (task.branch, task.text_branch)
-        ]
-        return sum(tensor.numel() for each in branches if each for tensor in each.parameters)
 
     def _own_gate(self, embeddings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each image's task, in order of name, and the weights of its image and text branches."""

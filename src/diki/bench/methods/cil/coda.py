@@ -18,7 +18,7 @@ class CilCoda(Incremental):
         epochs: int = 20
         learning_rate: float = 1e-3
 
-    clip_norm = None
+    clip_norm = math.inf
 
     def schedule(self, epoch: int) -> float:
         return math.cos(99 * math.pi * epoch / (200 * max(self.options.epochs - 1, 1)))

@@ -13,7 +13,7 @@ from diki.backbone.tower import RowsByBlock
 from diki.bench.images import Images
 from diki.bench.methods.augmentation import crop_and_flip
 from diki.bench.methods.base import Candidates, Method, TrainingTask
-from diki.fit.training import shuffled_steps, train
+from diki.fit.training import clipped, shuffled_steps, train
 
 Parameters = Mapping[str, Tensor]
 
@@ -30,7 +30,7 @@ class Incremental(Method):
 
     family = "cil"
     variants: ClassVar[dict[str, dict[str, Any]]] = {"residual": {"residual": True}}
-    clip_norm: ClassVar[float | None] = 1.0
+    clip_norm: ClassVar[float] = 1.0
 
     @abstractmethod
     def to_train(self, generator: torch.Generator) -> dict[str, Tensor]:
@@ -73,13 +73,8 @@ class Incremental(Method):
                     + extra
                 )
 
-        def clip(*_: Any) -> None:
-            torch.nn.utils.clip_grad_norm_(trained.values(), self.clip_norm or torch.inf)
-
-        optimizer = torch.optim.Adam(trained.values(), options.learning_rate)
-        optimizer.register_step_pre_hook(clip)
         train(
-            optimizer,
+            clipped(torch.optim.Adam(trained.values(), options.learning_rate), self.clip_norm),
             losses,
             steps,
             hardware,

@@ -11,13 +11,13 @@ from torch import Tensor
 from diki.bench.cache import key_of, tensor_key
 from diki.bench.images import Images
 from diki.bench.methods.base import Candidates, Method, TrainingTask
+from diki.bench.methods.gaussians import gaussian_of, gaussian_state
 from diki.bench.methods.prompts.components import joined, mixed_rows, new_components
 from diki.bench.methods.prompts.prompting import Prompting, training_set
 from diki.encode.passes import adapted_pass
 from diki.fit.split import Split
 from diki.fit.training import shuffled_steps
 from diki.fit.two_towers import train_two_towers
-from diki.paper.gaussian import Gaussian
 
 
 class Coda(Method):
@@ -52,16 +52,12 @@ class Coda(Method):
             texts=lambda: texts,
             progress=self.setup.progress,
         )
-        router = Gaussian.fit(queries[split.all], shrink=True)
         self.save(len(self.taught), new)
-        self.save(
-            f"router.{len(self.taught)}", {"mean": router.mean, "whitening": router.whitening}
-        )
+        self.save(f"router.{len(self.taught)}", gaussian_state(queries[split.all], shrink=True))
 
     def scores(self, images: Images, candidates: Candidates) -> Tensor:
         queries, stages = images.frozen.embedding, range(len(self.taught))
-        stored = (self.saved(f"router.{stage}") for stage in stages)
-        routers = [Gaussian(each["mean"], each["whitening"]) for each in stored]
+        routers = [gaussian_of(self.saved(f"router.{stage}")) for stage in stages]
         chosen = torch.stack([router.log_density(queries) for router in routers]).argmax(0)
         embeddings = torch.empty_like(queries)
         for stage in chosen.unique().tolist():

@@ -12,6 +12,7 @@ class L2p(Prompting):
     @dataclass(frozen=True)
     class Options(Prompting.Options):
         length: int = 32
+        learning_rate: float = 0.001  # input tokens are far smaller than a prefix's rows
 
     def shapes(self, tower: Tower) -> dict[str, tuple[int, ...]]:
         return {"tokens": (self.options.length, tower.shape.width)}

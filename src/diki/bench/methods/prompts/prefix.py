@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from diki.bench.methods.gaussians import gaussian_of, gaussian_state
 from diki.bench.methods.prompts.dualprompt import DualPrompt
 from diki.bench.methods.prompts.prompting import Prompts
-from diki.paper.gaussian import Gaussian
 
 
 class Prefix(DualPrompt):
@@ -24,8 +24,7 @@ class Prefix(DualPrompt):
         return 0.0 if part == "values" and self.options.zero_start else 1.0
 
     def fit_router(self, embeddings: Tensor) -> dict[str, Tensor]:
-        gaussian = Gaussian.fit(embeddings, shrink=self.options.shrink)
-        return {"mean": gaussian.mean, "whitening": gaussian.whitening}
+        return gaussian_state(embeddings, shrink=self.options.shrink)
 
     def affinity(self, saved: Prompts, embeddings: Tensor) -> Tensor:
-        return Gaussian(saved["router.mean"], saved["router.whitening"]).log_density(embeddings)
+        return gaussian_of(saved, "router.").log_density(embeddings)

@@ -1,0 +1,66 @@
+"""A study: some arms, each a method with changes. One that needs more derives from `Study`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from diki.bench.metrics import spread
+from diki.bench.registry import Choice, built_in, choose
+from diki.bench.report.charts import study_chart
+from diki.bench.runner import Bench
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Arm:
+    label: str
+    method: str
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    series: str = ""  # arms of one series are joined by a line in the figure
+
+    def choice(self, bench: Bench) -> Choice:
+        """The protocol's `studies` table applies to each method that has such a setting."""
+        known = {each.name for each in fields(built_in(self.method).Options)}
+        common = bench.protocol.settings.get("studies", {})
+        shared = {name: value for name, value in common.items() if name in known}
+        return choose(self.method, None, shared | dict(self.changes))
+
+    def summary(self, runs: Sequence[Result], metrics: Sequence[str]) -> Result:
+        runs = [run | {"learned": run["matrix"][0][0]} for run in runs]
+        about = {"label": self.label, "series": self.series}
+        figures = {metric: spread([run.get(metric) for run in runs]) for metric in metrics}
+        return about | {"outside_data": runs[0]["outside_data"]} | figures
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    varies: str
+    finding: str  # the paper's
+    arms: Sequence[Arm]
+    metrics: tuple[str, ...] = ("transfer", "last")
+    protocol: str = "mtil"
+    seeds: tuple[int, ...] = (0,)
+    stop_after: int | None = None
+    validate: bool = False
+
+    def measure(self, bench: Bench, seeds: Sequence[int]) -> tuple[Result, bytes]:
+        """The result's own keys, with `arms` among them, and its figure as a PNG."""
+        arms = self.summaries(bench, seeds)
+        return {"arms": arms}, study_chart(self.title(bench), arms, self.metrics)
+
+    def summaries(self, bench: Bench, seeds: Sequence[int]) -> list[Result]:
+        def runs(choice: Choice) -> list[Result]:
+            folder, stop = self.folder(bench), self.stop_after
+            return [bench.run(choice, seed, stop_after=stop, folder=folder) for seed in seeds]
+
+        return [arm.summary(runs(arm.choice(bench)), self.metrics) for arm in self.arms]
+
+    def folder(self, bench: Bench) -> Path:
+        """Where its runs go."""
+        return bench.out / "studies" / self.name / bench.name
+
+    def title(self, bench: Bench) -> str:
+        return f"{self.name}, on {bench.name}"
