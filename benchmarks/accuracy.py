@@ -2,8 +2,8 @@
 
     python benchmarks/accuracy.py DATA WORK [CHECK...] [--method M] [--task NAME ...]
 
-DATA holds the folders that benchmarks/README.md describes. WORK keeps what this version of the code has
-finished, so a stopped run goes on where it was. Figures go to results/accuracy-METHOD.json.
+DATA holds the folders that benchmarks/README.md describes. WORK keeps what this version of the code
+has finished, so a stopped run goes on where it was. Figures go to results/accuracy-METHOD.json.
 """
 
 import argparse

@@ -108,6 +108,8 @@ _STUDIES = [
         "",
         [
             Arm("default", "diki-plus"),
+            Arm("no branch", "ridge"),
+            Arm("all patches, half the epochs", "diki-plus", {"patch_share": 1.0, "epochs": 2}),
             Arm("sigmoid scores (DPW)", "diki-plus", {"sigmoid": True}),
             Arm("12 blocks", "diki-plus", {"depth": 12}),
             Arm("flips and crops", "diki-plus", {"augment": True}),

@@ -1,5 +1,6 @@
-"""The README's examples run, with a tiny model cached under the default backbone's name."""
+"""The manual's examples run, with a tiny model cached under the default backbone's name."""
 
+import os
 import re
 import shlex
 import shutil
@@ -40,11 +41,44 @@ def workplace(tmp_path, siglip, data, monkeypatch):
         tiny.images("plants")[0].save(name)
 
 
-def test_the_commands_run(cli):
-    commands = re.findall(r"^\$ diki (.*)", "".join(blocks("README.md", "console")), re.MULTILINE)
-    assert len(commands) >= 3
-    for command in commands:
-        assert cli(*shlex.split(command)).code == 0, command
+def run_commands(cli, page):
+    """What the page's `diki` commands printed. The others go to the shell."""
+    printed = []
+    for line in re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.MULTILINE):
+        if not line.startswith("diki "):
+            subprocess.run(line, shell=True, check=True)
+            continue
+        command, _, file = line.partition(" > ")
+        run = cli(*shlex.split(command)[1:])
+        assert run.code == 0, (line, run.err)
+        printed.append(run.out)
+        if file:
+            Path(file).write_text(run.out, "utf-8", newline="")
+    return "".join(printed)
+
+
+needs_a_shell = pytest.mark.skipif(os.name == "nt", reason="the page's commands are for POSIX")
+
+
+@needs_a_shell
+def test_the_readmes_commands_run(cli):
+    assert "'rolled-in_scale' is now 'scale'" in run_commands(cli, "README.md")
+
+
+@needs_a_shell
+def test_the_guides_commands_run(cli):
+    names = dict(zip(tiny.DOMAINS["warm"], ["charlock", "cleavers", "mayweed"], strict=True))
+    train, test = ([(i, names[n]) for i, n in tiny.pairs("warm", 16, seed=s)] for s in (0, 1))
+    tiny.write_folders(Path("weeds"), train)
+    tiny.write_folders(Path("test"), test)
+    next(image for image, name in test if name == "cleavers").save("weeds/charlock/100.jpg")
+    Path("inbox").mkdir()
+    for number, (image, _) in enumerate(tiny.pairs("warm", 16, seed=2)):
+        image.save(f"inbox/{600 + number}.jpg")
+    printed = run_commands(cli, "docs/guide.md")
+    assert re.search(r"score\n.*charlock/100.jpg +\w+ +charlock +cleavers", printed)
+    assert "Relabelled 1 image." in printed and "Added 40 images." in printed
+    assert all(Path(file).exists() for file in ("check.html", "why.png", "sorted", "weeds.onnx"))
 
 
 PAGES = ["python", "updating", "trust", "labelling", "tags"]
@@ -78,7 +112,13 @@ def test_an_export_answers_in_an_environment_without_torch(cli, tmp_path):
     assert (label, float(score)) == ("blue", pytest.approx(expected["score"], abs=0.02))
 
 
-def test_every_link_between_pages_leads_to_a_file():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), (page.name, target)
+def test_every_link_between_pages_leads_to_a_file_and_a_heading():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")):
+        for link in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text("utf-8")):
+            name, _, anchor = link.partition("#")
+            target = page.parent / (name or page.name)
+            assert target.exists(), (page.name, link)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in anchors, (page.name, link)

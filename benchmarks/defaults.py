@@ -1,0 +1,169 @@
+"""What the constants of the head and the gates are worth, each changed alone.
+
+    python benchmarks/defaults.py DATA WORK [CHECK...]
+
+Tasks of `hard` are scored on their `pool`, which no test set shares an image with. WORK keeps the
+features, so that each image is encoded once. Figures go to results/defaults.json.
+"""
+
+import argparse
+import logging
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from statistics import mean
+from unittest.mock import patch
+
+import torch
+from recording import record
+
+from diki import Bank
+from diki.backbone.hardware import Hardware
+from diki.bench.methods.gaussians import gaussian_of, gaussian_state
+from diki.encode.features import EMBEDDING, gate_shares
+from diki.fit import derive, gate, gaussian_gate, head
+
+TASKS = ["blood", "pcb", "plankton", "seedlings", "solar"]
+CHECKS = ["features", "penalty", "small_classes", "neighbour_gate", "gaussian_gate", "branch_share"]
+AS_IT_IS = nullcontext()
+
+
+class Checks:
+    def __init__(self, data, work):
+        self.data = data
+        make = Bank.open if (work / "bank").exists() else Bank.create
+        self.bank = make(work / "bank", cache=work / "cache")
+
+    def features(self):
+        changes = {
+            "the embedding": patch.object(derive, "head_shares", lambda _: {EMBEDDING: 1.0}),
+            "and the mean token": patch.object(derive, "head_shares", gate_shares),
+            "all four": AS_IT_IS,
+        }
+        return under(changes, self.accuracies)
+
+    def penalty(self):
+        solves = {value: partial(head.solve_member, penalty=value) for value in (0.02, 0.2, 2)}
+        changes = {value: patch.object(head, "solve_member", new) for value, new in solves.items()}
+        return under(changes, self.accuracies)
+
+    def small_classes(self):
+        """Every other class has 2 images, and the rest have 16."""
+
+        def recalls():
+            found = {"small": [], "large": []}
+            for task in TASKS:
+                train = self.pairs(task, "train")
+                small = sorted({label for _, label in train})[::2]
+                kept = [
+                    pair for at, pair in enumerate(train) if pair[1] not in small or at % 16 < 2
+                ]
+                self.learn(task, kept)
+                for label, its in self.on_pool(task).per_class.items():
+                    found["small" if label in small else "large"].append(100 * its.accuracy)
+            return {size: mean(values) for size, values in found.items()}
+
+        return under({"no boost": patch.object(head, "_PLENTY", 1), "boost": AS_IT_IS}, recalls)
+
+    def neighbour_gate(self):
+        def familiar(task, asked):
+            answers = self.bank.predict(self.files(asked, "pool"), task=task)
+            return 100 * mean(found.familiar for found in answers)
+
+        def shares():
+            self.accuracies()
+            return own_and_foreign(familiar)
+
+        changes = {f"{n} neighbours": patch.object(gate, "_NEIGHBOURS", n) for n in (1, 3, 8)}
+        changes["the embedding"] = patch.object(derive, "gate_shares", lambda _: {EMBEDDING: 1.0})
+        return under(changes, shares)
+
+    def gaussian_gate(self):
+        train, pool = (
+            {task: torch.from_numpy(self.bank.embed(self.files(task, part))) for task in TASKS}
+            for part in ("train", "pool")
+        )
+
+        def fitted(embeddings, shrinkage):
+            with patch.object(gaussian_gate, "_SHRINKAGE", shrinkage):
+                return gaussian_gate.fit_gaussian_gate(embeddings, torch.arange(len(embeddings)))
+
+        def shares(fit):
+            gates = {task: fit(train[task]) for task in TASKS}
+
+            def familiar(task, asked):
+                weights = gates[task].weight(gates[task].log_density(pool[asked]))
+                return 100 * float((weights >= gates[task].open).float().mean())
+
+            return own_and_foreign(familiar)
+
+        fits = {
+            "the authors'": lambda x: gaussian_of(gaussian_state(x, shrink=False)),
+            "Ledoit and Wolf's": lambda x: gaussian_of(gaussian_state(x, shrink=True)),
+        } | {f"fitted, {s}": partial(fitted, shrinkage=s) for s in (0.1, 0.5, 0.9)}
+        return {name: shares(fit) for name, fit in fits.items()}
+
+    def branch_share(self):
+        """An update with a known image fits the head again, and leaves the branch as it is."""
+        for task in TASKS:
+            self.learn(task, self.pairs(task, "train"), method="diki-plus")
+
+        def refitted():
+            for task in TASKS:
+                self.bank.update(task, self.pairs(task, "train")[:1])
+            return self.scored()
+
+        shares = {"none": 0.0, "a third": 1 / 3, "half": 0.5, "all": 1.0}
+        changes = {name: patch.object(head, "_ADAPTED_WEIGHT", new) for name, new in shares.items()}
+        return under(changes, refitted)
+
+    def accuracies(self):
+        for task in TASKS:
+            self.learn(task, self.pairs(task, "train"))
+        return self.scored()
+
+    def scored(self):
+        found = {task: 100 * self.on_pool(task).accuracy for task in TASKS}
+        return {"mean": mean(found.values())} | found
+
+    def learn(self, task, pairs, method="ridge"):
+        self.bank.learn(pairs, task=task, method=method, replace=True)
+
+    def on_pool(self, task):
+        return self.bank.evaluate(self.pairs(task, "pool"), task=task)
+
+    def files(self, task, part):
+        return sorted((self.data / "hard" / task / part).glob("*/*"))
+
+    def pairs(self, task, part):
+        return [(file, file.parent.name) for file in self.files(task, part)]
+
+
+def under(changes, measure):
+    found = {}
+    for name, change in changes.items():
+        with change:
+            found[name] = measure()
+    return found
+
+
+def own_and_foreign(familiar):
+    """The percentage of a task's own images that its gate lets in, and of the other tasks'."""
+    foreign = [familiar(task, asked) for task in TASKS for asked in TASKS if asked != task]
+    return {"own": mean(familiar(task, task) for task in TASKS), "foreign": mean(foreign)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("checks", nargs="*", help=f"any of: {', '.join(CHECKS)}")
+    given = parser.parse_args()
+    logging.getLogger("diki").setLevel(logging.ERROR)
+    checks = Checks(given.data.resolve(), given.work)
+    for name in given.checks or CHECKS:
+        record("defaults", name, getattr(checks, name)(), Hardware.choose())
+
+
+if __name__ == "__main__":
+    main()
