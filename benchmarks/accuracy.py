@@ -10,11 +10,10 @@ import argparse
 import json
 import shutil
 from pathlib import Path
-from statistics import mean
 
 import numpy as np
 from commands import Commands
-from recording import record
+from recording import percent, record, with_mean
 from sklearn.metrics import roc_auc_score
 
 from diki.backbone.hardware import Hardware
@@ -170,14 +169,6 @@ class Checks:
 
 def rightness(rows, task):
     return [row["task"] == task and row["label"] == Path(row["image"]).parent.name for row in rows]
-
-
-def percent(outcomes):
-    return 100 * float(np.mean(outcomes))
-
-
-def with_mean(by_task):
-    return {"mean": mean(by_task.values())} | by_task
 
 
 def calibration_error(scores, outcomes, bins=15):

@@ -6,19 +6,14 @@ Tasks of `hard` are scored on their `pool`, which no test set shares an image wi
 features, so that each image is encoded once. Figures go to results/defaults.json.
 """
 
-import argparse
-import logging
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from statistics import mean
 from unittest.mock import patch
 
 import torch
-from recording import record
+from recording import percent, run_checks, with_mean
 
-from diki import Bank
-from diki.backbone.hardware import Hardware
 from diki.bench.methods.gaussians import gaussian_of, gaussian_state
 from diki.encode.features import EMBEDDING, gate_shares
 from diki.fit import derive, gate, gaussian_gate, head
@@ -29,10 +24,8 @@ AS_IT_IS = nullcontext()
 
 
 class Checks:
-    def __init__(self, data, work):
-        self.data = data
-        make = Bank.open if (work / "bank").exists() else Bank.create
-        self.bank = make(work / "bank", cache=work / "cache")
+    def __init__(self, data, bank):
+        self.data, self.bank = data, bank
 
     def features(self):
         changes = {
@@ -68,7 +61,7 @@ class Checks:
     def neighbour_gate(self):
         def familiar(task, asked):
             answers = self.bank.predict(self.files(asked, "pool"), task=task)
-            return 100 * mean(found.familiar for found in answers)
+            return percent(found.familiar for found in answers)
 
         def shares():
             self.accuracies()
@@ -93,7 +86,7 @@ class Checks:
 
             def familiar(task, asked):
                 weights = gates[task].weight(gates[task].log_density(pool[asked]))
-                return 100 * float((weights >= gates[task].open).float().mean())
+                return percent(weights >= gates[task].open)
 
             return own_and_foreign(familiar)
 
@@ -123,8 +116,7 @@ class Checks:
         return self.scored()
 
     def scored(self):
-        found = {task: 100 * self.on_pool(task).accuracy for task in TASKS}
-        return {"mean": mean(found.values())} | found
+        return with_mean({task: 100 * self.on_pool(task).accuracy for task in TASKS})
 
     def learn(self, task, pairs, method="ridge"):
         self.bank.learn(pairs, task=task, method=method, replace=True)
@@ -153,17 +145,5 @@ def own_and_foreign(familiar):
     return {"own": mean(familiar(task, task) for task in TASKS), "foreign": mean(foreign)}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("checks", nargs="*", help=f"any of: {', '.join(CHECKS)}")
-    given = parser.parse_args()
-    logging.getLogger("diki").setLevel(logging.ERROR)
-    checks = Checks(given.data.resolve(), given.work)
-    for name in given.checks or CHECKS:
-        record("defaults", name, getattr(checks, name)(), Hardware.choose())
-
-
 if __name__ == "__main__":
-    main()
+    run_checks("defaults", __doc__, Checks, CHECKS)

@@ -84,11 +84,11 @@ def _rates(jobs, rounds, hardware, gflop):
     kind = {"device": hardware.device, "dtype": hardware.dtype}
     x = torch.randn(hardware.batch_size * 196, 768, **kind)
     layer = Linear(768, 3072).requires_grad_(False).to(**kind)
-    layer.weight.normal_()
+    weight = layer.weight.normal_()
     layer.bias.zero_()
     if can_pack(hardware.device, hardware.dtype):
         layer.pack()
-    products = {"plain": lambda: F.linear(x, layer.weight), "packed": lambda: layer(x)}
+    products = {"plain": lambda: F.linear(x, weight), "packed": lambda: layer(x)}
     rates = {name: hardware.batch_size / s for name, s in median_seconds(jobs, rounds).items()}
     # Timed last, since a new process's threads take some seconds to spread over the cores.
     gflops = 2e-9 * x.numel() * 3072 / min(median_seconds(products, 20).values())

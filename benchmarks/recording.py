@@ -1,10 +1,15 @@
 """What the scripts here share: their figures go to results/, each with its hardware."""
 
+import argparse
 import json
+import logging
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import fmean
 
+from diki import Bank
+from diki.backbone.hardware import Hardware
 from diki.bench.machine import describe_machine
 from diki.store.atomic import write_whole
 
@@ -20,6 +25,28 @@ def record(file, check, figures, hardware):
     results[check] = kept | rounded | {"hardware": machine}
     write_whole(path, json.dumps(results, indent=1).encode() + b"\n")
     print(check, json.dumps(rounded), flush=True)
+
+
+def run_checks(file, about, checks, names):
+    """A script whose checks are the methods of `checks(data, bank)`, on one cached bank."""
+    parser = argparse.ArgumentParser(description=about.splitlines()[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("checks", nargs="*", help=f"any of: {', '.join(names)}")
+    given = parser.parse_args()
+    logging.getLogger("diki").setLevel(logging.ERROR)
+    make = Bank.open if (given.work / "bank").exists() else Bank.create
+    ready = checks(given.data.resolve(), make(given.work / "bank", cache=given.work / "cache"))
+    for name in given.checks or names:
+        record(file, name, getattr(ready, name)(), Hardware.choose())
+
+
+def percent(outcomes):
+    return 100 * fmean(map(float, outcomes))
+
+
+def with_mean(by_task):
+    return {"mean": fmean(by_task.values())} | by_task
 
 
 def alone(function, *arguments):

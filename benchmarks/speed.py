@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py DATA WORK [CHECK...] [--device D] [--precision P]
 
-DATA holds mini/ and hard/, as docs/accuracy.md describes. Some checks use what earlier ones have
+DATA holds mini/ and hard/, as README.md here describes. Some checks use what earlier ones have
 left in WORK. `one_pass` and `training_step` need neither the data nor a download: they time random
 weights of the real shapes. Figures go to results/speed-DEVICE-PRECISION.json.
 """
@@ -177,7 +177,8 @@ class Checks:
                 moments.append(time.perf_counter())
 
         report = self.new_bank("jpegs").learn(self.work / "photos", epochs=2, progress=note)
-        return {"rate": (report.images - report.held_out) / (moments[1] - moments[0])}
+        trained = 0.8 * report.images  # in one epoch, since a fifth is held out
+        return {"rate": trained / (moments[1] - moments[0])}
 
     def pass_rates(self, names):
         """Images a second, for each of those backbones."""

@@ -6,19 +6,14 @@ DATA holds the folders that benchmarks/README.md describes. WORK keeps the featu
 image is encoded once. Figures go to results/trust.json.
 """
 
-import argparse
-import logging
 import random
 from pathlib import Path
 from statistics import mean
 
 import numpy as np
 from PIL import Image, ImageOps
-from recording import record
+from recording import percent, run_checks
 from sklearn.metrics import roc_auc_score
-
-from diki import Bank
-from diki.backbone.hardware import Hardware
 
 HARD = ["blood", "pcb", "plankton", "seedlings", "solar", "tiles"]
 MINI_6 = ["eurosat", "food", "signs", "pets", "dtd", "cars"]
@@ -30,10 +25,8 @@ CHECKS += ["with_a_branch"]
 
 
 class Checks:
-    def __init__(self, data, work):
-        self.data, self.work = data, work
-        make = Bank.open if (work / "bank").exists() else Bank.create
-        self.bank = make(work / "bank", cache=work / "cache")
+    def __init__(self, data, bank):
+        self.data, self.bank = data, bank
 
     def intervals(self):
         found = {task: self.beside_test(task, self.train(task)) for task in (*HARD, *MINI)}
@@ -211,21 +204,5 @@ def by_set(by_task):
     return {name: mean(by_task[task] for task in tasks) for name, tasks in SETS.items()} | by_task
 
 
-def percent(outcomes):
-    return 100 * float(np.mean(outcomes))
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("checks", nargs="*", help=f"any of: {', '.join(CHECKS)}")
-    given = parser.parse_args()
-    logging.getLogger("diki").setLevel(logging.ERROR)
-    checks = Checks(given.data.resolve(), given.work)
-    for name in given.checks or CHECKS:
-        record("trust", name, getattr(checks, name)(), Hardware.choose())
-
-
 if __name__ == "__main__":
-    main()
+    run_checks("trust", __doc__, Checks, CHECKS)

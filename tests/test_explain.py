@@ -97,7 +97,7 @@ def test_patch_scores_add_up_to_the_heads_reading_of_the_tokens(bank):
 def test_attention_that_rests_in_a_corner_gives_way_to_patch_scores(bank, monkeypatch, peak, kept):
     attention = torch.zeros(4, 4)
     attention[peak] = 1
-    monkeypatch.setattr(patches, "map_of_answer", lambda *_: attention)
+    monkeypatch.setattr(patches, "attention_of_answer", lambda *_: attention)
     assert np.array_equal(bank.explain(tiny.images("cold")[0])[0].bank_map, attention) == kept
 
 

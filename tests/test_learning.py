@@ -262,3 +262,10 @@ def test_each_step_of_the_branch_sees_another_half_of_the_patches(
     for tokens in seen:
         assert list(tokens[: len(class_token)]) == class_token
         assert len(set(tokens)) == len(class_token) + 16 // 2
+
+
+def test_a_file_to_write_may_start_from_the_home_folder(bank, tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    bank.evaluate(tiny.pairs("warm", 1, seed=1), report="~/report.html")
+    assert (tmp_path / "report.html").exists()

@@ -15,7 +15,7 @@ from diki.backbone.branch import side_by_side
 from diki.backbone.tower import Tower
 from diki.bench.methods.bank.banked import StudySettings
 from diki.encode.passes import adapted_pass, frozen_pass
-from diki.fit import settings
+from diki.fit import paper, settings
 from diki.fit.gaussian_gate import fit_gaussian_gate
 from diki.fit.two_towers import image_text_losses, train_two_towers
 from diki.paper.gaussian import Gaussian
@@ -202,3 +202,18 @@ def test_of_epochs_that_tie_the_first_is_kept(backbone):
         data, optimizer, [rows] * 3, images=images, texts=lambda: torch.eye(2), **options
     )
     assert lean.item() == seen[0] < seen[-1]
+
+
+def test_a_task_with_the_authors_shut_gate_keeps_its_images_beside_a_new_one(
+    empty_bank, monkeypatch
+):
+    with monkeypatch.context() as patched:
+        patched.setattr(paper, "fit_gaussian_gate", lambda rows, _: Gaussian.fit(rows))
+        empty_bank.learn(tiny.pairs("warm", 5), task="warm", method="diki", epochs=1)
+    before = empty_bank.predict(tiny.images("warm"))
+    empty_bank.learn(tiny.pairs("cold", 8), task="cold", method="diki", epochs=1)
+    after = empty_bank.predict(tiny.images("warm"))
+    assert not any(found.familiar for found in before)
+    assert [(each.task, each.label) for each in after] == [(e.task, e.label) for e in before]
+    familiar = [found for found in empty_bank.predict(tiny.images("cold")) if found.familiar]
+    assert len(familiar) > 6 and {found.task for found in familiar} == {"cold"}

@@ -15,7 +15,7 @@ from torch import Tensor
 from diki import parallel
 from diki.answer.acceptance import Acceptance
 from diki.answer.question import Question
-from diki.answer.stream import answer_stream, array_of, prediction_of
+from diki.answer.stream import answer_stream, array_of, prediction_of, probabilities_of
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
 from diki.data.batches import Decoded, decode, decode_all
@@ -177,8 +177,8 @@ class Bank:
         name = checked_name(task)
         self._folder.check_free(name, replace=replace)
         parallel.once(self._folder.check_writable)
-        said, named = Warnings(), (image_column, label_column, group_column, image_folder)
-        reading = Reading(multi_label, *named, warn=said.add)
+        said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
+        reading = Reading(multi_label, *columns, warn=said.add)
         parts = Parts(data, reading)
         train = parts.first("train")
         held_out = parts.get("val") if val is None else Parts(val, reading).first("val", "test")
@@ -224,8 +224,8 @@ class Bank:
         examples = self._examples(task)
         self._folder.check_writable()
         multi_label = examples.classes.multi_label
-        said, named = Warnings(), (image_column, label_column, group_column, image_folder)
-        reading = Reading(multi_label, *named, frozenset(examples.classes.positions), said.add)
+        said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
+        reading = Reading(multi_label, *columns, frozenset(examples.classes.positions), said.add)
         update = Update(
             self._encoder,
             None if data is None else read_labelled(data, "train", reading=reading),
@@ -291,16 +291,14 @@ class Bank:
         if task is None and len(names) > 1:
             raise UsageError(f"Say whose classes you mean with task=, one of {listed(names)}.")
         question = self._ask(task or next(iter(names), None), None, None)
-        answers = answer_stream(self._encoder, question, each_image(images))
-        rows = ((image, found.probabilities if found else None) for image, found in answers)
-        return array_of(rows, len(question.labels))
+        return probabilities_of(self._encoder, question, each_image(images))
 
     def embed(self, images: Images) -> np.ndarray:
         """The frozen model's embeddings, a row of unit length an image. No task changes them."""
         encoder, backbone = self._encoder, self._backbone
 
         def work(pixels: Tensor, rows: list[int]) -> Tensor:
-            return encoder.named(encoder.frozen(pixels)).embedding.clone()
+            return encoder.features(pixels).embedding.clone()
 
         ahead = backbone.hardware.batch_size
         decoded = decode_all(each_image(images), backbone.preprocessing, ahead=ahead)
@@ -325,10 +323,10 @@ class Bank:
 
         `report` names an HTML file to write, with the confusion matrix and the worst mistakes.
         """
-        _check_output(report, ".html", ".htm")
+        report = None if report is None else _output(report, ".html", ".htm")
         question = self._ask(task, None, None)
-        said, named = Warnings(), (image_column, label_column, group_column, image_folder)
-        test = _test_set(data, question, named, said)
+        said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
+        test = _test_set(data, question, columns, said)
         evaluation, verdicts = evaluate(
             self._encoder, question, test, skip_unreadable=skip_unreadable, progress=progress
         )
@@ -336,7 +334,7 @@ class Bank:
         if report is not None:
             from diki.review.evaluation_page import evaluation_page
 
-            write_whole(Path(report), evaluation_page(evaluation, verdicts, test, task))
+            write_whole(report, evaluation_page(evaluation, verdicts, test, task))
         return evaluation
 
     def audit(
@@ -348,17 +346,22 @@ class Bank:
         file that shows each beside its nearest examples.
         """
         _check_top(top, "suspects")
-        _check_output(report, ".html", ".htm")
+        report = None if report is None else _output(report, ".html", ".htm")
         found, examples, _ = read_whole(self._folder.file(task), self._backbone)
         suspects = audit(found, examples, top)
         if report is not None:
             from diki.review.audit_page import audit_page
 
-            write_whole(Path(report), audit_page(task, suspects, examples, found, self._backbone))
+            write_whole(report, audit_page(task, suspects, examples, found, self._backbone))
         return list(suspects.values())
 
     def suggest(
-        self, task: str, images: Images, *, top: int = SUGGESTIONS, progress: Progress = silent
+        self,
+        task: str,
+        images: Images,
+        *,
+        top: int | None = SUGGESTIONS,
+        progress: Progress = silent,
     ) -> list[Suggestion]:
         """A varied batch of unlabelled images whose labels would teach the task most."""
         top = SUGGESTIONS if top is None else top
@@ -385,12 +388,12 @@ class Bank:
         from diki.review.explanation import draw, explain  # matplotlib would slow every cold start
 
         _check_top(top, "top labels")
-        _check_output(out, ".png")
+        out = None if out is None else _output(out, ".png")
         question = self._ask(task, labels, template)
         given = each_image(images)
         found = explain(self._encoder, question, given, self._examples, neighbours, top)
         if out is not None:
-            write_whole(Path(out), draw(found, self._backbone.preprocessing))
+            write_whole(out, draw(found, self._backbone.preprocessing))
         return found
 
     def export(
@@ -412,20 +415,20 @@ class Bank:
         Nothing is written unless it agrees with the bank on some drawn images. `check` is a
         labelled set on which to compare the two as well.
         """
-        _check_output(file, ".onnx")
-        question, file = self._ask(task, None, None), Path(file).expanduser()
+        file = _output(file, ".onnx")
+        question = self._ask(task, None, None)
         check_writable(file)
         with needs_extra("export"):
             import onnxscript  # noqa: F401 (torch exports through it)
 
             from diki.export.writing import export
-        said, named = Warnings(), (image_column, label_column, group_column, image_folder)
+        said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
         report = export(
             self._encoder,
             question,
             file,
             int8=int8,
-            data=None if check is None else _test_set(check, question, named, said),
+            data=None if check is None else _test_set(check, question, columns, said),
             skip_unreadable=skip_unreadable,
             progress=progress,
         )
@@ -520,12 +523,12 @@ def _question(
 def _test_set(
     data: Data,
     question: Question,
-    named: tuple[str | None, str | None, str | None, PathLike | None],
+    columns: tuple[str | None, str | None, str | None, PathLike | None],
     said: Warnings,
 ) -> LabelledSet:
-    """`named` is the columns of a table and the folder of its images."""
+    """`columns` is those of a table, and the folder of its images."""
     taught = frozenset(map(label_key, question.labels))
-    reading = Reading(question.multi_label, *named, taught, said.add)
+    reading = Reading(question.multi_label, *columns, taught, said.add)
     return read_labelled(data, "test", "val", reading=reading)
 
 
@@ -569,7 +572,8 @@ def _check_top(top: int | None, what: str) -> None:
         raise UsageError(f"The number of {what} must be whole and at least 1, not {top!r}.")
 
 
-def _check_output(file: PathLike | None, *suffixes: str) -> None:
-    """Before the work is done, and so that a slip cannot overwrite a table or a task."""
-    if file is not None and Path(file).suffix.lower() not in suffixes:
+def _output(file: PathLike, *suffixes: str) -> Path:
+    """Checked before the work is done, and so that a slip cannot overwrite a table or a task."""
+    if Path(file).suffix.lower() not in suffixes:
         raise UsageError(f"Cannot write to {file}. Give a name that ends in {suffixes[0]}.")
+    return Path(file).expanduser()

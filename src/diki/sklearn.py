@@ -2,7 +2,6 @@
 
 import os
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from diki.answer.question import Question
-from diki.answer.stream import answer_stream, array_of
+from diki.answer.stream import probabilities_of
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
 from diki.data.images import ImageSource
@@ -27,7 +26,7 @@ from diki.fit.outcome import Outcome
 from diki.fit.relabelling import Relabelling
 from diki.fit.settings import Settings
 from diki.fit.update import Update
-from diki.store.folder import BackboneRecord, check_backbone
+from diki.store.folder import BackboneRecord
 
 __all__ = ["DikiClassifier"]
 
@@ -84,9 +83,7 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
         """A column for each of `classes_`. One that has had no image yet gets 0."""
         encoder, task = self._fitted_encoder(), self._outcome.task
         question = Question(encoder.backbone, {"task": task}, named=True)
-        answers = answer_stream(encoder, question, _images(X))
-        rows = ((image, found.probabilities if found else None) for image, found in answers)
-        found = array_of(rows, len(task.classes)).astype(np.float64)
+        found = probabilities_of(encoder, question, _images(X)).astype(np.float64)
         columns = [task.classes.positions.get(label_key(_name(each)), -1) for each in self.classes_]
         padded = np.pad(found / found.sum(1, keepdims=True), ((0, 0), (0, 1)))
         return padded[:, columns]
@@ -113,9 +110,11 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
     def _fitted_encoder(self) -> Encoder:
         check_is_fitted(self)
         encoder = self._encoder()
-        check_backbone(
-            Path("This classifier"), self._record, BackboneRecord.of(encoder.backbone.checkpoint)
-        )
+        if BackboneRecord.of(encoder.backbone.checkpoint) != self._record:
+            raise UsageError(
+                f"This classifier was learned on the backbone {self._record.id}, and "
+                f"{self.backbone} now has other weights. Fit it again."
+            )
         return encoder
 
 

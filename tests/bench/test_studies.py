@@ -7,10 +7,10 @@ from PIL import Image
 from scipy.stats import ttest_rel
 
 from diki.bench import Candidates
-from diki.bench.paired import difference
 from diki.bench.registry import choose
 from diki.bench.studies.catalogue import STUDIES
 from diki.bench.studies.interference import climb
+from diki.bench.studies.paired import difference
 
 
 @pytest.fixture
@@ -59,10 +59,8 @@ def test_interference_chooses_each_rate_without_the_test_images(study, tmp_path)
         tried = dict(arm["validation"])
         assert len(tried) >= 3 and tried[arm["learning_rate"]["mean"]] == max(tried.values())
     contrasts = {each["label"]: each for each in result["contrasts"]}
-    gain = contrasts["DIKI less zero-shot"]["last"]
-    last = [
-        arms[name]["last"]["mean"] for name in ("residual, zero start, fitted gate", "zero-shot")
-    ]
+    gain = contrasts["residual, zero start, less zero-shot"]["last"]
+    last = [arms[name]["last"]["mean"] for name in ("residual, zero start", "zero-shot")]
     assert gain["mean"] == pytest.approx(last[0] - last[1])
     assert gain["low"] < gain["mean"] < gain["high"] and gain["mean"] > 10
     assert arms["residual, zero start, authors' gate"]["last"] == arms["zero-shot"]["last"]
@@ -89,7 +87,11 @@ def test_the_forms_start_from_the_same_keys_and_only_the_residual_one_from_zero_
     [(0.03, [0.01, 0.03, 0.1]), (0.1, [0.01, 0.03, 0.1, 0.3]), (9, [0.01, 0.03, 0.1, 0.3, 1.0])],
 )
 def test_the_search_for_a_rate_ends_with_both_neighbours_of_the_best(peak, tried):
-    assert list(climb(lambda rate: -abs(np.log(rate / peak)))) == tried
+    assert list(climb(lambda rate: -9 * abs(np.log(rate / peak)))) == tried
+
+
+def test_the_search_goes_on_past_rates_that_all_learn_nothing():
+    assert 1.0 in climb(lambda rate: 50 if rate == 1 else 17)
 
 
 def run_of(*rows):
@@ -99,16 +101,16 @@ def run_of(*rows):
 def test_a_difference_counts_tasks_and_stages_as_the_metrics_do():
     ours = run_of(["00", "10", "1111"], ["00", "00", "0000"], ["11", "10", "1000"])
     none = run_of(*[["00", "00", "0000"]] * 3)
-    assert difference([ours], [none], "transfer")["mean"] == (50 + (100 + 0) / 2) / 2
-    assert difference([ours], [none], "last")["mean"] == pytest.approx((100 + 50 + 25) / 3)
+    assert difference([[ours]], [[none]], "transfer")["mean"] == (50 + (100 + 0) / 2) / 2
+    assert difference([[ours]], [[none]], "last")["mean"] == pytest.approx((100 + 50 + 25) / 3)
 
 
 def test_an_interval_is_the_paired_t_tests_if_only_images_or_only_seeds_vary():
     ours, theirs = "1101111011", "1001010011"
-    images = difference([run_of([ours])], [run_of([theirs])], "last")
+    images = difference([[run_of([ours])]], [[run_of([theirs])]], "last")
     expected = ttest_rel(*([100 * int(x) for x in each] for each in (ours, theirs)))
     assert [images["low"], images["high"]] == pytest.approx(expected.confidence_interval())
     runs = [run_of([right]) for right in ("1111", "1111", "0000")]
-    seeds = difference(runs, [run_of(["0000"])] * 3, "last")
+    seeds = difference([runs], [[run_of(["0000"])] * 3], "last")
     expected = ttest_rel([100, 100, 0], [0, 0, 0])
     assert [seeds["low"], seeds["high"]] == pytest.approx(expected.confidence_interval())

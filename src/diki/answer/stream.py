@@ -37,13 +37,22 @@ def answer_decoded(
     images: Iterable[Decoded],
     warn: Callable[[str], None] | None = None,
 ) -> Answers:
-    encoder = encoder.including(part for task in question.tasks.values() for part in task.parts)
+    encoder = encoder.with_parts(part for task in question.tasks.values() for part in task.parts)
 
     def work(pixels: Tensor, rows: list[int]) -> list[Answer]:
         return answer(question, EncodedBatch(encoder, pixels))
 
     answers = each_result(work, enumerate(images), encoder.backbone.hardware)
     return with_warnings(question, answers, warn or Warnings().add)
+
+
+def probabilities_of(
+    encoder: Encoder, question: Question, sources: Iterable[ImageSource]
+) -> np.ndarray:
+    """A row an image, and a column for each of the question's labels."""
+    answers = answer_stream(encoder, question, sources)
+    rows = ((image, found.probabilities if found else None) for image, found in answers)
+    return array_of(rows, len(question.labels))
 
 
 def array_of(rows: Iterable[tuple[Decoded, Tensor | None]], width: int) -> np.ndarray:

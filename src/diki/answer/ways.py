@@ -97,10 +97,12 @@ def _closest_with_anchors(question: Question, image: GatedImage) -> Route | None
 
 
 def _closest_without_anchors(question: Question, image: GatedImage) -> Route | None:
-    names = [name for name in question.tasks if name not in question.anchors]
-    if not names:
+    """On few images the authors' gate finds even its own far away, so it is never ruled out."""
+    tasks = {name: task for name, task in question.tasks.items() if name not in question.anchors}
+    if not tasks:
         return None
-    closest = max(names, key=image.closeness.__getitem__)
+    possible = [n for n, task in tasks.items() if image.margin[n] >= 0 or not task.has_fitted_gate]
+    closest = max(possible or tasks, key=image.closeness.__getitem__)
     return Route(closest, image.familiar, image.branch_weight[closest])
 
 

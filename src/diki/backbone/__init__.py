@@ -1,1 +1,1 @@
-"""The frozen model: one block and tower, with CLIP, SigLIP and ViT weights mapped onto it."""
+"""The frozen model: one block and tower, with each family's weights mapped onto it."""

@@ -23,8 +23,8 @@ from diki.backbone.tower import ImageTower
 
 _STEPS_PER_DEVIATION = 30  # a byte then reaches to 4.2 standard deviations
 _MIDDLE = 128  # the byte that stands for 0 among values of either sign
-_GELU_DIP = 0.17  # no GELU gives less than minus this
 _GELU_ZERO = 32  # the same after a GELU, which leaves most bytes for what lies above
+_GELU_DIP = 0.17  # no GELU gives less than minus this
 
 
 def quantise(tower: ImageTower) -> None:

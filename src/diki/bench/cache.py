@@ -19,7 +19,8 @@ from diki.data.images import path_of
 from diki.data.labelled import LabelledSet
 from diki.encode.cache import FeatureCache, source_key
 
-_ONLY_SHOW_RESULTS = ("cli", "pages", "review", "serve", "teach", "export", "bench/report")
+_CHANGE_NO_RUN = ["cli", "pages", "review", "serve", "teach", "export"]
+_CHANGE_NO_RUN += ["bench/report", "bench/studies"]
 
 
 class Cache(FeatureCache):
@@ -63,7 +64,7 @@ def code_key(method: type | None = None) -> str:
 @cache
 def _own_code_key(root: Path) -> str:
     """Read once, since a running process keeps the code that it started with."""
-    shown = [root / folder for folder in _ONLY_SHOW_RESULTS]
+    shown = [root / folder for folder in _CHANGE_NO_RUN]
     files = [file for file in root.rglob("*.py") if not any(map(file.is_relative_to, shown))]
     return source_key(files)
 

@@ -23,7 +23,6 @@ from diki.bench.images import Images
 from diki.bench.machine import describe_machine, peak_memory_mb
 from diki.bench.methods.base import Candidates, Method, Setup, TrainingTask
 from diki.bench.metrics import summarise
-from diki.bench.paired import packed
 from diki.bench.protocol import Protocol
 from diki.bench.registry import Choice
 from diki.data.labels import DEFAULT_TEMPLATE, distinct_labels
@@ -40,7 +39,7 @@ class Reached:
 
     identity: str
     matrix: list[list[float | None]] = field(default_factory=list)
-    right: list[list[str | None]] = field(default_factory=list)  # each cell's images, by `packed`
+    right: list[list[str | None]] = field(default_factory=list)  # a 1 or a 0 for each image
     seconds: float = 0.0
     reused_seconds: float = 0.0
     peak_memory_mb: int | None = None
@@ -148,7 +147,7 @@ class Bench:
             method.taught.append(task)
             row = [self._test(method, images, stage, tested) for tested, images in enumerate(tests)]
             reached.matrix.append([None if r is None else 100 * int(r.sum()) / len(r) for r in row])
-            reached.right.append([None if right is None else packed(right) for right in row])
+            reached.right.append([None if r is None else "".join(map(str, 1 * r)) for r in row])
             reached.seconds += time.perf_counter() - started
             reached.reused_seconds, reached.paid = cache.borrowed_seconds, sorted(cache.paid)
             peak = peak_memory_mb(self.backbone.hardware)

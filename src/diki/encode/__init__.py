@@ -1,1 +1,1 @@
-"""Pixels to named features: the passes, one batching loop and one cache."""
+"""Pixels to named features: the passes, one batching loop, and caches on disk and in memory."""

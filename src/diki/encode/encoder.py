@@ -25,7 +25,7 @@ class Encoder:
         self._cache = cache
         self._more = frozenset(more) - {ADAPTED}
 
-    def including(self, parts: Iterable[Part]) -> "Encoder":
+    def with_parts(self, parts: Iterable[Part]) -> "Encoder":
         return Encoder(self.backbone, self._cache, parts)
 
     @property
@@ -49,7 +49,7 @@ class Encoder:
         }
         return Features.of_matrix(frozen, widths)
 
-    def features(self, pixels: Tensor, branch: Branch | None) -> Features:
+    def features(self, pixels: Tensor, branch: Branch | None = None) -> Features:
         """The frozen parts and, with a branch, the embedding through it."""
         features = self.named(self.frozen(pixels))
         return features.with_adapted(self.through(branch, pixels)) if branch else features
@@ -93,7 +93,7 @@ class EncodedBatch:
     def __init__(self, encoder: Encoder, pixels: Tensor):
         self._encoder = encoder
         self._pixels = pixels
-        self.frozen = encoder.named(encoder.frozen(pixels))
+        self.frozen = encoder.features(pixels)
 
     def adapted(self, requests: Sequence[Adaptation]) -> Tensor:
         return self._encoder.adapted(self._pixels, requests)

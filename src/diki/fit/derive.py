@@ -19,6 +19,7 @@ from diki.fit.gate import draw_anchors, fit_gate
 from diki.fit.groups import contradictions, count_by_class, find_groups
 from diki.fit.head import fit_head, judged_classes
 from diki.fit.outcome import LEAST_TO_HOLD_OUT, Accuracy, Outcome
+from diki.fit.solve import DAMPING, PENALTY
 from diki.fit.trust import novelty_of, track_record_of
 from diki.task.base import MAX_DIGESTS, TRUST, Rules
 from diki.task.examples import Examples, strata
@@ -52,7 +53,7 @@ def derive(examples: Examples, backbone: Backbone) -> Outcome:
         trust=TRUST,
         gate=fit_gate(*gated, anchors, classes.texts),
         head=head,
-        rules=Rules(),
+        rules=Rules(PENALTY, DAMPING),
     )
     pictures = count_by_class(targets, grouping.pictures).tolist()
     accuracy, rows = None, left_out.rows

@@ -15,7 +15,7 @@ from diki.data.labelled import LabelledSet
 from diki.data.labels import distinct_labels, label_key, prompt
 from diki.encode.features import Features
 from diki.errors import DikiError
-from diki.fit.relabelling import Fate, Relabelling
+from diki.fit.relabelling import MergedClass, Relabelling
 from diki.results import Changes
 from diki.task.classes import Classes
 from diki.task.examples import Examples, Tuning
@@ -60,22 +60,24 @@ class Edit:
         old_rows = rows_of_examples(before)
         rows = [row for row in _joined(old_rows, new_rows) if self.keeps(row, before, forgotten)]
         present = {key for row in rows for key in row.labels if not self._relabelling.drops(key)}
-        fates = self._relabelling.fates([name for name in spellings if label_key(name) in present])
-        if not fates:
+        merges = self._relabelling.merged(
+            [name for name in spellings if label_key(name) in present]
+        )
+        if not merges:
             raise DikiError(
                 "This would leave the task with no class, so nothing was changed. To delete the "
                 "whole task, use `diki remove`."
             )
 
-        origins = [_origin(fate, before.classes) for fate in fates]
-        classes = self._classes(fates, origins, before.classes)
-        targets = {source: at for at, fate in enumerate(fates) for source in fate.sources}
+        origins = [_origin(merged, before.classes) for merged in merges]
+        classes = self._classes(merges, origins, before.classes)
+        targets = {source: at for at, merged in enumerate(merges) for source in merged.sources}
         positions = [[targets[key] for key in row.labels & present] for row in rows]
         digests = torch.tensor([row.digest for row in rows])
         after = replace(
             before,
             features=features_by_digest(digests.tolist(), before, self._features_of),
-            targets=as_targets(positions, len(fates), multi_label=multi_label),
+            targets=as_targets(positions, len(merges), multi_label=multi_label),
             digests=digests,
             groups=torch.arange(len(rows)),
             given_groups=torch.tensor([row.group for row in rows]),
@@ -85,21 +87,23 @@ class Edit:
             tuning=before.tuning and carried(before.tuning, origins, classes, self._backbone),
             unkept=before.unkept[~torch.isin(before.unkept, torch.tensor([*forgotten]))],
         )
-        return after, self._changes(old_rows, new_rows, forgotten, before, fates)
+        return after, self._changes(old_rows, new_rows, forgotten, before, merges)
 
     def keeps(self, row: Row, before: Examples, forgotten: set[int]) -> bool:
         """An image goes with its class, but outlives a tag."""
         dropped = not before.classes.multi_label and any(map(self._relabelling.drops, row.labels))
         return row.digest not in forgotten and not dropped
 
-    def _classes(self, fates: list[Fate], origins: list[int | None], old: Classes) -> Classes:
+    def _classes(
+        self, merges: list[MergedClass], origins: list[int | None], old: Classes
+    ) -> Classes:
         """A class keeps a description of its own through a rename. Others follow their name."""
         kept = {
-            label_key(fate.name): old.descriptions[origin]
-            for fate, origin in zip(fates, origins, strict=True)
+            label_key(merged.name): old.descriptions[origin]
+            for merged, origin in zip(merges, origins, strict=True)
             if origin is not None and old.descriptions[origin] != old.names[origin]
         }
-        names = tuple(fate.name for fate in fates)
+        names = tuple(merged.name for merged in merges)
         if self._descriptions:
             if names not in self._described:
                 listing = LabelledSet("the task", [], [], names)
@@ -119,21 +123,21 @@ class Edit:
         new_rows: list[Row],
         forgotten: set[int],
         before: Examples,
-        fates: list[Fate],
+        merges: list[MergedClass],
     ) -> Changes:
         old = before.classes
         had = {row.digest for row in old_rows}
         labelled = {(row.digest, row.labels) for row in old_rows}
         taken = [row for row in new_rows if self.keeps(row, before, forgotten)]
         arrived = {row.digest for row in taken}
-        became = {source: fate.name for fate in fates for source in fate.sources}
+        became = {source: merged.name for merged in merges for source in merged.sources}
         return Changes(
             added=sum(row.digest not in had for row in taken),
             relabelled=sum(r.digest in had and (r.digest, r.labels) not in labelled for r in taken),
             removed=sum(
                 r.digest not in arrived and not self.keeps(r, before, forgotten) for r in old_rows
             ),
-            new_classes=[f.name for f in fates if old.positions.keys().isdisjoint(f.sources)],
+            new_classes=[f.name for f in merges if old.positions.keys().isdisjoint(f.sources)],
             removed_classes=[name for name in old.names if label_key(name) not in became],
             renamed={
                 name: became[label_key(name)]
@@ -203,9 +207,9 @@ def _joined(old: list[Row], new: list[Row]) -> list[Row]:
     return rows
 
 
-def _origin(fate: Fate, old: Classes) -> int | None:
+def _origin(merged: MergedClass, old: Classes) -> int | None:
     """The old class that this one carries on: the one merged into, or the only one renamed."""
-    sources = [source for source in fate.sources if source in old.positions]
-    if label_key(fate.name) in sources:
-        return old.positions[label_key(fate.name)]
+    sources = [source for source in merged.sources if source in old.positions]
+    if label_key(merged.name) in sources:
+        return old.positions[label_key(merged.name)]
     return old.positions[sources[0]] if len(sources) == 1 else None

@@ -16,7 +16,7 @@ from diki.task.examples import example_id
 Names = Mapping[int, Sequence[str]]  # for each of a task's images, by digest
 
 
-class Unwanted(NamedTuple):
+class ForgetRequest(NamedTuple):
     """One thing that the user named."""
 
     text: str | None  # a path, the end of one, or an id
@@ -25,17 +25,17 @@ class Unwanted(NamedTuple):
 
 def read_unwanted(
     sources: ImageSource | Iterable[ImageSource], preprocessing: Preprocessing
-) -> list[Unwanted]:
+) -> list[ForgetRequest]:
     unwanted = []
     for source in as_many(sources):
         found = list(each_image([source]))
         decoded = zip(found, decode_all(found, preprocessing, ahead=0), strict=True)
         pictures = {digest(it.pixels): each for each, it in decoded if it.pixels is not None}
-        unwanted.append(Unwanted(path_of(source), pictures))
+        unwanted.append(ForgetRequest(path_of(source), pictures))
     return unwanted
 
 
-def digests_to_forget(names: Names, unwanted: Iterable[Unwanted]) -> set[int]:
+def digests_to_forget(names: Names, unwanted: Iterable[ForgetRequest]) -> set[int]:
     """A picture counts before its name, since a file's name may have been used again."""
     by_id = {example_id(each): {each} for each in names}
     found, unknown = set(), []

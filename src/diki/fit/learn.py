@@ -54,8 +54,7 @@ def learn_task(
     learn = learn_paper if settings.method == "diki" else _learn_from_examples
     outcome = learn(TrainingSet(encoder, decoded, progress), classes, settings, progress)
     notes = (*decoded.warnings, *report_empty(decoded.empty_classes), *_doubts(labelled))
-    described = dict(zip(classes.names, classes.descriptions, strict=True))
-    prompts = report_prompts(described, classes.template, are_read=backbone.has_text)
+    prompts = report_prompts(classes.described, classes.template, are_read=backbone.has_text)
     return replace(outcome, notes=(*notes, *prompts, *outcome.notes))
 
 

@@ -17,7 +17,7 @@ _ENOUGH_TO_TELL = 10
 _SHARED_FITS = 1.5  # answers left out in turn err together, which raises the variance so much
 
 
-class Verdicts(NamedTuple):
+class CountedAnswers(NamedTuple):
     """The answers that an accuracy counts, with a value for each in every field."""
 
     truths: Tensor
@@ -33,7 +33,7 @@ class Accuracy(NamedTuple):
     tags: TagScores | None
     without_branch: int = 0
     in_turns: bool = False  # each image was left out in turn, and was fitted to in the other turns
-    verdicts: Verdicts | None = None
+    verdicts: CountedAnswers | None = None
 
     @classmethod
     def of(
@@ -56,7 +56,7 @@ class Accuracy(NamedTuple):
             tags = tag_scores(probabilities, truths, cosines, classes)
             return cls(*counts, share(probabilities), None, tags)
         zero_shot = share(cosines) if classes.has_zero_shot else None
-        verdicts = Verdicts(truths, classes.chosen(probabilities), weights)
+        verdicts = CountedAnswers(truths, classes.chosen(probabilities), weights)
         return cls(*counts, share(probabilities), zero_shot, None, verdicts=verdicts)
 
     @property

@@ -13,9 +13,9 @@ from diki.data.labels import label_key
 from diki.encode.encoder import Encoder
 from diki.encode.features import ADAPTED
 from diki.errors import DikiError
-from diki.fit.arrivals import Arrivals
 from diki.fit.edit import carried, features_by_digest
 from diki.fit.learn import learn_task
+from diki.fit.new_images import NewImageFeatures
 from diki.fit.outcome import LEAST_TO_HOLD_OUT
 from diki.fit.settings import Settings
 from diki.progress import Progress
@@ -48,17 +48,17 @@ class NewBranch:
             )
         self._trained, self._tuning = trained, trained.tuning
         self._backbone, self._read = encoder.backbone, read
-        self._arrivals = Arrivals(encoder, progress)
+        self._new_features = NewImageFeatures(encoder, progress)
 
     def given_to(self, examples: Examples) -> Examples:
         """They may have changed meanwhile. Those that came since go through the branch now."""
         digests, classes = examples.digests.tolist(), examples.classes
         for digest in set(digests).difference(self._trained.digests.tolist()):
-            self._arrivals.offer(digest, partial(self._read, digest))
+            self._new_features.offer(digest, partial(self._read, digest))
         origins = [self._trained.classes.positions.get(label_key(name)) for name in classes.names]
         return replace(
             examples,
-            features=features_by_digest(digests, self._trained, self._arrivals.features),
+            features=features_by_digest(digests, self._trained, self._new_features.features),
             method="diki-plus",
             tuning=carried(self._tuning, origins, classes, self._backbone),
         )

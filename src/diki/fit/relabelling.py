@@ -8,7 +8,7 @@ from diki.data.labels import distinct_labels, label_key, tidy_label
 from diki.errors import DikiError, UsageError, listed
 
 
-class Fate(NamedTuple):
+class MergedClass(NamedTuple):
     """One class after an update."""
 
     name: str
@@ -47,7 +47,7 @@ class Relabelling:
     def renames(self, name: str) -> bool:
         return label_key(name) in self._renamed
 
-    def fates(self, classes: Sequence[str]) -> list[Fate]:
+    def merged(self, classes: Sequence[str]) -> list[MergedClass]:
         """What `classes` become, in order of name. One that is merged into keeps its name."""
         names: dict[str, str] = {}
         sources = defaultdict(list)
@@ -56,4 +56,4 @@ class Relabelling:
             names.setdefault(label_key(new), new)
             sources[label_key(new)].append(label_key(old))
         distinct_labels(names.values())  # refuses too many
-        return [Fate(names[key], sources[key]) for key in sorted(names)]
+        return [MergedClass(names[key], sources[key]) for key in sorted(names)]

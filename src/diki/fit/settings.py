@@ -1,4 +1,4 @@
-"""How a task is learned. Every default of the three methods is here."""
+"""The settings of training, with the defaults of the three methods."""
 
 import math
 from dataclasses import dataclass

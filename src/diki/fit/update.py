@@ -13,9 +13,9 @@ from diki.data.labels import distinct_labels, label_key
 from diki.data.tags import doubts_of_classes
 from diki.encode.encoder import Encoder
 from diki.errors import UsageError, listed
-from diki.fit.arrivals import Arrivals, recognised
 from diki.fit.edit import Edit, Row, names_by_digest, rows_of_examples, rows_of_set
 from diki.fit.forgetting import digests_to_forget, read_unwanted
+from diki.fit.new_images import NewImageFeatures, recognised
 from diki.fit.relabelling import Relabelling
 from diki.progress import Progress, silent
 from diki.results import Changes
@@ -52,10 +52,10 @@ class Update:
         self._unwanted = read_unwanted(forget, self._preprocessing)
         self._skip_unreadable = skip_unreadable
         self._progress = progress
-        self._arrivals = Arrivals(encoder, progress)
+        self._new_features = NewImageFeatures(encoder, progress)
         for digest, source in (pair for each in self._unwanted for pair in each.pictures.items()):
-            self._arrivals.offer(digest, partial(decode, source, self._preprocessing))
-        self._edit = Edit(encoder.backbone, self._arrivals.features, relabelling, descriptions)
+            self._new_features.offer(digest, partial(decode, source, self._preprocessing))
+        self._edit = Edit(encoder.backbone, self._new_features.features, relabelling, descriptions)
         if data is None and not (relabelling or self._unwanted or descriptions):
             raise UsageError(
                 "There is nothing to change. Give images to add, or --rename, --drop or --forget."
@@ -66,7 +66,7 @@ class Update:
         given = self._data.classes if self._data else ()
         self._relabelling.check(distinct_labels([*before.classes.names, *given]))
         new_rows = rows_of_set(self._decoded) if self._decoded else []
-        before = recognised(before, self._arrivals.offered, self._arrivals.features)
+        before = recognised(before, self._new_features.offered, self._new_features.features)
         names = dict.fromkeys(before.unkept.tolist(), ())
         forgotten = digests_to_forget(
             names | names_by_digest(new_rows + rows_of_examples(before)), self._unwanted
@@ -87,7 +87,7 @@ class Update:
             progress=self._progress,
         )
         for row in decoded.train.tolist():
-            self._arrivals.offer(int(decoded.digests[row]), partial(decoded.image, row))
+            self._new_features.offer(int(decoded.digests[row]), partial(decoded.image, row))
         return decoded
 
     def _warnings(
@@ -96,8 +96,8 @@ class Update:
         warnings = []
         if new := self._decoded:
             known = before.classes.positions
-            unborn = [name for name in new.empty_classes if label_key(name) not in known]
-            warnings += [*new.warnings, *report_empty(unborn)]
+            still_empty = [name for name in new.empty_classes if label_key(name) not in known]
+            warnings += [*new.warnings, *report_empty(still_empty)]
         if refused := sum(not self._edit.keeps(row, before, forgotten) for row in new_rows):
             warnings.append(
                 f"{refused} of the given images were not added, since this update also forgets "
@@ -115,7 +115,7 @@ class Update:
 def _doubts(classes: Classes, new: list[str]) -> list[str]:
     if not new:
         return []
-    described = dict(zip(classes.names, classes.descriptions, strict=True))
+    described = classes.described
     prompts = report_prompts(
         {name: described[name] for name in new}, classes.template, are_read=classes.has_zero_shot
     )

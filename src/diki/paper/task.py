@@ -28,6 +28,10 @@ class PaperTask(Task):
     def parts(self) -> set[Part]:
         return {EMBEDDING, ADAPTED}
 
+    @property
+    def has_fitted_gate(self) -> bool:
+        return self.gate.scale is not None
+
     def match(self, features: Features) -> Match:
         density = self.gate.log_density(features.embedding)
         weight = self.gate.weight(density)

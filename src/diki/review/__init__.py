@@ -1,1 +1,1 @@
-"""Checking a bank: how often it is right, and where it looks."""
+"""Checking a bank: how often it is right, where it looks, and which labels it needs."""

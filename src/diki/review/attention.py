@@ -46,7 +46,7 @@ def _without_spikes(grid: Tensor) -> Tensor:
     return torch.from_numpy(median_filter(grid.numpy(), size=3, mode="constant"))
 
 
-def map_of_answer(question: Question, found: Answer, pixels: Tensor) -> Tensor:
+def attention_of_answer(question: Question, found: Answer, pixels: Tensor) -> Tensor:
     """The map for the label that was answered, through the branch and gate that answered it."""
     tower, route = question.backbone.image, found.route
     label = int(found.probabilities.argmax())

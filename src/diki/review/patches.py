@@ -13,7 +13,7 @@ from diki.answer.scores import Answer
 from diki.backbone.tower import ImageTower
 from diki.data.labels import label_key
 from diki.encode.features import Shares
-from diki.review.attention import map_of_answer
+from diki.review.attention import attention_of_answer
 
 
 def map_of_label(question: Question, found: Answer, pixels: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def map_of_label(question: Question, found: Answer, pixels: Tensor) -> Tensor:
     if task and task.classes.only_one:
         weights = task.novelty.scale * task.novelty.unexplained(found.features)[0, :-1]
         return _smoothed(patch_scores(tower, pixels, task.novelty.shares, weights))
-    attention = map_of_answer(question, found, pixels)
+    attention = attention_of_answer(question, found, pixels)
     if not task or not task.member or not _peaks_in_a_corner(attention):
         return attention
     position = task.classes.positions.get(label_key(question.labels[found.probabilities.argmax()]))

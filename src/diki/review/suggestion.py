@@ -53,7 +53,7 @@ def suggest(
             "the task, and ask again."
         )
     (task,) = question.tasks.values()
-    encoder = encoder.including(task.parts)
+    encoder = encoder.with_parts(task.parts)
     pile: Iterable[ImageSource] = each_image(sources)
     if isinstance(as_many(sources), list | tuple):  # it has an end, which progress can show
         pile = list(pile)

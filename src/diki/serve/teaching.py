@@ -1,4 +1,4 @@
-"""The routes of `--teach`. Each reads its request, and calls one thing in `diki.teach`."""
+"""The routes of `--teach`. They read requests, and leave the work to `diki.teach`."""
 
 import tempfile
 import threading

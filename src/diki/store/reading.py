@@ -216,7 +216,7 @@ class _Stored:
         return ClassHead(*fields)
 
     def _novelty(self) -> Novelty | None:
-        """Format 1 has none."""
+        """Format 1 has none, and in format 2 it is optional."""
         if not (saved := self.header.get("novelty")):
             return None
         mean, scale = self._tensor("novelty.mean"), self._tensor("novelty.scale")

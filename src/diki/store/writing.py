@@ -46,7 +46,7 @@ def task_bytes(task: Task, examples: Examples | None, backbone: Backbone) -> byt
             _put_paper_task(task, header, tensors)
         case RidgeTask():
             _put_ridge_task(task, header, tensors)
-    _put_trust(task, header, tensors)
+    _put_common(task, header, tensors)
     if examples is not None:
         _put_examples(examples, header, tensors)
     arrays = {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
@@ -54,7 +54,7 @@ def task_bytes(task: Task, examples: Examples | None, backbone: Backbone) -> byt
     return save(arrays, {HEADER_KEY: json.dumps(header)})
 
 
-def _put_trust(task: Task, header: Header, tensors: Tensors) -> None:
+def _put_common(task: Task, header: Header, tensors: Tensors) -> None:
     novelty = task.novelty
     header["head"]["trust"] = task.trust
     header["parts"] = {part.name: part._asdict() for part in sorted(task.parts)}

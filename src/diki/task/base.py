@@ -32,9 +32,9 @@ class Match(NamedTuple):
 class Rules:
     """How a task is weighed against other tasks and labels. Each task stores its own."""
 
+    penalty: float  # these two are the tiebreak's, as in `fit.solve`
+    damping: float
     contested: float = 0.1  # a second task this close to the nearest goes into a tiebreak
-    penalty: float = 0.2  # these two are the tiebreak's, as in `fit.solve`
-    damping: float = 0.5
     reach: float = 0.2  # this far below the threshold, the frozen model knows better
     lead_quantile: float = 0.95  # of the task's own images, on which other labels may lead
     runner_up: float = 0.99  # the most odds that another label gets against the task's answer
@@ -68,6 +68,11 @@ class Task(ABC):
     @abstractmethod
     def parts(self) -> set[Part]:
         """The features that it reads."""
+
+    @property
+    def has_fitted_gate(self) -> bool:
+        """One that was made to let its own images in, so that a shut gate speaks against it."""
+        return True
 
     @property
     def anchors(self) -> Anchors | None:

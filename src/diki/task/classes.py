@@ -29,6 +29,11 @@ class Classes:
         return bool(self.texts.any())
 
     @property
+    def described(self) -> dict[str, str]:
+        """Each name's description."""
+        return dict(zip(self.names, self.descriptions, strict=True))
+
+    @property
     def prompts(self) -> list[str]:
         return [prompt(self.template, description) for description in self.descriptions]
 

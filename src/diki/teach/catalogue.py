@@ -122,7 +122,7 @@ class Catalogue:
     def table(self, name: str) -> dict[str, Any]:
         return dict(self.rows(f"SELECT * FROM {name} ORDER BY rowid"))
 
-    def dismiss(self, classes: Iterable[str]) -> None:
+    def remove_classes(self, classes: Iterable[str]) -> None:
         """From `classes`. One that has pictures is a class all the same."""
         self.write("DELETE FROM classes WHERE name = ?", zip(classes))
 
@@ -137,12 +137,12 @@ class Catalogue:
         """Their rows. `write_files` comes once those are on the disk."""
         with self.transaction():
             for entry in entries:
-                self.describe(entry.picture)
+                self.put_picture(entry.picture)
                 if entry.thumbnail:
                     thumbnail = (entry.picture.id, entry.thumbnail)
                     self.write("REPLACE INTO thumbnails VALUES (?, ?)", [thumbnail])
                 if entry.encoding:
-                    self.encode(entry.picture.id, entry.encoding)
+                    self.put_encoding(entry.picture.id, entry.encoding)
 
     def write_files(self, entries: Iterable[Entry]) -> None:
         """If one fails, the pictures that have no file are no longer listed."""
@@ -155,14 +155,14 @@ class Catalogue:
         finally:
             self.delete(files)
 
-    def describe(self, picture: Picture) -> None:
+    def put_picture(self, picture: Picture) -> None:
         facts = json.dumps([picture.names, picture.size, picture.group])
         row = (picture.id, picture.file, picture.bytes, facts, picture.error)
         with self.transaction():
             self.write("REPLACE INTO pictures VALUES (?, ?, ?, ?, ?)", [row])
             self.pictures[picture.id] = picture
 
-    def encode(self, identity: str, encoding: Encoding) -> None:
+    def put_encoding(self, identity: str, encoding: Encoding) -> None:
         widths = encoding.features.widths
         layout = json.dumps([(*part, width) for part, width in widths.items()])
         halves = encoding.features.matrix(widths).half().numpy().astype("<f2").tobytes()

@@ -61,7 +61,7 @@ class Contents:
         """By `label_key`."""
         described = list(self.unlearned_classes.items())
         if task := self.stored.task:
-            described += zip(task.classes.names, task.classes.descriptions, strict=True)
+            described += task.classes.described.items()
         return {label_key(name): text for name, text in described}
 
     @cached_property

@@ -146,7 +146,7 @@ class Editor:
             self._catalogue.add(entries)
             self._catalogue.put("pending", back)
             self._catalogue.write("DELETE FROM confirmed WHERE id = ?", zip(step.confirmed))
-            self._catalogue.dismiss(filter(None, map(now, step.new_classes)))
+            self._catalogue.remove_classes(filter(None, map(now, step.new_classes)))
             self.history.remove(number)
         self._catalogue.write_files(entries)
         skipped = step.pictures - len(step.confirmed) - len(moves) - len(added) - len(back)
@@ -184,7 +184,7 @@ class Editor:
         held = [self._entry(contents, each) for each in identities] if can_undo else []
         with self._catalogue.transaction():
             self._declare(contents, [at for _, at in step.deleted])
-            self._catalogue.dismiss(step.old_classes)
+            self._catalogue.remove_classes(step.old_classes)
             self._catalogue.put("pending", dict.fromkeys(identities))
             done = self._done(step) if can_undo else Done(None, f"{step} for good")
         self._catalogue.delete(identities)
@@ -205,7 +205,7 @@ class Editor:
                 renamed = [each for each, it in labels if it and label_key(it) == label_key(old)]
                 self._catalogue.put(table, dict.fromkeys(renamed, new))
             description = self._catalogue.table("classes").get(old, old)
-            self._catalogue.dismiss([old])
+            self._catalogue.remove_classes([old])
             if label_key(new) not in self._current().classes:
                 self._catalogue.put("classes", {new: new if description == old else description})
 

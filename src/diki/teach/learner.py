@@ -13,8 +13,8 @@ from diki.data.labels import label_key
 from diki.encode.batching import each_result
 from diki.encode.encoder import Encoder
 from diki.encode.features import ADAPTED, Features
-from diki.fit.arrivals import recognised
 from diki.fit.edit import Edit, Row
+from diki.fit.new_images import recognised
 from diki.fit.relabelling import Relabelling
 from diki.task.examples import Examples, example_digest, example_id
 from diki.teach.catalogue import Encoding
@@ -62,7 +62,7 @@ class Learner:
         """Only those with a label go through the task's branch."""
         contents = self._current()
         examples = contents.stored.examples
-        encoder = self._encoder.including(examples.features.parts if examples else ())
+        encoder = self._encoder.with_parts(examples.features.parts if examples else ())
         labelled = any(contents.pending.get(each) for each in identities)
         branch = examples.tuning.branch if labelled and examples and examples.tuning else None
 
@@ -78,9 +78,9 @@ class Learner:
                 picture = self._catalogue.pictures.get(identity)  # unless it was deleted meanwhile
                 if picture and features:
                     through = contents.stored.branch if branch else None
-                    self._catalogue.encode(identity, Encoding(features, through))
+                    self._catalogue.put_encoding(identity, Encoding(features, through))
                 elif picture:
-                    self._catalogue.describe(replace(picture, error=image.error))
+                    self._catalogue.put_picture(replace(picture, error=image.error))
                     self._catalogue.put("pending", {identity: None})
 
     def solve(self) -> None:
@@ -140,7 +140,7 @@ class Learner:
             contents = self._current()
             learned = contents.stored.labels
             staying = {learned[each] for each in learned.keys() - contents.pending.keys()}
-            self._catalogue.dismiss(staying)
+            self._catalogue.remove_classes(staying)
             if contents.stored.task:
                 self._catalogue.set_flag(UNLEARNED, False)
 

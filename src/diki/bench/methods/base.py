@@ -104,7 +104,7 @@ class Method(ABC):
     def trainable_parameters(self) -> int:
         return sum(tensor.numel() for tensor in self.state.values() if tensor.is_floating_point())
 
-    def measurements(self) -> dict[str, float]:
+    def measurements(self) -> dict[str, Any]:
         """Figures of its own, for the run's result."""
         return {}
 

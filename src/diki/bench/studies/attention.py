@@ -20,7 +20,7 @@ from diki.bench.studies.base import Result, Study
 from diki.data.labelled import LabelledSet
 from diki.errors import UsageError
 from diki.pages.figures import Panel, contact_sheet, overlay
-from diki.review.attention import attention_map, map_of_answer
+from diki.review.attention import attention_map, attention_of_answer
 
 _MEASURED = 10  # images of each unseen task
 _DRAWN = 6  # in all
@@ -88,6 +88,9 @@ def _looks(
         looks = {
             _FROZEN: (attention_map(backbone.image, pixels, question.texts[frozen]), frozen),
             _PREFIX: (attention_map(backbone.image, pixels, prompted[label], prefix=rows), label),
-            _DIKI: (map_of_answer(question, found, pixels), int(found.probabilities.argmax())),
+            _DIKI: (
+                attention_of_answer(question, found, pixels),
+                int(found.probabilities.argmax()),
+            ),
         }
         yield pixels, looks

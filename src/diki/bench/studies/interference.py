@@ -3,77 +3,91 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from diki.bench.paired import difference
 from diki.bench.report.charts import study_chart
 from diki.bench.runner import Bench
 from diki.bench.studies.base import Arm, Result, Study
+from diki.bench.studies.paired import difference
 
 RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+_NOISE = 4  # points: about the standard error of one validation run
 
 
-def _arm(label: str, residual: bool, zero_start: bool, gate: str = "none") -> Arm:
-    return Arm(label, "either-form", {"residual": residual, "zero_start": zero_start, "gate": gate})
+def _arm(label: str, *, residual: bool, zero_start: bool) -> Arm:
+    return Arm(label, "either-form", {"residual": residual, "zero_start": zero_start})
+
+
+def _changed(arm: Arm, label: str, **changes: object) -> Arm:
+    return replace(arm, label=label, changes={**arm.changes, **changes})
 
 
 ARMS = (
-    ZERO_SHOT := Arm("zero-shot", "zero-shot"),
-    PREPENDED := _arm("prepended, random start", False, False),
-    PREPENDED_ZERO := _arm("prepended, zero start", False, True),
-    RESIDUAL := _arm("residual, random start", True, False),
-    RESIDUAL_ZERO := _arm("residual, zero start", True, True),
-    _arm("residual, zero start, authors' gate", True, True, "coded"),
-    RESIDUAL_GATED := _arm("residual, zero start, fitted gate", True, True, "fitted"),
-    PREPENDED_GATED := _arm("prepended, zero start, fitted gate", False, True, "fitted"),
+    FROZEN := Arm("zero-shot", "zero-shot"),
+    PREPENDED := _arm("prepended, random start", residual=False, zero_start=False),
+    PREPENDED_0 := _arm("prepended, zero start", residual=False, zero_start=True),
+    RESIDUAL := _arm("residual, random start", residual=True, zero_start=False),
+    RESIDUAL_0 := _arm("residual, zero start", residual=True, zero_start=True),
+    PREPENDED_GATED := _changed(PREPENDED_0, "prepended, zero start, gated", gate="fitted"),
+    RESIDUAL_GATED := _changed(RESIDUAL_0, "residual, zero start, gated", gate="fitted"),
+    SOFT := _changed(RESIDUAL_0, "residual, zero start, soft gate", gate="fitted", soft=True),
+    _changed(RESIDUAL_0, "residual, zero start, authors' gate", gate="coded", soft=True),
 )
 _CONTRASTS = {
-    "residual less prepended, random start": (RESIDUAL, PREPENDED),
-    "residual less prepended, zero start": (RESIDUAL_ZERO, PREPENDED_ZERO),
-    "zero less random start, prepended": (PREPENDED_ZERO, PREPENDED),
-    "zero less random start, residual": (RESIDUAL_ZERO, RESIDUAL),
-    "gate less no gate, residual": (RESIDUAL_GATED, RESIDUAL_ZERO),
-    "residual less prepended, both gated": (RESIDUAL_GATED, PREPENDED_GATED),
-    "DIKI less prepended prompts": (RESIDUAL_GATED, PREPENDED),
-    "DIKI less zero-shot": (RESIDUAL_GATED, ZERO_SHOT),
+    "residual less prepended, random start": ([RESIDUAL], [PREPENDED]),
+    "residual less prepended, zero start": ([RESIDUAL_0], [PREPENDED_0]),
+    "residual less prepended, gated": ([RESIDUAL_GATED], [PREPENDED_GATED]),
+    "zero less random start, prepended": ([PREPENDED_0], [PREPENDED]),
+    "zero less random start, residual": ([RESIDUAL_0], [RESIDUAL]),
+    "the second of those less the first": ([RESIDUAL_0, PREPENDED], [RESIDUAL, PREPENDED_0]),
+    "prepended, zero start, less zero-shot": ([PREPENDED_0], [FROZEN]),
+    "residual, zero start, less zero-shot": ([RESIDUAL_0], [FROZEN]),
+    "gated less ungated, prepended": ([PREPENDED_GATED], [PREPENDED_0]),
+    "gated less ungated, residual": ([RESIDUAL_GATED], [RESIDUAL_0]),
+    "soft gate less on-or-off gate": ([SOFT], [RESIDUAL_GATED]),
 }
+_PAIRED = ("transfer", "last")
 
 
 class InterferenceStudy(Study):
     def measure(self, bench: Bench, seeds: Sequence[int]) -> tuple[Result, bytes]:
         validation, runs, arms = first_task_on_validation(bench), {}, []
         for arm in self.arms:
-            tried = {} if arm is ZERO_SHOT else self.rates(validation, arm, seeds[0])
+            tried = {} if arm is FROZEN else self.rates(validation, arm)
             rate = best_rate(tried) if tried else None
             choice, folder = with_rate(arm, rate).choice(bench), self.folder(bench)
             runs[arm.label] = [bench.run(choice, s, folder=folder, by_image=True) for s in seeds]
             chosen = {"learning_rate": {"mean": rate, "std": None}, "validation": [*tried.items()]}
             arms.append(arm.summary(runs[arm.label], self.metrics) | chosen)
-        contrasts = [
-            {"label": label}
-            | {m: difference(runs[one.label], runs[other.label], m) for m in ("transfer", "last")}
-            for label, (one, other) in _CONTRASTS.items()
-        ]
+        contrasts = []
+        for label, sides in _CONTRASTS.items():
+            plus, minus = ([runs[arm.label] for arm in side] for side in sides)
+            contrasts.append({"label": label} | {m: difference(plus, minus, m) for m in _PAIRED})
         title = f"{self.title(bench)}: differences in points, with 95% intervals"
-        figure = study_chart(title, contrasts, ("transfer", "last"))
-        return {"arms": arms, "contrasts": contrasts}, figure
+        return {"arms": arms, "contrasts": contrasts}, study_chart(title, contrasts, _PAIRED)
 
-    def rates(self, validation: Bench, arm: Arm, seed: int) -> dict[float, float]:
-        """The accuracy at each rate tried. Training has no gate, so a gate changes no rate."""
-        ungated = replace(arm, changes={**arm.changes, "gate": "none"})
+    def rates(self, validation: Bench, arm: Arm) -> dict[float, float]:
+        """The accuracy at each rate tried, with seed 0. Training has no gate, so nor has this."""
+        form = {name: arm.changes[name] for name in ("residual", "zero_start")}
 
         def accuracy(rate: float) -> float:
-            choice = with_rate(ungated, rate).choice(validation)
-            return float(validation.run(choice, seed, folder=self.folder(validation))["last"])
+            choice = with_rate(replace(arm, changes=form), rate).choice(validation)
+            return float(validation.run(choice, folder=self.folder(validation))["last"])
 
         return climb(accuracy)
 
 
 def climb(accuracy: Callable[[float], float]) -> dict[float, float]:
-    """From the middle of `RATES`, until both neighbours of the best have been tried."""
+    """From the middle of `RATES`, until the best has both its neighbours.
+
+    It also goes on upward while the highest rate is about as good as the best, so that an arm which
+    learns nothing at low rates gets its chance.
+    """
     tried: dict[float, float] = {}
-    best = len(RATES) // 2
-    while new := [rate for rate in RATES[max(best - 1, 0) : best + 2] if rate not in tried]:
+    first = last = len(RATES) // 2
+    while new := [rate for rate in RATES[max(first - 1, 0) : last + 2] if rate not in tried]:
         tried |= {rate: accuracy(rate) for rate in new}
-        best = RATES.index(best_rate(tried))
+        best = best_rate(tried)
+        first = RATES.index(best)
+        last = RATES.index(max(tried) if tried[max(tried)] > tried[best] - _NOISE else best)
     return dict(sorted(tried.items()))
 
 
@@ -83,7 +97,7 @@ def best_rate(tried: dict[float, float]) -> float:
 
 
 def with_rate(arm: Arm, rate: float | None) -> Arm:
-    return arm if rate is None else replace(arm, changes={**arm.changes, "learning_rate": rate})
+    return arm if rate is None else _changed(arm, arm.label, learning_rate=rate)
 
 
 def first_task_on_validation(bench: Bench) -> Bench:

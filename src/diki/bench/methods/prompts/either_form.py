@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from diki.backbone.tower import RowsByBlock
 from diki.bench.images import Images
 from diki.bench.methods.base import Candidates, Method, Setup, TrainingTask
 from diki.encode.passes import Adaptation
+from diki.errors import UsageError
 from diki.fit.gaussian_gate import fit_gaussian_gate
 from diki.fit.training import cosine, shuffled_steps, train
 from diki.fit.two_towers import image_text_losses
@@ -37,16 +38,19 @@ class EitherForm(Method):
         residual: bool = False
         zero_start: bool = False
         gate: Literal["none", "coded", "fitted"] = "none"  # the authors', or that of `diki learn`
+        soft: bool = False  # the gate weighs a branch, as in DIKI. Otherwise it is on or off
         steps: int = 56
         images_per_step: int = 8
         learning_rate: float = 0.03
 
     def __init__(self, setup: Setup, options: Options):
         super().__init__(setup, options)
+        if options.soft and not options.residual:
+            raise UsageError("A prefix is either there or not, so its gate cannot be soft.")
         self._gates: list[Gaussian] = []
 
     def learn(self, task: TrainingTask) -> None:
-        training = asdict(self.options) | {"gate": None}
+        training = asdict(self.options) | {"gate": None, "soft": None}
         key = [training, self.generator().initial_seed(), task.prompts, task.images.key]
         self.save(len(self.taught), load(self.setup.cache.remembered(key, lambda: self._fit(task))))
 
@@ -59,16 +63,17 @@ class EitherForm(Method):
             weights = gate.weight(density)
             if self.options.gate == "none":
                 weights = torch.ones_like(weights)
-            # A prefix shares the frozen softmax, so it has no weight: it is there or it is not.
-            least = gate.shut if self.options.residual else gate.open
-            if rows := ((chosen == stage) & (weights >= least)).nonzero()[:, 0].tolist():
+            elif not self.options.soft:
+                weights = (weights >= gate.open).float()
+            if rows := ((chosen == stage) & (weights >= gate.shut)).nonzero()[:, 0].tolist():
                 scores[rows] = self._cosines(stage, images, rows, weights[rows], candidates.prompts)
         return scores
 
-    def measurements(self) -> dict[str, float]:
-        """The mean loss over the last quarter of the steps, which shows whether they sufficed."""
-        losses = [self.state[f"{stage}.losses"] for stage in range(len(self.taught))]
-        return {"training_loss": fmean(float(each.tensor_split(4)[-1].mean()) for each in losses)}
+    def measurements(self) -> dict[str, Any]:
+        """Each task's mean loss in each quarter of its steps, which shows whether they sufficed."""
+        by_step = [self.state[f"{stage}.losses"] for stage in range(len(self.taught))]
+        losses = [[float(part.mean()) for part in its.chunk(4)] for its in by_step]
+        return {"losses": losses, "training_loss": fmean(its[-1] for its in losses)}
 
     def trainable_parameters(self) -> int:
         return sum(tensor.numel() for name, tensor in self.state.items() if "losses" not in name)

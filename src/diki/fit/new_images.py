@@ -18,7 +18,7 @@ from diki.task.examples import Examples
 _ROUNDING = 0.25  # of the way to the next example, a picture's features may be off by
 
 
-class Arrivals:
+class NewImageFeatures:
     def __init__(self, encoder: Encoder, progress: Progress):
         self._encoder = encoder
         self._progress = progress
@@ -34,7 +34,7 @@ class Arrivals:
 
     def features(self, digests: Sequence[int], like: Examples) -> Features:
         """With the parts that those examples have, and through their branch."""
-        encoder = self._encoder.including(like.features.parts)
+        encoder = self._encoder.with_parts(like.features.parts)
         branch = like.tuning.branch if like.tuning else None
 
         def work(pixels: Tensor, rows: list[int]) -> Tensor:
