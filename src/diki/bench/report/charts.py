@@ -16,7 +16,7 @@ Panel = Callable[[Axes], None]
 Style = dict[str, Any]
 _PAIRS = [colormaps["tab20"](at) for at in range(20)]
 _COLOURS = [*_PAIRS[::2], *_PAIRS[1::2], *(colormaps["tab20b"](at) for at in range(0, 20, 2))]
-_VARIANTS = [("o", "-"), ("s", "--"), ("^", ":"), ("D", "-."), ("v", "--"), ("P", ":")]
+_MARKERS, _LINES = "os^DvPX", ("-", "--", ":", "-.")
 
 
 def styles_of(entries: Sequence[Entry]) -> dict[str, Style]:
@@ -32,7 +32,7 @@ def styles_of(entries: Sequence[Entry]) -> dict[str, Style]:
     styles = {}
     for at, method in enumerate(sorted(labels, key=lambda name: (-len(protocols[name]), name))):
         for number, label in enumerate(sorted(labels[method])):
-            marker, line = _VARIANTS[number % len(_VARIANTS)]
+            marker, line = _MARKERS[number % len(_MARKERS)], _LINES[number % len(_LINES)]
             styles[label] = {"color": _COLOURS[at % len(_COLOURS)], "marker": marker, "ls": line}
     return styles
 
@@ -41,8 +41,8 @@ def protocol_chart(entries: Sequence[Entry], styles: dict[str, Style]) -> bytes 
     """A panel is drawn only if it shows something that the table does not."""
     if len(entries[0].matrix) < 2:
         return None
-    transfers = {round(entry.spread("transfer")["mean"] or 0, 1) for entry in entries}
-    panels = [_sequence, _trade] if len(transfers) > 1 else [_sequence]
+    transfers = [entry.spread("transfer")["mean"] or 0 for entry in entries]
+    panels = [_sequence, _trade] if max(transfers) - min(transfers) >= 1 else [_sequence]
     figure = new_figure(3 + 4 * len(panels), max(3.6, 0.22 * len(entries)))
     for axes, draw in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         draw(axes, entries, styles)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from diki.bench.protocol import built_in_protocols, load_protocol
 from diki.bench.report.charts import Style, protocol_chart, styles_of
 from diki.bench.report.entries import Entry, differences, entries_of, read_json, read_runs
 from diki.bench.report.published import PUBLISHED
@@ -61,12 +62,18 @@ def _overview(groups: Sequence[Sequence[Entry]]) -> Table:
 
     rows = []
     for entries in groups:
-        said = (run.get("about") for entry in entries for run in entry.runs)
         leaders = [entry.label for entry in entries if last(entry) == last(entries[0])]
         frozen = next((last(entry) for entry in entries if entry.label == "zero-shot"), "–")
-        about = next(filter(None, said), f"the tasks {', '.join(entries[0].tasks)}")
+        about = _about(entries)
         rows.append([entries[0].protocol, about, ", ".join(leaders), last(entries[0]), frozen])
     return Table("Protocols", ["Protocol", "What it is", "Leader", "Its Last", "Zero-shot"], rows)
+
+
+def _about(entries: Sequence[Entry]) -> str:
+    said = [run.get("about") for entry in entries for run in entry.runs]
+    if entries[0].protocol in built_in_protocols():
+        said.append(load_protocol(entries[0].protocol).about)
+    return next(filter(None, said), f"the tasks {', '.join(entries[0].tasks)}")
 
 
 def _section(entries: Sequence[Entry], styles: dict[str, Style]) -> dict[str, Any]:
