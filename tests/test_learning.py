@@ -62,11 +62,8 @@ def test_another_tasks_label_takes_its_share_of_the_score(bank):
 def test_a_small_diki_task_is_reached_beside_a_calibrated_one(empty_bank):
     empty_bank.learn(tiny.pairs("cold"), task="cold", method="ridge")
     empty_bank.learn(tiny.pairs("warm", 4), task="warm", method="diki", epochs=1)
-    images = tiny.images("warm")
-    frozen = empty_bank.predict(images, labels=[*tiny.DOMAINS["warm"], *tiny.DOMAINS["cold"]])
-    wanted = [one.label in tiny.DOMAINS["warm"] for one in frozen]
-    assert any(wanted)
-    assert [one.task == "warm" for one in empty_bank.predict(images)] == wanted
+    answers = empty_bank.predict(tiny.images("warm"))
+    assert sum(one.task == "warm" for one in answers) >= 0.75 * len(answers)
 
 
 def test_a_class_with_several_looks_is_no_set_of_duplicates():

@@ -39,7 +39,7 @@ class EitherForm(Method):
         zero_start: bool = False
         gate: Literal["none", "coded", "fitted"] = "none"  # the authors', or that of `diki learn`
         soft: bool = False  # the gate weighs a branch, as in DIKI. Otherwise it is on or off
-        steps: int = 56
+        steps: int = 112
         images_per_step: int = 8
         learning_rate: float = 0.03
 
