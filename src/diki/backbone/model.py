@@ -107,11 +107,13 @@ class Backbone:
         with torch.no_grad():
             return self.hardware.fitting_memory(lambda: self.encode_tokens(tokens, branch)).cpu()
 
-    def encode_tokens(self, tokens: Tokens, branch: RowsByBlock | None = None) -> Tensor:
-        """Unit features on the device, with a gradient for the branch."""
+    def encode_tokens(
+        self, tokens: Tokens, branch: RowsByBlock | None = None, prefix: RowsByBlock | None = None
+    ) -> Tensor:
+        """Unit features on the device, with a gradient for the branch or prefix."""
 
         def encode(ids: Tensor, ends: Tensor) -> Tensor:
-            x = self.text.run(self.text.embed(ids), branch=branch)
+            x = self.text.run(self.text.embed(ids), branch=branch, prefix=prefix)
             return F.normalize(self.text.pool(x, ends))
 
         return self.in_text_batches(encode, tokens)

@@ -11,7 +11,7 @@ from diki.bench.images import Images
 from diki.bench.methods.augmentation import crop_and_flip
 from diki.bench.methods.base import Candidates, Method, TrainingTask
 from diki.bench.methods.finetune.tunable import Tunable
-from diki.fit.training import cosine, shuffled_steps, train
+from diki.fit.training import cosine, counted_steps, train
 from diki.fit.two_towers import image_text_losses
 
 Penalty = Callable[[int], Tensor]  # a step's number, to a term that is added to its mean loss
@@ -84,8 +84,7 @@ class FineTuning(Method):
     def draw_steps(self, images: int, generator: torch.Generator) -> list[Tensor]:
         """Rows for steps 0 to `iterations`, both included, as the original loop has it."""
         size, count = self.options.images_per_step, self.options.iterations + 1
-        epochs = count * size // images + 1
-        return shuffled_steps(torch.arange(images), size, epochs, generator)[:count]
+        return counted_steps(images, size, count, generator)
 
     def scores(self, images: Images, candidates: Candidates) -> Tensor:
         texts = self.model.texts(self.backbone.tokenize(candidates.prompts)).cpu()

@@ -18,7 +18,7 @@ from diki.bench.methods.base import Candidates, Method, Setup, TrainingTask
 from diki.encode.passes import Adaptation
 from diki.errors import UsageError
 from diki.fit.gaussian_gate import fit_gaussian_gate
-from diki.fit.training import cosine, shuffled_steps, train
+from diki.fit.training import cosine, counted_steps, train
 from diki.fit.two_towers import image_text_losses
 from diki.paper.gaussian import Gaussian
 from diki.paper.task import TEXT_WEIGHTS, branched_texts, interpolated_cosines
@@ -84,9 +84,7 @@ class EitherForm(Method):
         image = Branch.new(backbone.image, _DEPTH, generator, value_bound=bound)
         text = Branch.new(backbone.text, _DEPTH, generator, value_bound=bound)
         tokens, targets = backbone.tokenize(task.prompts), task.targets
-        epochs = options.steps * options.images_per_step // len(targets) + 1
-        order = torch.arange(len(targets))
-        steps = shuffled_steps(order, options.images_per_step, epochs, generator)[: options.steps]
+        steps = counted_steps(len(targets), options.images_per_step, options.steps, generator)
 
         def losses(step: int, share: Tensor) -> Iterator[Tensor]:
             batches = (
@@ -136,14 +134,7 @@ class EitherForm(Method):
         return F.normalize(tower.finish(tower.embed(pixels), branch=branch, prefix=prefix))
 
     def _texts(self, trained: Branch, tokens: Tokens) -> Tensor:
-        tower = self.backbone.text
-
-        def encode(ids: Tensor, ends: Tensor) -> Tensor:
-            branch, prefix = self._as_form(trained)
-            x = tower.run(tower.embed(ids), branch=branch, prefix=prefix)
-            return F.normalize(tower.pool(x, ends))
-
-        return self.backbone.in_text_batches(encode, tokens)
+        return self.backbone.encode_tokens(tokens, *self._as_form(trained))
 
     def _as_form(self, trained: Branch) -> tuple[RowsByBlock, RowsByBlock]:
         """A tower's branch and prefix, of which one is empty."""
