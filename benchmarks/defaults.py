@@ -29,7 +29,7 @@ class Checks:
 
     def features(self):
         changes = {
-            "the embedding": patch.object(derive, "head_shares", lambda _: {EMBEDDING: 1.0}),
+            "the embedding": patch.object(derive, "head_shares", embedding_alone),
             "and the mean token": patch.object(derive, "head_shares", gate_shares),
             "all four": AS_IT_IS,
         }
@@ -68,7 +68,7 @@ class Checks:
             return own_and_foreign(familiar)
 
         changes = {f"{n} neighbours": patch.object(gate, "_NEIGHBOURS", n) for n in (1, 3, 8)}
-        changes["the embedding"] = patch.object(derive, "gate_shares", lambda _: {EMBEDDING: 1.0})
+        changes["the embedding"] = patch.object(derive, "gate_shares", embedding_alone)
         return under(changes, shares)
 
     def gaussian_gate(self):
@@ -129,6 +129,11 @@ class Checks:
 
     def pairs(self, task, part):
         return [(file, file.parent.name) for file in self.files(task, part)]
+
+
+def embedding_alone(depth):
+    """The mean token stays with next to no weight, since a task's file must hold it."""
+    return dict.fromkeys(gate_shares(depth), 1e-9) | {EMBEDDING: 1.0}
 
 
 def under(changes, measure):
