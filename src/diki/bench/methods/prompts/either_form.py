@@ -40,7 +40,7 @@ class EitherForm(Method):
         gate: Literal["none", "coded", "fitted"] = "none"  # the authors', or that of `diki learn`
         soft: bool = False  # the gate weighs a branch, as in DIKI. Otherwise it is on or off
         steps: int = 112
-        images_per_step: int = 8
+        images_per_step: int = 4
         learning_rate: float = 0.03
 
     def __init__(self, setup: Setup, options: Options):
