@@ -9,7 +9,7 @@ from scipy.stats import ttest_rel
 from diki.bench import Candidates
 from diki.bench.registry import choose
 from diki.bench.studies.catalogue import STUDIES
-from diki.bench.studies.interference import climb
+from diki.bench.studies.interference import climb, descend
 from diki.bench.studies.paired import difference
 
 
@@ -56,8 +56,9 @@ def test_interference_chooses_each_rate_without_the_test_images(study, tmp_path)
     searched = list((tmp_path / "out/studies/interference/toy-val").glob("*/seed-*.json"))
     assert {tuple(json.loads(file.read_text())["tasks"]) for file in searched} == {("cold",)}
     for arm in (arm for label, arm in arms.items() if label != "zero-shot"):
-        tried = dict(arm["validation"])
-        assert len(tried) >= 3 and tried[arm["learning_rate"]["mean"]] == max(tried.values())
+        tried, losses = dict(arm["validation"]), dict(arm["worst_loss"])
+        assert len(tried) >= 3 and tried[max(losses)] == max(tried.values())
+        assert losses[arm["learning_rate"]["mean"]] == min(losses.values())
     contrasts = {each["label"]: each for each in result["contrasts"]}
     gain = contrasts["residual, zero start, less zero-shot"]["last"]
     last = [arms[name]["last"]["mean"] for name in ("residual, zero start", "zero-shot")]
@@ -92,6 +93,18 @@ def test_the_search_for_a_rate_ends_with_both_neighbours_of_the_best(peak, tried
 
 def test_the_search_goes_on_past_rates_that_all_learn_nothing():
     assert 1.0 in climb(lambda rate: 50 if rate == 1 else 17)
+
+
+@pytest.mark.parametrize(
+    ("losses", "tried"),
+    [
+        ({0.03: 0.1}, [0.03]),
+        ({0.03: 2.3, 0.01: 1.0, 0.003: 0.1}, [0.03, 0.01, 0.003]),
+        ({0.03: 1.0, 0.01: 1.5}, [0.03, 0.01]),
+    ],
+)
+def test_a_rate_is_lowered_until_training_converges_or_gets_worse(losses, tried):
+    assert list(descend(losses.__getitem__, 0.03)) == tried
 
 
 def run_of(*rows):

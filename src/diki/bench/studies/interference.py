@@ -10,6 +10,7 @@ from diki.bench.studies.paired import difference
 
 RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 _NOISE = 4  # points: about the standard error of one validation run
+_CONVERGED = 0.5  # a training loss. Chance is 2.3 with ten classes
 
 
 def _arm(label: str, *, residual: bool, zero_start: bool) -> Arm:
@@ -51,11 +52,9 @@ class InterferenceStudy(Study):
     def measure(self, bench: Bench, seeds: Sequence[int]) -> tuple[Result, bytes]:
         validation, runs, arms = first_task_on_validation(bench), {}, []
         for arm in self.arms:
-            tried = {} if arm is FROZEN else self.rates(validation, arm)
-            rate = best_rate(tried) if tried else None
-            choice, folder = with_rate(arm, rate).choice(bench), self.folder(bench)
-            runs[arm.label] = [bench.run(choice, s, folder=folder, by_image=True) for s in seeds]
-            chosen = {"learning_rate": {"mean": rate, "std": None}, "validation": [*tried.items()]}
+            rate, tried = (None, {}) if arm is FROZEN else self.rate(bench, validation, arm)
+            runs[arm.label] = [self._run(bench, with_rate(arm, rate), seed) for seed in seeds]
+            chosen = {"learning_rate": {"mean": rate, "std": None}} | tried
             arms.append(arm.summary(runs[arm.label], self.metrics) | chosen)
         contrasts = []
         for label, sides in _CONTRASTS.items():
@@ -64,15 +63,25 @@ class InterferenceStudy(Study):
         title = f"{self.title(bench)}: differences in points, with 95% intervals"
         return {"arms": arms, "contrasts": contrasts}, study_chart(title, contrasts, _PAIRED)
 
-    def rates(self, validation: Bench, arm: Arm) -> dict[float, float]:
-        """The accuracy at each rate tried, with seed 0. Training has no gate, so nor has this."""
-        form = {name: arm.changes[name] for name in ("residual", "zero_start")}
+    def rate(self, bench: Bench, validation: Bench, arm: Arm) -> tuple[float, Result]:
+        """The arm's rate, and what seed 0 gave at each rate tried. No test accuracy is read."""
+        ungated = replace(arm, changes={n: arm.changes[n] for n in ("residual", "zero_start")})
 
         def accuracy(rate: float) -> float:
-            choice = with_rate(replace(arm, changes=form), rate).choice(validation)
+            choice = with_rate(ungated, rate).choice(validation)
             return float(validation.run(choice, folder=self.folder(validation))["last"])
 
-        return climb(accuracy)
+        def worst_loss(rate: float) -> float:
+            by_task = self._run(bench, with_rate(ungated, rate), 0)["losses"]
+            return float(max(quarters[-1] for quarters in by_task))
+
+        accuracies = climb(accuracy)
+        losses = descend(worst_loss, best_rate(accuracies))
+        tried = {"validation": [*accuracies.items()], "worst_loss": [*losses.items()]}
+        return min(losses, key=losses.__getitem__), tried
+
+    def _run(self, bench: Bench, arm: Arm, seed: int) -> Result:
+        return bench.run(arm.choice(bench), seed, folder=self.folder(bench), by_image=True)
 
 
 def climb(accuracy: Callable[[float], float]) -> dict[float, float]:
@@ -89,6 +98,19 @@ def climb(accuracy: Callable[[float], float]) -> dict[float, float]:
         first = RATES.index(best)
         last = RATES.index(max(tried) if tried[max(tried)] > tried[best] - _NOISE else best)
     return dict(sorted(tried.items()))
+
+
+def descend(loss: Callable[[float], float], start: float) -> dict[float, float]:
+    """Down from `start`, until training converges or a lower rate no longer helps.
+
+    A rate that suits the validated task can be too high for another one.
+    """
+    tried: dict[float, float] = {}
+    for rate in reversed(RATES[: RATES.index(start) + 1]):
+        tried[rate] = loss(rate)
+        if tried[rate] < _CONVERGED or tried[rate] > min(tried.values()):
+            break
+    return tried
 
 
 def best_rate(tried: dict[float, float]) -> float:
