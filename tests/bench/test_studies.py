@@ -51,6 +51,15 @@ def test_several_seeds_give_a_spread(study):
     assert arms["shared"]["last"]["std"] is not None
 
 
+def test_an_arm_names_the_machine_that_ran_it_and_not_the_one_that_resumed(study, tmp_path):
+    study("sharing")
+    for file in (tmp_path / "out/studies/sharing").rglob("seed-0.json"):
+        run = json.loads(file.read_text())
+        file.write_text(json.dumps(run | {"hardware": {"device": "another machine"}}))
+    _, arms = study("sharing")
+    assert arms["shared"]["devices"] == ["another machine"]
+
+
 def test_interference_chooses_each_rate_without_the_test_images(study, tmp_path):
     result, arms = study("interference", "--seed", 0, "--seed", 1)
     searched = list((tmp_path / "out/studies/interference/toy-val").glob("*/seed-*.json"))

@@ -29,7 +29,8 @@ class Arm:
 
     def summary(self, runs: Sequence[Result], metrics: Sequence[str]) -> Result:
         runs = [run | {"learned": run["matrix"][0][0]} for run in runs]
-        about = {"label": self.label, "series": self.series}
+        devices = sorted({run["hardware"]["device"] for run in runs})  # a study can move machines
+        about = {"label": self.label, "series": self.series, "devices": devices}
         figures = {metric: spread([run.get(metric) for run in runs]) for metric in metrics}
         return about | {"outside_data": runs[0]["outside_data"]} | figures
 
