@@ -146,6 +146,13 @@ def test_new_images_follow_a_rename_and_a_drop_in_the_same_update(bank):
     assert "2 of the given images were not added" in report.warnings[0]
 
 
+def test_an_empty_folder_is_no_class_to_rename(bank, tmp_path):
+    folder = tiny.write_folders(tmp_path / "photos", tiny.pairs("cold", 2, 7))
+    (folder / "azure").mkdir()
+    with pytest.raises(DikiError, match="no class 'azure'"):
+        bank.update("cold", folder, rename={"azure": "sky"})
+
+
 @pytest.mark.parametrize("by", ["file", "copy", "pixels", "path", "ending", "id"])
 def test_a_forgotten_images_features_and_name_leave_the_file(empty_bank, tmp_path, by):
     folder = tiny.write_folders(tmp_path / "photos", tiny.pairs("warm"))

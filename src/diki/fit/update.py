@@ -64,7 +64,9 @@ class Update:
     def applied(self, before: Examples) -> Edited:
         """Every name is checked before the new images go through the model."""
         given = self._data.classes if self._data else ()
-        self._relabelling.check(distinct_labels([*before.classes.names, *given]))
+        empty = self._data.empty_classes if self._data else []
+        shown = [name for name in given if name not in empty]
+        self._relabelling.check(distinct_labels([*before.classes.names, *shown]))
         new_rows = rows_of_set(self._decoded) if self._decoded else []
         before = recognised(before, self._new_features.offered, self._new_features.features)
         names = dict.fromkeys(before.unkept.tolist(), ())
