@@ -1,4 +1,4 @@
-"""What every kind of task can do. Nothing outside `store` asks which kind it has."""
+"""What every kind of task can do. Code that answers never asks which kind it has."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
