@@ -28,6 +28,7 @@ def served(bank, token=None, *, teach=False, port=0, **options):
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         try:
             with httpx.Client(base_url=address, timeout=120, trust_env=False) as client:
+                client.workspace = workspace
                 yield client
         finally:
             server.should_exit = True

@@ -19,7 +19,9 @@ from pillow_heif import register_heif_opener
 from diki.data import images
 from diki.data.batches import decode_all
 from diki.data.budget import Budget
+from diki.data.depth import Scaler
 from diki.data.images import read_picture
+from diki.data.preprocessing import Preprocessing
 from diki.errors import UnreadableImageError
 
 register_heif_opener()  # to write such files
@@ -163,10 +165,11 @@ def test_a_deep_colour_png_is_scaled_like_a_tiff(white, alpha):
     assert np.array_equal(pixels_of(imagecodecs.png_encode(values)), RGB)
 
 
-def test_colour_of_a_full_16_bits_has_the_pixels_that_pillow_gives_it():
+def test_a_stored_task_reads_colour_of_a_full_16_bits_as_pillow_does():
     values = np.random.default_rng(0).integers(0, 65536, (9, 9, 3), dtype="u2")
     content = tiff(values, photometric="rgb")
-    assert np.array_equal(pixels_of(content), Image.open(io.BytesIO(content)))
+    found = read_picture(content, at_least=64, scaler=Scaler(verbatim=True))
+    assert np.array_equal(found, Image.open(io.BytesIO(content)))
 
 
 @pytest.mark.parametrize(("white", "dtype"), [(255, "u1"), (4095, "u2"), (65535, "u2"), (1, "f4")])
@@ -286,20 +289,18 @@ def test_the_pixels_in_flight_are_bounded_across_threads(monkeypatch):
     monkeypatch.setattr(images, "_in_flight", Budget(CLEAN.width * CLEAN.height))
     busy, overlaps = threading.Lock(), []
 
-    class Slow:
-        size = 9
-
+    class Slow(Preprocessing):
         def square(self, picture):
             overlaps.append(busy.locked())
             with busy:
                 time.sleep(0.01)
 
-    list(decode_all([CLEAN, CLEAN.resize((99, 99))] * 3, Slow(), ahead=6))
+    list(decode_all([CLEAN, CLEAN.resize((99, 99))] * 3, Slow(9, None, 3, (), ()), ahead=6))
     assert overlaps == [False] * 6
 
 
 def test_lack_of_memory_is_not_called_damage(monkeypatch):
-    def exhausted(picture):
+    def exhausted(*arguments):
         raise MemoryError
 
     monkeypatch.setattr(images, "as_rgb", exhausted)

@@ -173,7 +173,7 @@ def test_evaluation_warns_of_training_images(bank, data):
     assert bank.evaluate(data / "warm/test").warnings == []
     result = bank.evaluate(data / "warm/train")
     assert result.training_images == 30
-    assert "also training images" in result.warnings[0]
+    assert "are training images" in result.warnings[0]
 
 
 def test_decoded_images_spill_to_disk_and_come_back(monkeypatch):

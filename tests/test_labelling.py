@@ -193,4 +193,3 @@ def test_copies_inside_the_pile_are_not_sorted_again(cli, bank, tmp_path):
     arguments = ("predict", bank.path, pile, "--sort-into", pile / "sorted", "--format", "jsonl")
     first, second = cli(*arguments), cli(*arguments)
     assert len(first.rows) == len(second.rows) == 12 and "Made 0 copies" in second.err
-    assert "several tasks" in first.err

@@ -37,7 +37,7 @@ def assert_answers_as_the_bank(file, bank, task):
         PICTURES, bank.predict(PICTURES, task=task, top=None), strict=True
     ):
         probabilities, familiar, novelty = session.run(None, {"image": np.asarray(picture)})
-        scores = {each.label: each.score for each in expected.top}
+        scores = {each.label: each.score for each in expected.top} or {classes[0]: expected.score}
         assert dict(zip(classes, probabilities, strict=True)) == pytest.approx(scores, abs=1e-4)
         assert familiar == expected.familiar
         assert novelty == pytest.approx(expected.novelty, rel=1e-3, abs=1e-3)

@@ -18,10 +18,10 @@ from diki import Bank, DikiError
 from diki.backbone.hardware import Hardware
 from diki.backbone.weights import SavedWeights
 from diki.bank import bank_at
-from diki.store.folder import BankFolder
+from diki.store.folder import BankFolder, TaskContent
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and sends signals")
-WRITERS = ("draft", "publish", "write", "create", "remove", "update", "locked", "rewrite")
+WRITERS = ("draft", "publish", "write", "put", "_create", "remove", "update", "locked")
 PLANTS = tiny.pairs("plants", 4)
 
 
@@ -72,6 +72,7 @@ def test_a_kill_at_any_line_leaves_the_bank_before_or_after(bank, siglip, tmp_pa
     bank.learn(PLANTS, task="plants", method="ridge")
     content, record = contents(bank.path)["plants"], BankFolder(bank.path).backbone()
     bank.remove("plants")
+    written = TaskContent([content], "ab", b"{}")
     before = {} if action == "first" else contents(bank.path)
     name = "plants" if action in ("learn", "first") else "warm"
     after = {"cold": before["cold"]} if action == "remove" else before | {name: content}
@@ -84,11 +85,12 @@ def test_a_kill_at_any_line_leaves_the_bank_before_or_after(bank, siglip, tmp_pa
         def job(folder=folder):
             if action == "remove":
                 return folder.remove(name)
-            return folder.write(name, content, record, replace=action == "replace")
+            return folder.write(name, written, record, replace=action == "replace")
 
         code = killed_at(moment, job)
         outcomes.append(contents(folder.path))
-        folder.write("later", content, record, replace=False)
+        folder.write("later", written, record, replace=False)
+        assert not [*folder.path.rglob(".diki-draft-*")]
         assert [task.error for task in folder.describe()] == [None] * (len(outcomes[-1]) + 1)
         if code != -signal.SIGKILL:
             break

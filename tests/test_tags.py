@@ -201,9 +201,31 @@ def test_tags_taught_in_steps_give_the_task_taught_at_once(empty_bank):
     assert one == pytest.approx(other, abs=1e-2)
 
 
-def test_a_new_tag_warns_that_earlier_images_lack_it(tagging):
-    report = tagging.update("land", [(image, ["sun"]) for image in tiny.images("warm")])
-    assert "lacking the new tags ('sun')" in report.warnings[0]
+def test_a_new_tag_is_not_taken_as_absent_from_earlier_images(empty_bank):
+    def without_water(tagged):
+        return [(image, [tag for tag in tags if tag != "water"]) for image, tags in tagged]
+
+    empty_bank.learn(without_water(scenes(12)), task="land", multi_label=True)
+    empty_bank.update("land", scenes(2, seed=1))
+    report = empty_bank.update("land", rename={"grass": "lawn"})  # what was not said stays so
+    assert report.tags.per_tag["water"].images == 8 and report.tags.per_tag["water"].precision == 1
+    assert not any(it.suggested == f"{it.label};water" for it in empty_bank.audit("land"))
+    test = scenes(12)[:16] + scenes(4, seed=2)
+    found = empty_bank.predict([image for image, _ in test], task="land")
+    assert ["water" in each.labels for each in found] == ["water" in tags for _, tags in test]
+
+
+def test_a_new_tag_needs_images_that_are_known_to_lack_it(tagging, cli, tmp_path):
+    sunny = [(image, ["sun"]) for image in tiny.images("warm")]
+    with pytest.raises(DikiError, match=r"known to lack the new tags 'sun'.*--absent-before"):
+        tagging.update("land", sunny)
+    with pytest.raises(DikiError, match="no tag 'son'"):
+        tagging.update("land", sunny, absent_before="son")
+    run = cli(
+        "update", tagging.path, "land", table(tmp_path / "t", sunny), "--absent-before", "sun"
+    )
+    found = tagging.predict([tiny.images("warm", seed=2)[0], scenes(1, seed=3)[1][0]], task="land")
+    assert run.code == 0 and ["sun" in each.labels for each in found] == [True, False]
 
 
 def test_an_audit_finds_a_missing_tag_and_a_wrong_one(tagging):

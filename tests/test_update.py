@@ -159,9 +159,10 @@ def test_a_forgotten_images_features_and_name_leave_the_file(empty_bank, tmp_pat
     file = (folder / "red/003.png").rename(folder / "red/秘密.png")
     empty_bank.learn(folder, task="t", method="ridge")
     _, arrays = tiny.stored(empty_bank, "t")
-    row = json.loads(arrays["examples.names"].tobytes()).index([str(file)])
+    row = json.loads(arrays["examples.names"].tobytes()).index(["red/秘密.png"])
     traces = [x[row].tobytes() for name, x in arrays.items() if "examples.features" in name]
-    traces += [arrays["examples.digests"][row].tobytes(), "秘密".encode("utf-32-le")]
+    traces += [arrays[f"examples.{name}"][row].tobytes() for name in ("digests", "sketches")]
+    traces.append("秘密".encode("utf-32-le"))
     assert all(trace in content(empty_bank, "t") for trace in traces)
     unwanted = {
         "file": file,
@@ -321,15 +322,27 @@ def test_an_update_goes_through_the_branch_of_a_task_that_was_replaced_meanwhile
     assert content(bank, "cold") == content(bank, "twin")
 
 
-def test_past_the_limit_a_task_keeps_an_even_sample_and_says_so(empty_bank, monkeypatch):
+def test_past_the_limit_nothing_is_learned_or_dropped(empty_bank, monkeypatch):
     monkeypatch.setattr(examples, "MAX_EXAMPLES", 21)
-    lopsided = tiny.pairs("plants", 30) + tiny.pairs("warm", 1)[:1]
-    assert empty_bank.learn(lopsided, task="t", method="ridge").held_out == 60
-    header, arrays = tiny.stored(empty_bank, "t")
-    assert (header["images"], np.bincount(arrays["examples.targets"]).tolist()) == (61, [10, 10, 1])
-    assert empty_bank.evaluate(lopsided).training_images == 61
-    report = empty_bank.update("t", rename={"red": "rose"})
-    assert report.images == 21 and "refits it from the 21 that were kept" in report.warnings[0]
+    with pytest.raises(DikiError, match="would have 22 images, and the limit is 21"):
+        empty_bank.learn([("missing.png", "a")] * 22, task="t", method="ridge")
+    empty_bank.learn(tiny.pairs("plants"), task="t", method="ridge")
+    before = content(empty_bank, "t")
+    with pytest.raises(DikiError, match="would have 23 images"):
+        empty_bank.update("t", tiny.pairs("warm", 1))
+    assert content(empty_bank, "t") == before
+    assert empty_bank.update("t", tiny.pairs("plants") + tiny.pairs("warm", 1)[:1]).images == 21
+
+
+def test_a_large_task_keeps_every_example_and_reports_its_rarest_class(siglip, tmp_path):
+    bank = Bank.create(tmp_path / "bank", backbone=siglip, batch_size=512, **FP32)
+    noise = np.random.default_rng(0).integers(128, size=(20_100, 4, 4, 3), dtype=np.uint8)
+    pairs = [(pixels + 127 * np.uint8(row % 2), f"c{row % 2}") for row, pixels in enumerate(noise)]
+    pairs[:2] = [(pixels, "rare") for pixels, _ in pairs[:2]]
+    bank.learn(pairs[:20_050], task="t", method="ridge")
+    report = bank.update("t", pairs[20_050:])
+    assert report.images == len(tiny.stored(bank, "t")[1]["examples.digests"]) == 20_100
+    assert (report.worst.label, report.worst.images) == ("rare", 2) and report.held_out < 5000
 
 
 def test_every_class_of_a_large_task_has_an_anchor(empty_bank, monkeypatch):

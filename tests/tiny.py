@@ -1,6 +1,7 @@
 """Tiny real models, saved as `transformers` saves them, and drawn images to teach them."""
 
 import json
+import shutil
 import string
 from pathlib import Path
 
@@ -127,6 +128,21 @@ def pairs(domain, count=10, seed=0):
     return [(picture(rgb, 1000 * seed + i), name) for name, rgb in colours for i in range(count)]
 
 
+def thermal(shape, seed, background=29_460):
+    """A 16-bit frame with a spot or a streak that is 200 counts warmer than the rest."""
+    draw = np.random.default_rng([seed, len(shape)])
+    values = background + draw.integers(13, size=(40, 40))
+    top, left = draw.integers(4, 20, 2)
+    height, width = {"spot": (12, 12), "streak": (3, 20)}[shape]
+    values[top : top + height, left : left + width] = background + 200
+    return Image.fromarray(values.astype(np.uint16))
+
+
+def thermal_pairs(count=6, seed=0):
+    shapes = ("spot", "streak")
+    return [(thermal(shape, 100 * seed + n), shape) for shape in shapes for n in range(count)]
+
+
 def images(domain, count=4, seed=1):
     return [image for image, _ in pairs(domain, count, seed)]
 
@@ -155,6 +171,20 @@ def rewrite(bank, task, edit, *, sign=True):
         header["checksums"] = checksums(header, arrays)
     file.unlink()
     save_file(arrays, file, {"diki": json.dumps(header)})
+
+
+def as_format_2(bank, task, folder):
+    """Store the task as format 2 did, with whole paths into that folder and no sketches."""
+
+    def edit(header, arrays):
+        header["format"] = 2
+        names = json.loads(arrays["examples.names"].tobytes())
+        paths = json.dumps([[str(folder / name) for name in its] for its in names])
+        arrays["examples.names"] = np.frombuffer(paths.encode("utf-32-le"), "<i4")
+        del arrays["examples.sketches"], arrays["examples.unsaid"]
+
+    rewrite(bank, task, edit)
+    shutil.rmtree(bank.path / "sources")
 
 
 def stored(bank, task):

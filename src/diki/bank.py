@@ -2,8 +2,7 @@
 
 import os
 import time
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from numbers import Integral
@@ -18,14 +17,15 @@ from diki.answer.question import Question
 from diki.answer.stream import answer_stream, array_of, prediction_of, probabilities_of
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
-from diki.data.batches import Decoded, decode, decode_all
+from diki.data.batches import decode_all
 from diki.data.descriptions import describe
-from diki.data.folders import each_image
-from diki.data.images import ImageSource
+from diki.data.folders import as_many, each_image
+from diki.data.images import ImageSource, from_bgr
 from diki.data.labelled import LabelledSet
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
+from diki.data.preprocessing import Preprocessing
 from diki.data.reading import Reading, Warnings
-from diki.data.sources import Data, Parts, default_name, read_labelled
+from diki.data.sources import Data, Parts, default_name, read_labelled, with_groups
 from diki.defaults import BACKBONE, METHOD, NEIGHBOURS, SUGGESTIONS, TOP
 from diki.encode.batching import each_result
 from diki.encode.cache import FeatureCache
@@ -34,7 +34,7 @@ from diki.encode.recent import RecentFeatures
 from diki.errors import DikiError, UsageError, listed, needs_extra
 from diki.fit.derive import derive
 from diki.fit.learn import learn_task
-from diki.fit.outcome import Outcome
+from diki.fit.outcome import Accuracy, Outcome
 from diki.fit.relabelling import Relabelling
 from diki.fit.settings import Settings
 from diki.fit.update import Update
@@ -49,17 +49,18 @@ from diki.results import (
     Suggestion,
     Suspect,
     TaskInfo,
+    by_class,
 )
 from diki.review.audit import audit
-from diki.review.evaluation import evaluate
+from diki.review.evaluation import evaluate, judge
 from diki.review.suggestion import suggest
 from diki.store.atomic import check_writable, write_whole
 from diki.store.backbones import backbone_for, recorded_backbone
-from diki.store.folder import BackboneRecord, BankFolder
+from diki.store.folder import BackboneRecord, BankFolder, version_of
 from diki.store.names import checked_name
-from diki.store.reading import read_examples, read_whole
+from diki.store.reading import Whole, read_whole
 from diki.store.task_cache import TaskCache
-from diki.store.writing import task_bytes
+from diki.store.writing import task_content
 from diki.task.base import Task
 from diki.task.examples import Examples
 
@@ -73,7 +74,14 @@ class Bank:
     Any number of threads may share it, and it sees what other processes learn or remove.
     """
 
-    def __init__(self, folder: BankFolder, backbone: Backbone, cache: PathLike | None = None):
+    def __init__(
+        self,
+        folder: BankFolder,
+        backbone: Backbone,
+        cache: PathLike | None = None,
+        bgr: bool = False,
+    ):
+        self._bgr = bgr
         self._folder = folder
         self._backbone = backbone
         self._record = BackboneRecord.of(backbone.checkpoint)
@@ -91,13 +99,14 @@ class Bank:
         precision: str | None = None,
         batch_size: int | None = None,
         cache: PathLike | None = None,
+        bgr: bool = False,
     ) -> "Bank":
         """Make an empty bank in a new or empty folder, on a hub id or a local model folder."""
         folder = BankFolder(path)
         if folder.exists():
             raise DikiError(f"{path} is already a bank. Use Bank.open.")
         hardware = Hardware.choose(device, precision, batch_size)
-        return bank_at(folder, backbone, hardware, cache, create=True)
+        return bank_at(folder, backbone, hardware, cache, create=True, bgr=bgr)
 
     @classmethod
     def open(
@@ -108,11 +117,15 @@ class Bank:
         precision: str | None = None,
         batch_size: int | None = None,
         cache: PathLike | None = None,
+        bgr: bool = False,
     ) -> "Bank":
-        """With `cache`, a folder, features are kept there and not computed again."""
+        """With `cache`, a folder, features are kept there and not computed again.
+
+        With `bgr`, every array that the bank is given has its colours in OpenCV's order.
+        """
         hardware = Hardware.choose(device, precision, batch_size)
         folder = BankFolder(path)
-        return cls(folder, recorded_backbone(folder, hardware), cache)
+        return cls(folder, recorded_backbone(folder, hardware), cache, bgr)
 
     @property
     def path(self) -> Path:
@@ -178,9 +191,9 @@ class Bank:
         self._folder.check_free(name, replace=replace)
         parallel.once(self._folder.check_writable)
         said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
-        reading = Reading(multi_label, *columns, warn=said.add)
+        reading = Reading(multi_label, *columns, warn=said.add, task=name, bgr=self._bgr)
         parts = Parts(data, reading)
-        train = parts.first("train")
+        train = with_groups(parts.first("train"), reading)
         held_out = parts.get("val") if val is None else Parts(val, reading).first("val", "test")
         train = train if descriptions is None else describe(train, descriptions)
         train = train if shots is None else train.sample(shots, seed)
@@ -194,9 +207,16 @@ class Bank:
                 skip_unreadable=skip_unreadable,
                 progress=progress,
             )
-        content = task_bytes(outcome.task, outcome.examples, self._backbone)
+        content = task_content(outcome.task, outcome.examples, self._backbone)
         parallel.once(lambda: self._folder.write(name, content, self._record, replace=replace))
-        return _report(name, outcome, said.adding(outcome.warnings), started, self.device)
+        return _report(
+            name,
+            outcome.task,
+            outcome.accuracy,
+            said.adding(outcome.warnings),
+            started,
+            self.device,
+        )
 
     def update(
         self,
@@ -207,6 +227,7 @@ class Bank:
         drop: str | Iterable[str] | None = None,
         forget: Images | None = None,
         descriptions: Mapping[str, str] | PathLike | None = None,
+        absent_before: str | Iterable[str] | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
         group_column: str | None = None,
@@ -219,29 +240,43 @@ class Bank:
         `data` adds images and classes, and an image that the task has takes its new label.
         `rename` maps old class names to new ones, and merges classes that end up with one name.
         `forget` takes images, the paths that they were learned under, or their ids.
+        `absent_before` names new tags that no earlier image shows.
         """
         started = time.perf_counter()
-        examples = self._examples(task)
+        version, stored = version_of(self._folder.file(task)), self._stored(task)
+        classes = stored.kept(task).classes
         self._folder.check_writable()
-        multi_label = examples.classes.multi_label
         said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
-        reading = Reading(multi_label, *columns, frozenset(examples.classes.positions), said.add)
+        taught = frozenset(classes.positions)
+        reading = Reading(classes.multi_label, *columns, taught, said.add, task, self._bgr)
         update = Update(
             self._encoder,
             None if data is None else read_labelled(data, "train", reading=reading),
             relabelling=Relabelling(rename or {}, drop),
-            forget=() if forget is None else forget,
+            forget=() if forget is None else map(self._in_rgb, as_many(forget)),
             descriptions=descriptions,
+            absent_before=[absent_before]
+            if isinstance(absent_before, str)
+            else absent_before or (),
             skip_unreadable=skip_unreadable,
             progress=progress,
         )
-        update.applied(examples)  # the slow part, which keeps no other writer waiting
+        # This is the slow part, which keeps no other writer waiting.
+        edited = None if stored.obstacle else update.applied(stored.kept(task))
+        del stored  # a large task fits in memory twice, and need not fit three times
         with self._folder.locked():
-            examples, losses = read_examples(self._folder.file(task), self._backbone)
-            examples, changes, warnings = update.applied(examples)
-            outcome = store_examples(self, task, examples)
-        warnings = said.adding([*losses, *warnings, *outcome.warnings])
-        return _report(task, outcome, warnings, started, self.device, changes)
+            if edited is None or version != version_of(self._folder.file(task)):
+                stored = self._stored(task)
+                if stored.obstacle:
+                    renamed, changes = self._rename(task, stored, update)
+                    return _report(task, renamed, None, [*said], started, self.device, changes)
+                edited = update.applied(stored.kept(task))
+                del stored
+            outcome = store_examples(self, task, edited.examples)
+        warnings = said.adding([*edited.warnings, *outcome.warnings])
+        return _report(
+            task, outcome.task, outcome.accuracy, warnings, started, self.device, edited.changes
+        )
 
     def predict(
         self,
@@ -279,7 +314,7 @@ class Bank:
         _check_top(top, "top labels")
         question = self._ask(task, labels, template)
         acceptance = None if min_accuracy is None else Acceptance(question, min_accuracy)
-        answers = answer_stream(self._encoder, question, each_image(images))
+        answers = answer_stream(self._encoder, question, self._each(images))
         return (prediction_of(question, *each, top, acceptance) for each in answers)
 
     def predict_proba(self, images: Images, *, task: str | None = None) -> np.ndarray:
@@ -291,7 +326,7 @@ class Bank:
         if task is None and len(names) > 1:
             raise UsageError(f"Say whose classes you mean with task=, one of {listed(names)}.")
         question = self._ask(task or next(iter(names), None), None, None)
-        return probabilities_of(self._encoder, question, each_image(images))
+        return probabilities_of(self._encoder, question, self._each(images))
 
     def embed(self, images: Images) -> np.ndarray:
         """The frozen model's embeddings, a row of unit length an image. No task changes them."""
@@ -301,7 +336,7 @@ class Bank:
             return encoder.features(pixels).embedding.clone()
 
         ahead = backbone.hardware.batch_size
-        decoded = decode_all(each_image(images), backbone.preprocessing, ahead=ahead)
+        decoded = decode_all(self._each(images), backbone.preprocessing, ahead=ahead)
         return array_of(
             each_result(work, enumerate(decoded), backbone.hardware), backbone.inference.features
         )
@@ -326,15 +361,21 @@ class Bank:
         report = None if report is None else _output(report, ".html", ".htm")
         question = self._ask(task, None, None)
         said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
-        test = _test_set(data, question, columns, said)
-        evaluation, verdicts = evaluate(
-            self._encoder, question, test, skip_unreadable=skip_unreadable, progress=progress
+        test = self._test_set(data, question, columns, said)
+        judged = judge(
+            self._encoder,
+            question,
+            test,
+            self._stored,
+            skip_unreadable=skip_unreadable,
+            progress=progress,
         )
+        evaluation, verdicts = evaluate(judged, test)
         evaluation = replace(evaluation, warnings=said.adding(evaluation.warnings))
         if report is not None:
             from diki.review.evaluation_page import evaluation_page
 
-            write_whole(report, evaluation_page(evaluation, verdicts, test, task))
+            write_whole(report, evaluation_page(evaluation, verdicts, test, task, judged.view))
         return evaluation
 
     def audit(
@@ -347,12 +388,13 @@ class Bank:
         """
         _check_top(top, "suspects")
         report = None if report is None else _output(report, ".html", ".htm")
-        found, examples, _ = read_whole(self._folder.file(task), self._backbone)
+        stored = self._stored(task)
+        found, examples = stored.task, stored.kept(task)
         suspects = audit(found, examples, top)
         if report is not None:
             from diki.review.audit_page import audit_page
 
-            write_whole(report, audit_page(task, suspects, examples, found, self._backbone))
+            write_whole(report, audit_page(task, suspects, examples, found))
         return list(suspects.values())
 
     def suggest(
@@ -366,9 +408,13 @@ class Bank:
         """A varied batch of unlabelled images whose labels would teach the task most."""
         top = SUGGESTIONS if top is None else top
         _check_top(top, "suggestions")
-        found, examples, _ = read_whole(self._folder.file(task), self._backbone)
+        stored = self._stored(task)
+        found, examples = stored.task, stored.kept(task)
         question = Question(self._backbone, {task: found}, named=True)
-        return suggest(self._encoder, question, examples, images, top, progress)
+        pile: Iterable[ImageSource] = self._each(images)
+        if isinstance(as_many(images), list | tuple):  # it has an end, which progress can show
+            pile = list(pile)
+        return suggest(self._encoder, question, examples, pile, top, progress)
 
     def explain(
         self,
@@ -390,10 +436,10 @@ class Bank:
         _check_top(top, "top labels")
         out = None if out is None else _output(out, ".png")
         question = self._ask(task, labels, template)
-        given = each_image(images)
+        given = self._each(images)
         found = explain(self._encoder, question, given, self._examples, neighbours, top)
         if out is not None:
-            write_whole(out, draw(found, self._backbone.preprocessing))
+            write_whole(out, draw(found, question))
         return found
 
     def export(
@@ -427,15 +473,47 @@ class Bank:
             self._encoder,
             question,
             file,
+            self._stored,
             int8=int8,
-            data=None if check is None else _test_set(check, question, columns, said),
+            data=None if check is None else self._test_set(check, question, columns, said),
             skip_unreadable=skip_unreadable,
             progress=progress,
         )
         return replace(report, warnings=said.adding(report.warnings))
 
     def _examples(self, task: str) -> Examples:
-        return read_examples(self._folder.file(task), self._backbone)[0]
+        return self._stored(task).kept(task)
+
+    def _stored(self, task: str) -> Whole:
+        return read_whole(self._folder.file(task), self._backbone)
+
+    def _rename(self, task: str, stored: Whole, update: Update) -> tuple[Task, Changes]:
+        """All that can be done to a task that cannot be fitted again. Call it under the lock."""
+        if (renamed := update.renamed(stored.task.classes)) is None:
+            raise DikiError(f"{stored.obstacle} Nothing was changed.")
+        classes, changes = renamed
+        stored = stored._replace(task=replace(stored.task, classes=classes))
+        self._folder.put(task, stored.content(self._backbone), self._record)
+        return stored.task, changes
+
+    def _each(self, images: Images) -> Iterator[ImageSource]:
+        return map(self._in_rgb, each_image(images))
+
+    def _in_rgb(self, image: ImageSource) -> ImageSource:
+        return from_bgr(image) if self._bgr else image
+
+    def _test_set(
+        self,
+        data: Data,
+        question: Question,
+        columns: tuple[str | None, str | None, str | None, PathLike | None],
+        said: Warnings,
+    ) -> LabelledSet:
+        """`columns` is those of a table, and the folder of its images."""
+        taught = frozenset(map(label_key, question.labels))
+        task = next(iter(question.tasks)) if question.named else None
+        reading = Reading(question.multi_label, *columns, taught, said.add, task, self._bgr)
+        return read_labelled(data, "test", "val", reading=reading)
 
     def _ask(
         self, task: str | None, labels: Sequence[str] | None, template: str | None
@@ -472,9 +550,10 @@ def bank_at(
     cache: PathLike | None = None,
     *,
     create: bool = False,
+    bgr: bool = False,
 ) -> Bank:
     """The bank in `folder`, or else one that will appear there: now, or with its first task."""
-    bank = Bank(folder, backbone_for(folder, backbone, hardware), cache)
+    bank = Bank(folder, backbone_for(folder, backbone, hardware), cache, bgr)
     # A cache in the folder would be taken for someone else's files.
     if create or (
         cache and Path(cache).expanduser().resolve().is_relative_to(folder.path.resolve())
@@ -483,9 +562,9 @@ def bank_at(
     return bank
 
 
-def decoder_of(bank: Bank, max_pixels: int) -> Callable[[ImageSource], Decoded]:
-    """What it gives can stand for the image in any question to that bank."""
-    return partial(decode, preprocessing=bank._backbone.preprocessing, max_pixels=max_pixels)
+def views_of(bank: Bank, task: str | None, labels: Sequence[str] | None) -> Sequence[Preprocessing]:
+    """The ways in which an image is read for such a question, as the tasks are now."""
+    return bank._ask(task, labels, None).views
 
 
 def backbone_of(bank: Bank) -> Backbone:
@@ -502,11 +581,8 @@ def store_examples(bank: Bank, task: str, examples: Examples) -> Outcome:
     """Make the task of them, in place of the one of that name. Call it under the folder's lock."""
     with bank._backbone.hardware.explaining_memory():
         outcome = derive(examples, bank._backbone)
-    content = task_bytes(outcome.task, outcome.examples, bank._backbone)
-    if file := bank._folder.files().get(unicodedata.normalize("NFC", task)):
-        bank._folder.rewrite(file, content)
-    else:
-        bank._folder.write(task, content, bank._record, replace=False)
+    content = task_content(outcome.task, outcome.examples, bank._backbone)
+    bank._folder.put(task, content, bank._record)
     return outcome
 
 
@@ -520,21 +596,10 @@ def _question(
     return Question(backbone, dict(tasks), named=named, labels=labels, template=template)
 
 
-def _test_set(
-    data: Data,
-    question: Question,
-    columns: tuple[str | None, str | None, str | None, PathLike | None],
-    said: Warnings,
-) -> LabelledSet:
-    """`columns` is those of a table, and the folder of its images."""
-    taught = frozenset(map(label_key, question.labels))
-    reading = Reading(question.multi_label, *columns, taught, said.add)
-    return read_labelled(data, "test", "val", reading=reading)
-
-
 def _report(
     name: str,
-    outcome: Outcome,
+    task: Task,
+    accuracy: Accuracy | None,
     warnings: list[str],
     started: float,
     device: str,
@@ -542,9 +607,9 @@ def _report(
 ) -> LearnReport:
     report = LearnReport(
         task=name,
-        method=outcome.task.method,
-        classes=list(outcome.task.classes.names),
-        images=outcome.task.images,
+        method=task.method,
+        classes=list(task.classes.names),
+        images=task.images,
         held_out=0,
         accuracy=None,
         zero_shot_accuracy=None,
@@ -553,7 +618,7 @@ def _report(
         changes=changes,
         device=device,
     )
-    if (accuracy := outcome.accuracy) is None:
+    if accuracy is None:
         return report
     return replace(
         report,
@@ -564,6 +629,7 @@ def _report(
         groups=accuracy.groups,
         without_branch=accuracy.without_branch,
         tags=accuracy.tags,
+        **by_class(accuracy.recalls),
     )
 
 

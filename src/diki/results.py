@@ -3,7 +3,9 @@
 On a backbone that reads no text, whatever speaks of zero-shot is None.
 """
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -31,7 +33,7 @@ class Prediction(_Result):
 
     image: str | None  # None for an image in memory
     task: str | None = None  # None when the frozen model answered
-    label: str | None = None
+    label: str | None = None  # None for an image that a task of one class rejects
     score: float | None = None
     familiar: bool | None = None
     top: tuple[LabelScore, ...] = ()
@@ -124,6 +126,25 @@ class TagScores:
 
 
 @dataclass(frozen=True)
+class Recall:
+    """How often one class was found."""
+
+    label: str
+    recall: float
+    found: int
+    images: int
+
+
+def by_class(recalls: Sequence[Recall]) -> dict[str, Any]:
+    """The fields of a report that keep a rare class from hiding in the accuracy."""
+    return {
+        "balanced_accuracy": fmean(each.recall for each in recalls) if recalls else None,
+        "recall": {each.label: each.recall for each in recalls},
+        "worst": min(recalls, key=lambda each: (each.recall, -each.images), default=None),
+    }
+
+
+@dataclass(frozen=True)
 class LearnReport(_Result):
     """Both accuracies are on the held-out images, and None if there were too few to hold out."""
 
@@ -142,6 +163,9 @@ class LearnReport(_Result):
     without_branch: int = 0  # held-out images that the branch trained on, and so did not judge
     tags: TagScores | None = None
     device: str = "cpu"  # that did the work
+    balanced_accuracy: float | None = None  # the mean of `recall`
+    recall: dict[str, float] = field(default_factory=dict)  # of each class that was judged
+    worst: Recall | None = None
 
 
 @dataclass(frozen=True)
@@ -178,17 +202,20 @@ class Evaluation(_Result):
     missing_classes: list[str]  # taught, but not in the data
     empty_classes: list[str]  # in the data, with no images
     extra_classes: list[str]  # in the data, but never taught; their images are not counted
-    training_images: int  # counted images that the bank also learned from
+    training_images: int  # or their copies; each counts by its left-out answer, or not at all
     warnings: list[str]
     accuracy_interval: tuple[float, float] = (0.0, 1.0)  # at 95%
     coverage: list[Coverage] = field(default_factory=list)
     confused: list[Confusion] = field(default_factory=list)  # the most frequent first
     tags: TagScores | None = None
+    balanced_accuracy: float | None = None  # the mean of `recall`
+    recall: dict[str, float] = field(default_factory=dict)  # of each class that was judged
+    worst: Recall | None = None
 
 
 @dataclass(frozen=True)
 class ExportReport(_Result):
-    """The three shares are of the images that it was checked on, and None without any."""
+    """The shares are None without images to check on. Accuracy takes only those not taught."""
 
     task: str
     file: str
@@ -208,7 +235,7 @@ class Explanation:
 
     prediction: Prediction
     zero_shot: LabelScore | None  # the frozen model's answer, among the same labels
-    picture: "Image"  # as the backbone sees it
+    picture: "Image"  # as the task that answered sees it
     frozen_map: "ndarray | None"
     bank_map: "ndarray"
     neighbours: tuple[Neighbour, ...] = ()  # the nearest examples of the task that answered

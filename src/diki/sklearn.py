@@ -1,6 +1,7 @@
 """One task as a scikit-learn classifier, whose X is images."""
 
 import os
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Self
 
@@ -13,9 +14,10 @@ from diki.answer.question import Question
 from diki.answer.stream import probabilities_of
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
-from diki.data.images import ImageSource
+from diki.data.images import ImageSource, from_bgr
 from diki.data.labelled import LabelledSet
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
+from diki.data.pairs import group_text
 from diki.defaults import BACKBONE
 from diki.encode.cache import FeatureCache
 from diki.encode.encoder import Encoder
@@ -50,6 +52,7 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
         precision: str | None = None,
         batch_size: int | None = None,
         cache: str | os.PathLike[str] | None = None,
+        bgr: bool = False,
     ):
         self.backbone = backbone
         self.method = method
@@ -59,31 +62,43 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
         self.precision = precision
         self.batch_size = batch_size
         self.cache = cache
+        self.bgr = bgr
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """`groups` has the patient, part or video of each image."""
         settings = Settings.of(self.method, template=self.template, seed=self.seed)
-        data, classes = _labelled(X, y)
+        data, classes = _labelled(self._images(X), y, groups)
+        if self.method == "diki" and data.descriptions:
+            raise UsageError(
+                "The method diki needs the classes' names. Give y as text, or use ridge."
+            )
         encoder = self._encoder()
         self._record = BackboneRecord.of(encoder.backbone.checkpoint)
         return self._keep(learn_task(encoder, data, None, settings), classes)
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, groups: Any = None) -> Self:
         """`Bank.update`. New classes may come at any time, so `classes` is never needed."""
         named = [] if classes is None else [classes]
         if not hasattr(self, "classes_"):
-            return self.fit(X, y)._keep(self._outcome, self.classes_, *named)
+            return self.fit(X, y, groups)._keep(self._outcome, self.classes_, *named)
         if self._outcome.examples is None:
             raise UsageError("The method diki cannot be taught more. Use ridge or diki-plus.")
-        (data, new), encoder = _labelled(X, y), self._fitted_encoder()
-        update = Update(encoder, data, relabelling=Relabelling({}, None))
+        (data, new), encoder = _labelled(self._images(X), y, groups), self._fitted_encoder()
+        unchanged = Relabelling({}, None)
+        update = Update(encoder, data, relabelling=unchanged, descriptions=data.descriptions)
         outcome = derive(update.applied(self._outcome.examples).examples, encoder.backbone)
         return self._keep(outcome, self.classes_, new, *named)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """A column for each of `classes_`. One that has had no image yet gets 0."""
         encoder, task = self._fitted_encoder(), self._outcome.task
+        if len(self.classes_) == 1:
+            raise UsageError(
+                "This classifier knows one class, which it would give to every image. Teach it "
+                "another, or use a Bank, whose task of one class rejects what is unlike it."
+            )
         question = Question(encoder.backbone, {"task": task}, named=True)
-        found = probabilities_of(encoder, question, _images(X)).astype(np.float64)
+        found = probabilities_of(encoder, question, self._images(X)).astype(np.float64)
         columns = [task.classes.positions.get(label_key(_name(each)), -1) for each in self.classes_]
         padded = np.pad(found / found.sum(1, keepdims=True), ((0, 0), (0, 1)))
         return padded[:, columns]
@@ -102,6 +117,9 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
         self.classes_: np.ndarray = merged
         self._outcome = outcome
         return self
+
+    def _images(self, X: Any) -> list[ImageSource]:
+        return list(map(from_bgr, _images(X))) if self.bgr else _images(X)
 
     def _encoder(self) -> Encoder:
         backbone = _load(os.fspath(self.backbone), self.device, self.precision, self.batch_size)
@@ -134,14 +152,21 @@ def _images(X: Any) -> list[ImageSource]:
     return list(X)
 
 
-def _labelled(X: Any, y: Any) -> tuple[LabelledSet, np.ndarray]:
-    images, labels = _images(X), column_or_1d(y, warn=True)
+def _labelled(images: list[ImageSource], y: Any, groups: Any) -> tuple[LabelledSet, np.ndarray]:
+    """A number gets no prompt: scikit-learn itself numbers the classes in `cross_val_predict`."""
+    labels = column_or_1d(y, warn=True)
     check_classification_targets(labels)
     if len(images) != len(labels) or not images:
         raise UsageError(
             f"X has {len(images)} images and y has {len(labels)} labels. Give one each."
         )
-    return LabelledSet.of("X", images, [[_name(label)] for label in labels]), unique_labels(labels)
+    given = [] if groups is None else list(map(group_text, column_or_1d(groups)))
+    if given and len(given) != len(images):
+        raise UsageError(f"X has {len(images)} images and {len(given)} groups. Give one each.")
+    data = LabelledSet.of("X", images, [[_name(label)] for label in labels], groups=given)
+    if not isinstance(labels[0], str):
+        data = replace(data, descriptions=dict.fromkeys(data.classes, ""))
+    return data, unique_labels(labels)
 
 
 def _name(label: Any) -> str:

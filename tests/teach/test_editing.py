@@ -318,7 +318,7 @@ def test_a_picture_whose_file_was_spoiled_is_set_aside(client, bank):
 
 
 def test_a_change_that_cannot_be_written_is_kept_and_learned_later(teacher, bank, monkeypatch):
-    def full(*arguments):
+    def full(*arguments, **options):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:

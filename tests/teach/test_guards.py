@@ -90,8 +90,8 @@ def test_the_quota_counts_all_tasks_and_deleting_makes_room(bank):
         )
 
 
-def test_a_task_holds_no_more_pictures_than_it_can_keep_as_examples(teacher, monkeypatch):
-    monkeypatch.setattr(workspace, "MAX_EXAMPLES", sum(teacher.counts().values()) + 1)
+def test_a_task_holds_no_more_pictures_than_its_limit(teacher, monkeypatch):
+    monkeypatch.setattr(workspace, "MAX_PICTURES", sum(teacher.counts().values()) + 1)
     assert "at most" in teacher.add(OTHERS[:2], status=413)["detail"]
     teacher.add([RED])
 
@@ -104,7 +104,9 @@ def test_names_stay_text_and_never_become_paths(client, bank):
     assert teacher.counts() == dict.fromkeys(ODD, 1)
     assert teacher.get("/pictures", label="<b>x")[0]["image"] == "<b>x.html"
     made = {path.name for path in set(bank.path.parent.rglob("*")) - before}
-    assert {name for name in made if not re.fullmatch("[0-9a-f]{16}", name)} - {".diki-lock"} == {
+    assert {name for name in made if not re.fullmatch(r"[0-9a-f]{16}|[0-9a-f]{32}\.json", name)} - {
+        ".diki-lock"
+    } == {
         "pictures",
         "50% #1 猫",
         "50% #1 猫.safetensors",

@@ -99,12 +99,13 @@ def test_a_stored_catalogue_opens_whole(tmp_path, monkeypatch):
         assert teacher.counts()["red"] == 3
 
 
-def test_a_task_of_format_1_warns_before_it_is_changed_and_can_be_taught(tmp_path, monkeypatch):
+def test_a_task_of_format_1_can_be_taught_unless_it_would_lose_its_branch(tmp_path, monkeypatch):
     bank = stored("bank-1", tmp_path, monkeypatch)
     with served(bank, teach=True) as client:
         teacher = Teacher(client, "plants")
         counts = teacher.counts()
-        assert "format 1" in teacher.get()["warnings"][0]
+        branched = next(it.name for it in bank.tasks() if it.method == "diki-plus")
+        assert "lose its branch" in Teacher(client, branched).add(COLD[:1], "ice", 422)["detail"]
         teacher.add(tiny.images("warm", 2))
         assert all("label" in each for each in teacher.get("/inbox")["pictures"])
         teacher.move(teacher.ids(), None, "warm")

@@ -28,7 +28,8 @@ class Acceptance:
         if found.task not in self._found:
             self._found[found.task] = self._threshold(found.task)
         threshold, warning = self._found[found.task]
-        return found.confidence > 0 and found.confidence >= threshold, warning
+        stands = found.confidence > 0 and not found.warnings
+        return stands and found.confidence >= threshold, warning
 
     def _threshold(self, name: str | None) -> tuple[float, str | None]:
         if name is None:

@@ -15,9 +15,10 @@ def with_warnings(
     answers: Iterable[tuple[Decoded, Answer | None]],
     warn: Callable[[str], None],
 ) -> Answers:
-    """Every answer keeps its own. `warn` gets only the first of each kind."""
+    """Each image as whoever answered saw it. `warn` gets only the first warning of each kind."""
     said = set()
     for image, found in answers:
+        image = image.under(found.view) if found else image
         warnings = {} if found is None else _warnings(question, image, found)
         for kind in [kind for kind in warnings if kind not in said]:
             said.add(kind)
@@ -33,9 +34,11 @@ def _warnings(question: Question, image: Decoded, found: Answer) -> dict[str, st
         warnings["labels"] = question.indistinct
     if image.warning:
         warnings["image"] = f"{name}: {image.warning}."
+    if image.misfit:
+        warnings["scale"] = f"{name}: {image.misfit}."
     shapes = question.tasks[found.task].shapes if found.task else None
-    is_meant = question.named or found.route.familiar
-    if shapes and is_meant and shapes.are_unlike(image.size, question.backbone.preprocessing.size):
+    is_meant = question.named or found.familiar
+    if shapes and is_meant and shapes.are_unlike(image.size, found.view.size):
         (width, height), (its_width, its_height) = image.size, shapes.typical
         warnings[f"shape {found.task}"] = (
             f"{name} has {width} × {height} pixels, and the examples of {found.task!r} about "

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from diki.backbone.model import Backbone
 from diki.data.labels import DEFAULT_TEMPLATE, check_template, distinct_labels, label_key, prompt
+from diki.data.preprocessing import Preprocessing
 from diki.errors import listed
 from diki.task.base import Anchors, Task
 
@@ -37,8 +38,13 @@ class Question:
         named: bool = False,
         labels: Sequence[str] | None = None,
         template: str | None = None,
+        frozen_view: Preprocessing | None = None,
     ):
-        """With `named`, `tasks` holds the one task. Without `labels`, all taught ones compete."""
+        """With `named`, `tasks` holds the one task. Without `labels`, all taught ones compete.
+
+        `frozen_view` is how zero-shot sees an image: by default as the model's own processor has
+        it among labels. Otherwise zero-shot has no say, and the first task's view spares a pass.
+        """
         if template is not None:
             check_template(template)
         self.backbone = backbone
@@ -46,6 +52,11 @@ class Question:
         self.named = named
         self.multi_label = any(task.classes.multi_label for task in tasks.values())
         self.gives_labels = labels is not None
+        views = [task.preprocessing for task in self.tasks.values()]
+        self.frozen_view = frozen_view or (
+            backbone.preprocessing if self.gives_labels else views[0]
+        )
+        self.views = tuple(dict.fromkeys([self.frozen_view, *views]))
         self._template = template
         self._teachers: dict[str, Task] = {}  # the first task that taught each label
         for task in self.tasks.values():
@@ -57,6 +68,11 @@ class Question:
         self._keys = [label_key(label) for label in self.labels]
         self.untaught = torch.tensor([key not in self._teachers for key in self._keys])
         self.overlaps = self._overlaps()
+        self.lone_classes = {  # the labels that a task of one class taught
+            int(overlap.labels[0])
+            for name, overlap in self.overlaps.items()
+            if self.tasks[name].classes.only_one
+        }
         self.anchors: dict[str, Anchors] = {
             name: task.anchors for name, task in self.tasks.items() if task.anchors
         }

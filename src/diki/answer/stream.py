@@ -13,8 +13,8 @@ from diki.answer.ways import answer
 from diki.data.batches import Decoded, decode_all
 from diki.data.images import ImageSource
 from diki.data.reading import Warnings
-from diki.encode.batching import each_result
-from diki.encode.encoder import EncodedBatch, Encoder
+from diki.encode.batching import Batch, in_batches
+from diki.encode.encoder import Encoder, encoded_views
 from diki.errors import UnreadableImageError
 from diki.results import LabelScore, Prediction
 
@@ -26,8 +26,7 @@ def answer_stream(
     warn: Callable[[str], None] | None = None,
 ) -> Answers:
     """Each image with its answer, or with None if it is unreadable."""
-    backbone = encoder.backbone
-    images = decode_all(sources, backbone.preprocessing, ahead=backbone.hardware.batch_size)
+    images = decode_all(sources, *question.views, ahead=encoder.backbone.hardware.batch_size)
     return answer_decoded(encoder, question, images, warn)
 
 
@@ -39,10 +38,10 @@ def answer_decoded(
 ) -> Answers:
     encoder = encoder.with_parts(part for task in question.tasks.values() for part in task.parts)
 
-    def work(pixels: Tensor, rows: list[int]) -> list[Answer]:
-        return answer(question, EncodedBatch(encoder, pixels))
+    def work(batch: Batch) -> list[Answer]:
+        return answer(question, encoded_views(encoder, [*batch.values()]))
 
-    answers = each_result(work, enumerate(images), encoder.backbone.hardware)
+    answers = in_batches(work, enumerate(images), encoder.backbone.hardware)
     return with_warnings(question, answers, warn or Warnings().add)
 
 
@@ -91,10 +90,10 @@ def prediction_of(
     return Prediction(
         image=image.path,
         task=found.task,
-        label=ranked[0].label,
+        label=None if found.rejected else ranked[0].label,
         score=ranked[0].score,
-        familiar=found.route.familiar,
-        top=ranked,
+        familiar=found.familiar,
+        top=() if found.rejected else ranked,
         novelty=found.novelty,
         accepted=accepted,
         labels=labels,

@@ -4,6 +4,7 @@ New classes in a known domain look alike to both gates, and neither head has see
 classes. One ridge over the anchors of both has.
 """
 
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,13 +20,19 @@ from diki.task.head import Ridge
 _ridges: WeakKeyDictionary[Anchors, WeakKeyDictionary[Anchors, Ridge]] = WeakKeyDictionary()
 
 
-def tiebreak(first: Anchors, second: Anchors, image: Features) -> tuple[Tensor, Tensor]:
-    """One image's probabilities for each task's classes, which sum to 1 over both."""
+def tiebreak(first: Anchors, second: Anchors, views: Sequence[Features]) -> tuple[Tensor, Tensor]:
+    """One image's probabilities for each task's classes, which sum to 1 over both.
+
+    `views` is that image as each of the two sees it.
+    """
     kept = _ridges.setdefault(first, WeakKeyDictionary())
     if second not in kept:
         kept[second] = _fit(first, second)
     inverse_temperature = (first.inverse_temperature + second.inverse_temperature) / 2
-    scores = kept[second](image)[0] * torch.cat([first.boost, second.boost])
+    ours, theirs = (kept[second](image)[0] for image in views)
+    scores = torch.cat(
+        [ours[: len(first.boost)] * first.boost, theirs[len(first.boost) :] * second.boost]
+    )
     ours, theirs = (inverse_temperature * scores).softmax(0).tensor_split([len(first.boost)])
     return ours, theirs
 

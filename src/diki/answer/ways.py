@@ -11,34 +11,39 @@ import torch
 from diki.answer.question import Question
 from diki.answer.scores import Answer, Route, scored
 from diki.answer.tiebreak import tiebreak
-from diki.encode.encoder import Encoded
+from diki.data.preprocessing import Preprocessing
+from diki.encode.encoder import Views
 from diki.encode.features import Features
 
 
 @dataclass(frozen=True)
 class GatedImage:
-    """One image's features, and what each task's gate says of it."""
+    """One image, and what each task's gate says of it."""
 
-    features: Features
+    views: Views
+    row: int
     closeness: dict[str, float]
     margin: dict[str, float]
     branch_weight: dict[str, float]
 
+    def features(self, preprocessing: Preprocessing) -> Features:
+        return self.views(preprocessing).frozen[[self.row]]
+
     @property
-    def familiar(self) -> bool:
-        return any(margin >= 0 for margin in self.margin.values())
+    def accepting(self) -> frozenset[str]:
+        return frozenset(name for name, margin in self.margin.items() if margin >= 0)
 
 
-def answer(question: Question, images: Encoded) -> list[Answer]:
+def answer(question: Question, views: Views) -> list[Answer]:
     way = by_name if question.named else among_labels if question.gives_labels else without_hint
-    routes = [way(question, image) for image in _through_gates(question, images.frozen)]
-    return scored(question, images, routes)
+    routes = [way(question, image) for image in _through_gates(question, views)]
+    return scored(question, views, routes)
 
 
 def by_name(question: Question, image: GatedImage) -> Route:
     """The one task answers, with its branch fully on."""
     (name,) = question.tasks
-    return Route(name, image.familiar)
+    return Route(name, image.accepting)
 
 
 def without_hint(question: Question, image: GatedImage) -> Route:
@@ -47,7 +52,7 @@ def without_hint(question: Question, image: GatedImage) -> Route:
     if anchored and any(image.margin[name] >= 0 for name in question.anchors):
         return anchored
     other = _closest_without_anchors(question, image)
-    if other and image.familiar:
+    if other and image.accepting:
         return other
     routes = filter(None, (anchored, other))
     return max(routes, key=lambda route: _best_cosine_to_a_name(question, route, image))
@@ -61,21 +66,24 @@ def among_labels(question: Question, image: GatedImage) -> Route:
     """
     if (anchored := _closest_with_anchors(question, image)) and (name := anchored.task):
         lead = question.usual_lead(name) if image.margin[name] >= 0 else 0.0
-        logits = question.zero_shot(image.features.embedding)[0] - lead * question.untaught
+        logits = (
+            question.zero_shot(image.features(question.frozen_view).embedding)[0]
+            - lead * question.untaught
+        )
         within_reach = image.margin[name] >= -question.anchors[name].rules.reach
         if within_reach and not question.untaught[logits.argmax()]:
             return replace(anchored, usual_lead=lead)
     if (other := _closest_without_anchors(question, image)) and other.branch_weight:
         return other
-    return Route(None, image.familiar)
+    return Route(None, image.accepting)
 
 
-def _through_gates(question: Question, features: Features) -> list[GatedImage]:
-    found = torch.empty(len(features), 3, len(question.tasks))
+def _through_gates(question: Question, views: Views) -> list[GatedImage]:
+    found = torch.empty(len(views(question.frozen_view).frozen), 3, len(question.tasks))
     for column, task in enumerate(question.tasks.values()):
-        found[:, :, column] = torch.stack(task.match(features), dim=1)
+        found[:, :, column] = torch.stack(task.match(views(task.preprocessing).frozen), dim=1)
     return [
-        GatedImage(features[[row]], *(dict(zip(question.tasks, x, strict=True)) for x in values))
+        GatedImage(views, row, *(dict(zip(question.tasks, x, strict=True)) for x in values))
         for row, values in enumerate(found.tolist())
     ]
 
@@ -88,12 +96,13 @@ def _closest_with_anchors(question: Question, image: GatedImage) -> Route | None
         return None
     least = closeness[ranked[0]] - anchors[ranked[0]].rules.contested
     if len(ranked) == 1 or closeness[ranked[1]] <= least:
-        return Route(ranked[0], image.familiar)
+        return Route(ranked[0], image.accepting)
     pair = sorted(ranked[:2])
-    found = tiebreak(anchors[pair[0]], anchors[pair[1]], image.features)
+    seen = [image.features(question.tasks[name].preprocessing) for name in pair]
+    found = tiebreak(anchors[pair[0]], anchors[pair[1]], seen)
     scores = dict(zip(pair, found, strict=True))
     winner, rival = sorted(pair, key=lambda name: -question.placed(name, scores[name]).sum())
-    return Route(winner, image.familiar, rival=rival, rival_scores=scores[rival])
+    return Route(winner, image.accepting, rival=rival, rival_scores=scores[rival])
 
 
 def _closest_without_anchors(question: Question, image: GatedImage) -> Route | None:
@@ -103,9 +112,9 @@ def _closest_without_anchors(question: Question, image: GatedImage) -> Route | N
         return None
     possible = [n for n, task in tasks.items() if image.margin[n] >= 0 or not task.has_fitted_gate]
     closest = max(possible or tasks, key=image.closeness.__getitem__)
-    return Route(closest, image.familiar, image.branch_weight[closest])
+    return Route(closest, image.accepting, image.branch_weight[closest])
 
 
 def _best_cosine_to_a_name(question: Question, route: Route, image: GatedImage) -> float:
-    texts = question.tasks[route.task or ""].classes.texts
-    return float((image.features.embedding @ texts.T).max())
+    task = question.tasks[route.task or ""]
+    return float((image.features(task.preprocessing).embedding @ task.classes.texts.T).max())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -96,6 +97,12 @@ def read_preprocessing(checkpoint: Checkpoint) -> Preprocessing:
         mean=tuple(saved.get("image_mean", mean)),
         std=tuple(saved.get("image_std", std)),
     )
+
+
+def read_whole_picture(checkpoint: Checkpoint) -> Preprocessing:
+    """The model's preprocessing without its crop, and with no rim that the patches leave out."""
+    own, patch = read_preprocessing(checkpoint), _settings(checkpoint, "vision")["patch_size"]
+    return replace(own, size=own.size // patch * patch, shorter_side=None)
 
 
 def load_image_tower(checkpoint: Checkpoint, dtype: torch.dtype) -> ImageTower:

@@ -18,6 +18,7 @@ from diki.backbone.families import (
     load_text_tower,
     read_preprocessing,
     read_shape,
+    read_whole_picture,
 )
 from diki.backbone.hardware import Hardware
 from diki.backbone.int8 import quantise
@@ -38,6 +39,7 @@ class Backbone:
         self.checkpoint = checkpoint
         self.hardware = hardware
         self.preprocessing = read_preprocessing(checkpoint)
+        self.whole_picture = read_whole_picture(checkpoint)  # what a new task starts from
         self.depth = read_shape(checkpoint, "vision").depth
         self.has_text = has_text(checkpoint)
         self._loading = threading.Lock()
@@ -96,9 +98,10 @@ class Backbone:
         return float(logarithm.float().exp())
 
     def class_texts(self, prompts: Sequence[str]) -> Tensor:
-        """Without a text tower they are zeros, so that names count for nothing in a task."""
-        if self.has_text:
-            return self.encode_texts(prompts)
+        """Zeros without a text tower or a prompt, so that names count for nothing in a task."""
+        if self.has_text and any(prompts):
+            given = torch.tensor([bool(prompt) for prompt in prompts])
+            return self.encode_texts(prompts) * given[:, None]
         return torch.zeros(len(prompts), self.inference.features)
 
     def encode_texts(self, texts: Sequence[str], branch: RowsByBlock | None = None) -> Tensor:

@@ -51,8 +51,8 @@ def export(
         show_json(report.to_dict())
         return
     print(printable(f"Exported {report.task} to {report.file}: {report.size / 1e6:.1f} MB."))
-    if report.images:
-        shares = (report.agreement, report.accuracy, report.bank_accuracy)
-        agreement, accuracy, bank_accuracy = (percent(share or 0) for share in shares)
-        print(f"Agreement with the bank on {report.images} images: {agreement}.")
+    if report.agreement is not None:
+        print(f"Agreement with the bank on {report.images} images: {percent(report.agreement)}.")
+    if report.accuracy is not None and report.bank_accuracy is not None:
+        accuracy, bank_accuracy = percent(report.accuracy), percent(report.bank_accuracy)
         print(f"Accuracy: {accuracy} for the export, {bank_accuracy} for the bank in {precision}.")

@@ -70,7 +70,6 @@ def predict(
 
     show_predictions(handled(), format, runners_up=bool(top and top > 1))
     if sorter:
-        sorter.finish()
         print(f"Made {sorter.copied} copies in {printable(str(sort_into))}.", file=sys.stderr)
     if failed:
         raise DikiError(f"{failed} of the images could not be read. Their rows say why.")

@@ -52,7 +52,9 @@ def _table_row(found: Prediction, judged: bool, runners_up: bool) -> list[str]:
         return [image, "-", "error", "-", "-", *["-"] * judged, found.error]
     task, score = found.task or "zero-shot", f"{found.score:.2f}"
     label = f"{found.label}" if found.labels is None else "; ".join(found.labels) or "no tag"
-    if not found.familiar and found.task:
+    if found.label is None:
+        label, score = "unknown", "-"
+    elif not found.familiar and found.task:
         label, score = f"unknown (best guess: {label})", "-"
     elif not found.familiar:  # the bank does not know the image, but the asker named its labels
         task = "unknown (zero-shot)"

@@ -6,6 +6,8 @@ from diki.cli.terminal import percent, printable, show_table
 from diki.errors import listed
 from diki.results import Changes, Evaluation, LearnReport, TagScores
 
+_RECALLS = 12
+
 
 def show_report(report: LearnReport) -> None:
     classes = f"{len(report.classes)} {'tags' if report.tags else 'classes'}"
@@ -22,6 +24,9 @@ def show_report(report: LearnReport) -> None:
         )
     if report.accuracy is not None:
         print(_accuracy(f"{report.held_out} held-out images", report.accuracy, report))
+    _show_worst(report)
+    if report.recall and not report.tags:
+        print(_recalls(report.recall))
     if report.groups < report.held_out:
         print(
             f"They form {report.groups} groups, of copies or as you gave them. Each group is left "
@@ -64,7 +69,27 @@ def show_evaluation(result: Evaluation) -> None:
     )
     show_table(["share accepted", "accuracy", "least confidence"], steps)
     print(f"\n{_accuracy(f'{result.images} images', result.accuracy, result)}")
+    _show_worst(result)
     print(f"Familiar: {percent(result.familiar_share)}.")
+
+
+def _show_worst(found: LearnReport | Evaluation) -> None:
+    if (worst := found.worst) and found.balanced_accuracy is not None:
+        line = f"Balanced accuracy: {percent(found.balanced_accuracy)}."
+        if worst.found < worst.images:
+            line += (
+                f" Worst {'tag' if found.tags else 'class'}: {worst.label!r}, found in "
+                f"{worst.found} of {worst.images} images."
+            )
+        print(printable(line))
+
+
+def _recalls(recall: dict[str, float]) -> str:
+    """The lowest first."""
+    names = sorted(recall, key=recall.__getitem__)
+    shown = ", ".join(f"{name} {percent(recall[name])}" for name in names[:_RECALLS])
+    more = f", and {len(names) - _RECALLS} more in --json" if len(names) > _RECALLS else ""
+    return printable(f"Recall: {shown}{more}.")
 
 
 def _accuracy(images: str, accuracy: float, found: LearnReport | Evaluation) -> str:

@@ -33,6 +33,10 @@ def update(
         Option(metavar="IMAGE_OR_ID", help="Remove an image; its file may be gone. Repeat it."),
     ] = None,
     descriptions: options.Descriptions = None,
+    absent_before: Annotated[
+        list[str] | None,
+        Option(metavar="TAG", help="No earlier image shows this new tag. Repeat it."),
+    ] = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
     group_column: options.GroupColumn = None,
@@ -58,6 +62,7 @@ def update(
             drop=drop,
             forget=forget,
             descriptions=descriptions,
+            absent_before=absent_before,
             image_column=image_column,
             label_column=label_column,
             group_column=group_column,

@@ -1,25 +1,35 @@
 """A zip file, read as the folder that it unpacks to."""
 
+import lzma
+import re
 import shutil
 import tempfile
 import weakref
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from itertools import count
+from pathlib import Path, PureWindowsPath
 from typing import TypeVar
 
+from diki.data.folders import is_clutter
 from diki.data.images import Unpacked
 from diki.data.labelled import LabelledSet
 from diki.data.layouts import Readers, folder_readers
+from diki.data.manifests import SUFFIXES
 from diki.data.reading import Reading
 from diki.errors import DikiError
 
 T = TypeVar("T")
 MAX_BYTES = 4 * 10**9  # unpacked
 MAX_FILES = 200_000
+_PREFIX, _LOCK = "diki-zip-", "in-use"
+_UTF8 = 0x800
+_BOX_DRAWING = re.compile("[\u2500-\u25ff]")
 
 
 def zip_readers(file: Path, reading: Reading) -> Readers:
@@ -34,32 +44,27 @@ class _UnpackedZip:
 
     def __init__(self, file: Path):
         self._file = file
-        folder = tempfile.mkdtemp(prefix="diki-")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        self.root = Path(folder) / file.stem
+        self.root = _scratch_folder(self) / "set" / file.stem
         try:
-            # macOS writes names in UTF-8 without saying so.
-            with zipfile.ZipFile(file, metadata_encoding="utf-8") as archive:
+            with zipfile.ZipFile(file) as archive:
                 members = archive.infolist()
                 if len(members) > MAX_FILES or sum(each.file_size for each in members) > MAX_BYTES:
                     raise ValueError(
                         f"it holds over {MAX_BYTES // 10**9} GB or {MAX_FILES:,} files"
                     )
-                for member in members:  # as Windows PowerShell writes them
-                    member.filename = member.filename.replace("\\", "/")
-                self.root.mkdir()
-                archive.extractall(self.root, members)  # which keeps every name below that folder
+                self.root.mkdir(parents=True)
+                _unpack(archive, self.root)
         except (
             zipfile.BadZipFile,
             zlib.error,
+            lzma.LZMAError,
             OSError,
             EOFError,
             RuntimeError,
             ValueError,
         ) as error:
-            cause = "its names are not UTF-8" if isinstance(error, UnicodeError) else error
             raise DikiError(
-                f"Cannot read the zip archive {file} ({cause}). Unpack it, and give the folder."
+                f"Cannot read the zip archive {file} ({error}). Unpack it, and give the folder."
             ) from error
 
     def named(self, text: str) -> str:
@@ -76,3 +81,67 @@ class _UnpackedZip:
         data = self.reporting(reader)
         images = [Unpacked(Path(str(it)), self.named(str(it)), self) for it in data.images]
         return replace(data, source=self.named(data.source), images=images)
+
+
+def _scratch_folder(owner: object) -> Path:
+    """It goes with its owner. One whose process was killed goes when the next is made."""
+    from filelock import FileLock
+
+    for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
+        with suppress(OSError):  # it is in use, or another user's
+            if (lock.parent / "set").exists():  # which is made only once the lock is held
+                with FileLock(lock, blocking=False):
+                    shutil.rmtree(lock.parent / "set")
+                shutil.rmtree(lock.parent)
+    folder, cleanup = Path(tempfile.mkdtemp(prefix=_PREFIX)), ExitStack()
+    weakref.finalize(owner, cleanup.close)
+    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+    cleanup.enter_context(FileLock(folder / _LOCK, thread_local=False))
+    return folder
+
+
+def _unpack(archive: zipfile.ZipFile, root: Path) -> None:
+    """Members of one name all stay: the later ones get a number, unless they are the same file."""
+    contents: dict[Path, set[tuple[int, int]]] = defaultdict(set)
+    repeated = []
+    for member in archive.infolist():
+        name = _name_of(member).replace("\\", "/")  # as Windows PowerShell writes it
+        parts = PureWindowsPath(name).parts[bool(PureWindowsPath(name).anchor) :]
+        target = root.joinpath(*(part for part in parts if part != ".."))
+        content = member.CRC, member.file_size
+        if name.endswith("/"):
+            target.mkdir(parents=True, exist_ok=True)
+        elif content not in contents[target]:
+            contents[target].add(content)
+            if target.exists():
+                repeated.append((member, target))
+            else:
+                _copy(archive, member, target)
+    repeated = [
+        (member, target)
+        for member, target in repeated
+        if not any(map(is_clutter, target.relative_to(root).parts))
+    ]
+    if repeated and any(file.suffix.lower() in SUFFIXES for file in contents):
+        name = repeated[0][1].relative_to(root).as_posix()
+        raise ValueError(f"it holds several files {name!r}, and a table cannot tell them apart")
+    for member, target in repeated:
+        numbered = (target.with_stem(f"{target.stem} ({number})") for number in count(2))
+        _copy(archive, member, next(each for each in numbered if not each.exists()))
+
+
+def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with archive.open(member) as packed, target.open("xb") as file:
+        shutil.copyfileobj(packed, file)
+
+
+def _name_of(member: zipfile.ZipInfo) -> str:
+    """A name that is not marked as UTF-8 is in CP437 by the standard, but in UTF-8 from macOS."""
+    if member.flag_bits & _UTF8:
+        return member.filename
+    with suppress(UnicodeError):
+        return member.filename.encode("cp437").decode()
+    if _BOX_DRAWING.search(member.filename):  # which is how other code pages look in that one
+        raise ValueError("its names are neither UTF-8 nor CP437")
+    return member.filename

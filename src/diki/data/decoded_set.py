@@ -1,20 +1,23 @@
 """Decoding and checking a labelled set, before any model runs on it."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from diki import parallel
 from diki.data.batches import Decoded, decode_all, digest
+from diki.data.depth import Extent, levels_of_set
 from diki.data.groups import group_number, once_each, stated_group
 from diki.data.labelled import LabelledSet, LazyImages
 from diki.data.labels import label_key
+from diki.data.origins import Origin, Origins
 from diki.data.preprocessing import Preprocessing
+from diki.data.sketches import SKETCH, originals_of, sketch, turned_sketches
 from diki.data.spool import Spool
 from diki.errors import DikiError, listed
 from diki.progress import Progress, silent
@@ -28,11 +31,13 @@ class DecodedSet:
     targets: Tensor  # as `as_targets` gives them; an image that is not used has no label
     train: Tensor  # row numbers
     val: Tensor
+    preprocessing: Preprocessing  # with levels, if there are deep images
     pixels: Spool  # this process's rows only
     digests: Tensor
+    sketches: Tensor
     sizes: Tensor  # each image's width and height
     groups: Tensor  # the `group_number` of each image
-    names: list[tuple[str, ...]]  # each image's absolute path, unless it came from memory
+    origins: list[Origins]  # none for an image that came from memory
     empty_classes: list[str]  # named, but with no training image
     warnings: tuple[str, ...]
 
@@ -40,7 +45,7 @@ class DecodedSet:
         """Each group of validation images counts once."""
         groups = [
             stated_group(
-                int(self.groups[r]), self.names[r], self.data.labels[r], int(self.digests[r])
+                int(self.groups[r]), self.origins[r], self.data.labels[r], int(self.digests[r])
             )
             for r in rows.tolist()
         ]
@@ -58,11 +63,27 @@ def decode_set(
     skip_unreadable: bool = False,
     progress: Progress = silent,
 ) -> DecodedSet:
+    """If `preprocessing` has no levels for deep images yet, the training images set them."""
     data = _joined(train, val) if val is not None else train
-    pixels, digests, sizes, names, unreadable, doubtful = _decode(data, preprocessing, progress)
-    warnings = report_unreadable(list(unreadable.values()), skip_unreadable)
-    if doubtful:
-        warnings.append(f"{doubtful[0]}. Images like this: {len(doubtful)}.")
+    read = _Read(data, len(train), progress)
+    read.decode(range(len(data)), preprocessing)
+    extents = defaultdict(list)
+    for row in filter(read.extents.__contains__, range(len(train))):
+        extents[data.labels[row]].append(read.extents[row])
+    if extents and preprocessing.levels is None:
+        preprocessing = replace(preprocessing, levels=levels_of_set(extents.values()))
+        read.decode([*read.extents], preprocessing)
+    digests, unreadable = read.digests, read.unreadable
+    folders = [train.folder] * len(train) + ([val.folder] * len(val) if val else [])
+    origins: list[Origins] = [()] * len(data)
+    for row, path in read.paths.items():
+        origins[row] = (
+            Origin.of(path, folders[row], [data.classes[at] for at in data.labels[row]]),
+        )
+
+    warnings = report_unreadable([unreadable[row] for row in sorted(unreadable)], skip_unreadable)
+    if doubtful := read.doubtful:
+        warnings.append(f"{doubtful[min(doubtful)]}. Images like this: {len(doubtful)}.")
     learned = [row for row in range(len(train)) if row not in unreadable]
     if not learned:
         raise DikiError(f"There are no readable images in {train.source}. Mend or replace them.")
@@ -79,16 +100,18 @@ def decode_set(
 
     def ties(row: int) -> set[int]:
         picture = int(digests[row])
-        return {picture, stated_group(groups[row], names[row], labels[row], picture)}
+        return {picture, stated_group(groups[row], origins[row], labels[row], picture)}
 
     offered = [row for row in range(len(train), len(data)) if row not in unreadable]
     offered = [row for row in offered if labels[row] or data.multi_label]
     seen = set().union(*map(ties, learned)) if offered else set()
     judged = [row for row in offered if seen.isdisjoint(ties(row))]
+    copied = read.originals(judged, learned)
+    judged = [row for row in judged if row not in copied or labels[row] != labels[copied[row]]]
     if len(judged) < len(offered):
         warnings.append(
-            f"{len(offered) - len(judged)} validation images are also training images, or in a "
-            "group with one, and are not counted."
+            f"{len(offered) - len(judged)} validation images are also training images, copies of "
+            "one or in a group with one, and are not counted."
         )
     if val is not None and not judged:
         warnings.append(
@@ -103,11 +126,13 @@ def decode_set(
         targets=as_targets(labels, len(classes), multi_label=data.multi_label),
         train=torch.tensor(learned),
         val=torch.tensor(judged, dtype=torch.long),
-        pixels=pixels,
+        preprocessing=preprocessing,
+        pixels=read.pixels,
         digests=digests,
-        sizes=sizes,
+        sketches=read.sketches,
+        sizes=read.sizes,
         groups=torch.tensor(groups),
-        names=names,
+        origins=origins,
         empty_classes=sorted(set(data.classes) - set(classes)),
         warnings=tuple(warnings),
     )
@@ -162,43 +187,58 @@ def _joined(train: LabelledSet, val: LabelledSet) -> LabelledSet:
     return replace(train, images=images, labels=labels, groups=groups, classes=classes)
 
 
-class _Read(NamedTuple):
-    pixels: Spool
-    digests: Tensor
-    sizes: Tensor
-    names: list[tuple[str, ...]]
-    unreadable: dict[int, str]  # by row
-    doubtful: list[str]
+class _Read:
+    """What decoding found, by row. All processes know all of it, but for the pixels."""
 
+    def __init__(self, data: LabelledSet, first_val: int, progress: Progress):
+        self._data, self._first_val, self._progress = data, first_val, progress
+        self.pixels = Spool()
+        self.digests = torch.zeros(len(data), dtype=torch.int64)
+        self.sizes = torch.zeros(len(data), 2, dtype=torch.int64)
+        self.sketches = torch.zeros(len(data), SKETCH, dtype=torch.float16)
+        self._turned: dict[int, np.ndarray] = {}  # the sketches of each validation image
+        self.paths: dict[int, str] = {}
+        self.extents: dict[int, Extent] = {}
+        self.unreadable: dict[int, str] = {}
+        self.doubtful: dict[int, str] = {}
 
-def _decode(data: LabelledSet, preprocessing: Preprocessing, progress: Progress) -> _Read:
-    pixels = Spool()
-    digests = torch.zeros(len(data), dtype=torch.int64)
-    sizes = torch.zeros(len(data), 2, dtype=torch.int64)
-    paths, unreadable, doubtful = {}, {}, {}
-    rows = parallel.own(torch.arange(len(data))).tolist()
-    decoded = decode_all((data.images[row] for row in rows), preprocessing, ahead=32)
-    for done, (row, image) in enumerate(zip(rows, decoded, strict=True), 1):
-        if image.pixels is None:
-            unreadable[row] = image.problem(row, data.source)
-        else:
-            pixels.put([row], torch.from_numpy(image.pixels)[None])
-            digests[row], sizes[row] = digest(image.pixels), torch.tensor(image.size)
-        if image.warning:
-            doubtful[row] = image.problem(row, data.source)
-        if image.path:
-            paths[row] = example_name(image.path)
-        progress("Reading", done, len(rows))
-    parallel.add_up([digests, sizes])
-    paths = _of_all_processes(paths)
-    names: list[tuple[str, ...]] = [(paths[r],) if r in paths else () for r in range(len(data))]
-    doubts = list(_of_all_processes(doubtful).values())
-    return _Read(pixels, digests, sizes, names, _of_all_processes(unreadable), doubts)
+    def decode(self, rows: Sequence[int], preprocessing: Preprocessing) -> None:
+        data, own = self._data, parallel.own(torch.tensor(rows)).tolist()
+        decoded = decode_all((data.images[row] for row in own), preprocessing, ahead=32)
+        for done, (row, image) in enumerate(zip(own, decoded, strict=True), 1):
+            if image.pixels is None or image.misfit:
+                self.unreadable[row] = image.problem(row, data.source)
+            else:
+                self.pixels.put([row], torch.from_numpy(image.pixels)[None])
+                self.digests[row], self.sizes[row] = digest(image.pixels), torch.tensor(image.size)
+                self.sketches[row] = sketch(image.pixels)
+                if row >= self._first_val:
+                    self._turned[row] = turned_sketches(image.pixels).numpy()
+            if image.warning:
+                self.doubtful[row] = image.problem(row, data.source)
+            if image.path:
+                self.paths[row] = image.path
+            if image.extent:
+                self.extents[row] = image.extent
+            self._progress("Reading", done, len(own))
+        self._share(own)
 
+    def originals(self, rows: list[int], known: list[int]) -> dict[int, int]:
+        """Those of the validation `rows` that are a copy of one of `known`, each with that one."""
+        if not rows:
+            return {}
+        sides = self.sizes.amin(1)
+        turned = torch.from_numpy(np.stack([self._turned[row] for row in rows]))
+        found = originals_of(turned, sides[rows], self.sketches[known], sides[known])
+        return {row: known[at] for row, at in zip(rows, found.tolist(), strict=True) if at >= 0}
 
-def example_name(path: str) -> str:
-    return os.path.abspath(path)  # noqa: PTH100 (resolving would follow a link's name away)
-
-
-def _of_all_processes(by_row: dict[int, str]) -> dict[int, str]:
-    return dict(sorted(item for found in parallel.gather(by_row) for item in found.items()))
+    def _share(self, own: list[int]) -> None:
+        if parallel.count() == 1:
+            return
+        for tensor in (self.digests, self.sizes, self.sketches):
+            for rows, values in parallel.gather((own, tensor[own])):
+                tensor[rows] = values
+        by_row: list[dict[int, Any]] = [self.paths, self.extents, self.unreadable, self.doubtful]
+        for found in (*by_row, self._turned):
+            for theirs in parallel.gather(found):
+                found.update(theirs)

@@ -8,12 +8,13 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from diki.data.colours import eight_bit, picture_of_bands
+from diki.data.colours import picture_of_bands
+from diki.data.depth import Scaler, by_brightest
 from diki.data.formats import RAW
 from diki.errors import UnreadableImageError
 
 if TYPE_CHECKING:
-    from tifffile import TiffPage
+    from tifffile import TiffFile, TiffPage
 
 _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB, _CMYK = 0, 1, 2, 5  # the tag PhotometricInterpretation
 _PREMULTIPLIED, _ALPHA = 1, 2  # the tag ExtraSamples
@@ -34,9 +35,10 @@ class Unread(NamedTuple):
     size: tuple[int, int]
     pixels: int  # that reading it holds in memory, at four bytes each
     read: Callable[[], tuple[Image.Image, str | None]]  # the picture, and a warning
+    has_channels: bool = False  # beyond the first, which is all that `verbatim` reads
 
 
-def open_tiff(stream: IO[bytes]) -> Unread | int:
+def open_tiff(stream: IO[bytes], scaler: Scaler) -> Unread | int:
     """Its first picture, or that picture's frame number if Pillow reads it well."""
     from tifffile import TiffFile
 
@@ -51,6 +53,9 @@ def open_tiff(stream: IO[bytes]) -> Unread | int:
     page = page or pages[0]
     colours = {_MIN_IS_WHITE: 1, _MIN_IS_BLACK: 1, _RGB: 3, _CMYK: 4}.get(page.photometric)
     bands = page.samplesperpixel
+    may_be_stack = bands == 1 and page.dtype != np.bool_ and (len(pages) > 1 or tiff.is_imagej)
+    if may_be_stack and not scaler.verbatim and (axes := _axes_of_stack(tiff, page)):
+        return _open_stack(tiff, page, axes, scaler)
     is_common = page.compression in _COMMON_COMPRESSIONS and not tiff.is_bigtiff
     is_plain = bands == colours and page.dtype == np.uint8 and is_common
     if colours is None or page.dtype == np.bool_ or is_plain:
@@ -63,7 +68,39 @@ def open_tiff(stream: IO[bytes]) -> Unread | int:
         raise UnreadableImageError("its kind of TIFF sample is not supported; save it as PNG")
     colours = 3 if colours == 1 and bands > 2 else colours  # as GDAL marks 16-bit colour
     pixels = max(math.prod(page.shaped[1:4]), page.nbytes // 4)
-    return Unread((page.imagewidth, page.imagelength), pixels, lambda: _read_page(page, colours))
+    has_channels = bands == 2 and {_PREMULTIPLIED, _ALPHA}.isdisjoint(page.extrasamples)
+    colours = 2 if has_channels and not scaler.verbatim else colours
+    size = page.imagewidth, page.imagelength
+    return Unread(size, pixels, lambda: _read_page(page, colours, scaler), has_channels)
+
+
+def _axes_of_stack(tiff: "TiffFile", page: "TiffPage") -> dict[str, int]:
+    """The lengths of the axes, such as C for channels, along which more pages like it follow."""
+    series = tiff.series[0]
+    lengths = zip(series.axes, series.shape, strict=True)
+    axes = {axis: length for axis, length in lengths if length > 1 and axis not in "YX"}
+    alike = sum(each.shape == page.shape for each in tiff.series)
+    return axes or ({"I": alike} if alike > 1 else {})
+
+
+def _open_stack(tiff: "TiffFile", page: "TiffPage", axes: dict[str, int], scaler: Scaler) -> Unread:
+    if [*axes] != ["C"] or axes["C"] > 3:
+        raise UnreadableImageError(
+            f"a TIFF stack of {math.prod(axes.values())} planes does not say which to show; save "
+            "one plane, a projection, or up to three that are marked as channels"
+        )
+
+    def read() -> tuple[Image.Image, None]:
+        planes = tiff.series[0].asarray(maxworkers=1).reshape(-1, *page.shape)
+        return picture_of_bands(_three_bands(scaler(np.moveaxis(planes, 0, -1))), None), None
+
+    pixels = max(page.size, axes["C"] * page.nbytes // 4)
+    return Unread((page.imagewidth, page.imagelength), pixels, read, has_channels=True)
+
+
+def _three_bands(colour: np.ndarray) -> np.ndarray:
+    """Two channels are red and green."""
+    return np.pad(colour, ((0, 0), (0, 0), (0, 1))) if colour.shape[2] == 2 else colour
 
 
 def is_deep_colour_png(header: bytes) -> bool:
@@ -71,7 +108,7 @@ def is_deep_colour_png(header: bytes) -> bool:
     return header.startswith(b"\x89PNG") and header[24] == 16 and header[25] != 0
 
 
-def open_deep_png(stream: IO[bytes], header: Image.Image) -> Unread:
+def open_deep_png(stream: IO[bytes], header: Image.Image, scaler: Scaler) -> Unread:
     def read() -> tuple[Image.Image, None]:
         from imagecodecs import png_decode
 
@@ -79,17 +116,19 @@ def open_deep_png(stream: IO[bytes], header: Image.Image) -> Unread:
         values = png_decode(stream.read())
         colours = 3 if values.shape[2] > 2 else 1
         alpha = values[..., colours] if values.shape[2] > colours else None
-        picture = picture_of_bands(values[..., :colours], alpha)
-        picture.info = {key: value for key, value in header.info.items() if key == "exif"}
+        picture = picture_of_bands(scaler(values[..., :colours]), alpha)
+        picture.info = {
+            key: header.info[key] for key in header.info.keys() & {"exif", "icc_profile"}
+        }
         return picture, None
 
     return Unread(header.size, 2 * header.width * header.height, read)
 
 
-def _read_page(page: "TiffPage", colours: int) -> tuple[Image.Image, str | None]:
+def _read_page(page: "TiffPage", colours: int, scaler: Scaler) -> tuple[Image.Image, str | None]:
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, height, width, bands)
     values = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1)
-    if page.dtype != np.uint8 and (no_data := page.tags.valueof(_NO_DATA)):
+    if no_data := page.dtype != np.uint8 and page.tags.valueof(_NO_DATA):
         for row in values:  # its text may have fewer digits than the value
             row[np.isclose(row, np.float64(no_data), rtol=1e-6, atol=0)] = 0
     marks = page.extrasamples[colours - page.samplesperpixel :]
@@ -97,16 +136,16 @@ def _read_page(page: "TiffPage", colours: int) -> tuple[Image.Image, str | None]
     if page.photometric == _CMYK:
         mode = "CMYK"
     elif values.shape[2] > colours and marks and marks[0] in (_PREMULTIPLIED, _ALPHA):
-        alpha = eight_bit(values[..., colours])
+        alpha = by_brightest(values[..., colours])
         if np.count_nonzero(alpha == 255) <= _SOLID * np.count_nonzero(alpha):
             alpha, warning = None, NOT_TRANSPARENCY
         elif marks[0] == _PREMULTIPLIED and colours == 3:
             mode = "RGBa"
-    colour = eight_bit(values[..., :colours])
-    picture = picture_of_bands(
-        ~colour if page.photometric == _MIN_IS_WHITE else colour, alpha, mode
-    )
+    colour = scaler(values[..., :colours], zero_is_blank=bool(no_data))
+    colour = ~colour if page.photometric == _MIN_IS_WHITE else colour
+    picture = picture_of_bands(_three_bands(colour), alpha, mode)
     if mode == "RGBa":
         picture = picture.convert("RGBA")
+    picture.info["icc_profile"] = page.iccprofile
     picture.getexif()[ExifTags.Base.Orientation] = int(page.tags.valueof("Orientation", 1))
     return picture, warning

@@ -13,8 +13,9 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from diki.data.budget import Budget
-from diki.data.colours import as_rgb, shrunk
+from diki.data.colours import as_rgb, shrunk, transform_of
 from diki.data.deep import Unread, is_deep_colour_png, open_deep_png, open_tiff
+from diki.data.depth import Scaler
 from diki.data.formats import HEADER_BYTES, RAW, is_tiff, open_image, unsupported_kind
 from diki.errors import UnreadableImageError, is_out_of_memory
 
@@ -36,6 +37,7 @@ class Picture(NamedTuple):
     rgb: Image.Image
     size: tuple[int, int]  # as it was stored
     warning: str | None
+    is_plain: bool  # it is known to come out the same under any `Scaler`
 
 
 class Unpacked(os.PathLike[str]):
@@ -52,7 +54,7 @@ class Unpacked(os.PathLike[str]):
 
 @contextmanager
 def opened_picture(
-    source: ImageSource, *, at_least: int, max_pixels: int = MAX_PIXELS
+    source: ImageSource, scaler: Scaler, *, at_least: int, max_pixels: int = MAX_PIXELS
 ) -> Iterator[Picture]:
     """The picture counts among the pixels in flight until the block ends, so scale it there.
 
@@ -60,15 +62,18 @@ def opened_picture(
     bounds what is decoded.
     """
     try:
-        with _unread(source, at_least) as image:
+        with _unread(source, scaler, at_least) as image:
             _check_size(image, max_pixels)
             with _in_flight.claim(image.pixels):
                 picture, warning = image.read()
+                profile = picture.info.get("icc_profile")
                 ImageOps.exif_transpose(picture, in_place=True)
                 if (area := picture.width * picture.height) > PIXELS_IN_FLIGHT:
                     whole, picture = picture, shrunk(picture, _factor(area))
                     whole.close()
-                yield Picture(as_rgb(picture), image.size, warning)
+                rgb = as_rgb(picture, scaler, None if scaler.verbatim else profile)
+                is_plain = not (scaler.extent or image.has_channels or transform_of(profile))
+                yield Picture(rgb, image.size, warning, is_plain and not scaler.verbatim)
                 picture.close()
     except UnreadableImageError:
         raise
@@ -76,9 +81,18 @@ def opened_picture(
         raise UnreadableImageError(_explain(error)) from error
 
 
-def read_picture(source: ImageSource, *, at_least: int) -> Image.Image:
-    with opened_picture(source, at_least=at_least) as picture:
+def read_picture(
+    source: ImageSource, *, at_least: int, scaler: Scaler | None = None
+) -> Image.Image:
+    with opened_picture(source, scaler or Scaler(), at_least=at_least) as picture:
         return picture.rgb
+
+
+def from_bgr(source: ImageSource) -> ImageSource:
+    """An array in OpenCV's order of colours as one in ours. Anything else stays as it is."""
+    if isinstance(source, np.ndarray) and source.shape[2:] in ((3,), (4,)):
+        return source[..., [2, 1, 0, 3][: source.shape[2]]]
+    return source
 
 
 def path_of(source: ImageSource) -> str | None:
@@ -88,7 +102,7 @@ def path_of(source: ImageSource) -> str | None:
 
 
 @contextmanager
-def _unread(source: ImageSource, at_least: int) -> Iterator[Unread]:
+def _unread(source: ImageSource, scaler: Scaler, at_least: int) -> Iterator[Unread]:
     if isinstance(source, Image.Image | np.ndarray):
         picture = source if isinstance(source, Image.Image) else _from_array(source)
 
@@ -99,7 +113,7 @@ def _unread(source: ImageSource, at_least: int) -> Iterator[Unread]:
         yield Unread(picture.size, picture.width * picture.height, copy)
         return
     with _stream(source) as stream:
-        yield _open(stream, path_of(source) or "", at_least)
+        yield _open(stream, path_of(source) or "", scaler, at_least)
 
 
 def _stream(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
@@ -119,13 +133,13 @@ def _stream(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
     return Path(source).open("rb")
 
 
-def _open(stream: IO[bytes], name: str, at_least: int) -> Unread:
+def _open(stream: IO[bytes], name: str, scaler: Scaler, at_least: int) -> Unread:
     header = stream.read(HEADER_BYTES)
     unsupported, frame = unsupported_kind(name, header), 0
     if is_tiff(header):
         if unsupported is RAW:
             raise UnreadableImageError(RAW.reason)
-        if isinstance(found := open_tiff(stream), Unread):
+        if isinstance(found := open_tiff(stream, scaler), Unread):
             return found
         frame = found
     try:
@@ -134,7 +148,7 @@ def _open(stream: IO[bytes], name: str, at_least: int) -> Unread:
         unknown = "not an image in a known format; save it as JPEG or PNG"
         raise UnreadableImageError(unsupported.reason if unsupported else unknown) from error
     if is_deep_colour_png(header):
-        return open_deep_png(stream, picture)
+        return open_deep_png(stream, picture, scaler)
     if frame:
         picture.seek(frame)
     size = picture.size

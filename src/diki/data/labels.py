@@ -11,8 +11,14 @@ MAX_LABEL_LENGTH = 500
 
 
 def label_key(label: str) -> str:
-    """Labels match after Unicode normalisation, ignoring case and outer spaces."""
-    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", label).casefold()).strip()
+    """Labels match as `folded` has them, but case counts in a lone letter: `A` is not `a`."""
+    plain = unicodedata.normalize("NFKC", label).strip()
+    return plain if len(plain) == 1 else folded(label)
+
+
+def folded(name: str) -> str:
+    """The name after Unicode normalisation, without case and outer spaces."""
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
 def tidy_label(label: str) -> str:
@@ -42,7 +48,8 @@ def check_template(template: str) -> None:
 
 
 def prompt(template: str, name: str) -> str:
-    return template.replace("{}", name).replace("_", " ")
+    """A class with an empty description has no prompt."""
+    return name and template.replace("{}", name).replace("_", " ")
 
 
 def spreadsheet_text(text: str) -> str:

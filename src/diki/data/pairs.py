@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from diki.data.columns import headers_for
 from diki.data.images import ImageSource
 from diki.data.labelled import LabelledSet, LazyImages
 from diki.data.reading import Reading
+from diki.data.tables import positions_of
 from diki.data.tags import labels_of, text_of
 from diki.errors import DikiError, UsageError
 
@@ -18,17 +20,19 @@ def read_pairs(pairs: Iterable[Any], multi_label: bool) -> LabelledSet:
     try:
         indexed = hasattr(pairs, "__getitem__") and hasattr(pairs, "__len__")
         rows: Any = pairs if indexed else list(pairs)
-        values = [_label_of(rows[row]) for row in range(len(rows))]
+        given = [_label_and_group(rows[row]) for row in range(len(rows))]
     except (TypeError, ValueError, KeyError) as error:
         raise UsageError(
             f"A {type(pairs).__name__} of this kind is no labelled set. Pass a folder, a table, "
-            "a Hugging Face dataset, or a sequence of (image, label) pairs."
+            "a Hugging Face dataset, or a sequence of (image, label) pairs or "
+            "(image, label, group) triples."
         ) from error
+    values, groups = [value for value, _ in given], [group for _, group in given]
     labels = [labels_of(v, f"Pair {row}", multi_label=multi_label) for row, v in enumerate(values)]
     if [] in labels and not multi_label:
         raise DikiError(f"Pair {labels.index([])} has no label. Filter such pairs out.")
     images = LazyImages(lambda row: rows[row][0], range(len(labels)))
-    return LabelledSet.of("the given pairs", images, labels, multi_label=multi_label)
+    return LabelledSet.of("the given pairs", images, labels, groups=groups, multi_label=multi_label)
 
 
 def is_dataset(data: Any) -> bool:
@@ -59,9 +63,9 @@ def read_dataset(dataset: Any, reading: Reading) -> LabelledSet:
         if not labels[-1] and not multi_label:
             raise DikiError(f"Row {row} of the dataset has no label. Filter such rows out.")
     groups = []
-    if reading.group_column or "group" in dataset.features:
-        group_column = _column(dataset, reading.group_column or "group")
-        groups = list(map(text_of, dataset[group_column]))
+    others = [name for name in dataset.features if name not in (image_column, label_column)]
+    if at := positions_of(others, {"group": headers_for(reading)["group"]}):
+        groups = list(map(group_text, dataset[others[at["group"]]]))
     encoded = dataset.select_columns([image_column]).cast_column(image_column, Image(decode=False))
 
     def fetch(row: int) -> ImageSource:
@@ -74,11 +78,17 @@ def read_dataset(dataset: Any, reading: Reading) -> LabelledSet:
     )
 
 
-def _label_of(pair: Any) -> Any:
-    _, label = pair
-    if isinstance(pair, str | dict):
+def _label_and_group(item: Any) -> tuple[Any, str]:
+    _, label, *group = item
+    if isinstance(item, str | dict) or len(group) > 1:
         raise TypeError
-    return label
+    return label, group_text(*group) if group else ""
+
+
+def group_text(value: Any) -> str:
+    """As a table would have it: 7.0 is 7, and a missing value is no group."""
+    value = value.item() if hasattr(value, "item") else value
+    return text_of(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _column(dataset: Any, given: str | None, usual: Sequence[str] = (), kind: type = object) -> str:

@@ -31,6 +31,8 @@ class Reading:
     image_folder: str | os.PathLike[str] | None = None
     taught: frozenset[str] = frozenset()  # the `label_key` of each class that is known already
     warn: Callable[[str], None] = field(default_factory=lambda: Warnings().add)
+    task: str | None = None  # the stored task that the set is meant for
+    bgr: bool = False  # arrays are in OpenCV's order of colours
 
     @property
     def expects_table(self) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,13 +10,15 @@ from typing import Any, TypeAlias
 from diki.data.archives import zip_readers
 from diki.data.formats import kind_of_file
 from diki.data.frames import is_frame, read_frame
-from diki.data.labelled import LabelledSet, UnlabelledError
+from diki.data.images import from_bgr
+from diki.data.labelled import LabelledSet, LazyImages, UnlabelledError
 from diki.data.layouts import Readers, folder_readers, ready
 from diki.data.manifests import read_manifest
+from diki.data.origins import absolute
 from diki.data.pairs import is_dataset, read_dataset, read_pairs
 from diki.data.reading import Reading
 from diki.data.split_names import PLAIN, by_split
-from diki.errors import DikiError
+from diki.errors import DikiError, UsageError
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any] | LabelledSet
 
@@ -28,6 +31,7 @@ class Parts:
     def __init__(self, data: Data, reading: Reading | None = None):
         self._name = os.fspath(data) if isinstance(data, str | os.PathLike) else "The dataset"
         self._reading = reading or Reading()
+        self._folder: str | None = None
         self._readers = self._readers_of(data)
 
     def first(self, *splits: str) -> LabelledSet:
@@ -54,7 +58,10 @@ class Parts:
                 f"No images were found in {data.source}. Put each class's images in a folder of "
                 "its own, or list them in a CSV file with the columns path and label."
             )
-        return data
+        if self._reading.bgr:
+            given = data.images
+            data = replace(data, images=LazyImages(lambda r: from_bgr(given[r]), range(len(data))))
+        return replace(data, folder=data.folder or self._folder)
 
     def _readers_of(self, data: Data) -> Readers:
         reading = self._reading
@@ -67,13 +74,16 @@ class Parts:
         if is_dataset(data):
             return {"": partial(read_dataset, data, reading)}
         if isinstance(data, Mapping):
-            parts = {key: partial(read_labelled, it, reading=reading) for key, it in data.items()}
+            inner = replace(reading, bgr=False)  # or the colours would be swapped twice
+            parts = {key: partial(_read_whole, it, inner) for key, it in data.items()}
             return by_split(self._name, parts, " Give classes as (image, label) pairs.")
         return {"": partial(read_pairs, data, reading.multi_label)}
 
     def _readers_at(self, path: Path) -> Readers:
         if not os.path.exists(path):  # noqa: PTH110 (false for impossible names too)
             raise DikiError(f"{path} does not exist. {_FORMS}")
+        is_table = path.is_file() and path.suffix.lower() != ".zip"
+        self._folder = absolute(path.parent if is_table else path)
         if path.is_dir():
             return folder_readers(path, self._reading)
         if path.suffix.lower() == ".zip":
@@ -86,13 +96,27 @@ class Parts:
 
 
 def read_labelled(data: Data, *splits: str, reading: Reading | None = None) -> LabelledSet:
-    return Parts(data, reading).first(*splits)
+    return with_groups(Parts(data, reading).first(*splits), reading or Reading())
+
+
+def with_groups(data: LabelledSet, reading: Reading) -> LabelledSet:
+    """The set, unless a column of groups was named and it has none."""
+    if reading.group_column and not any(data.groups):
+        raise UsageError(
+            f"There are no groups in a column {reading.group_column!r} of {data.source}. Give a "
+            "table or a dataset with that column filled in, or (image, label, group) triples."
+        )
+    return data
+
+
+def _read_whole(data: Data, reading: Reading) -> LabelledSet:
+    return Parts(data, reading).first()
 
 
 def default_name(data: Data) -> str | None:
     """The name of the folder or table, or of the folder above one called `train` or the like."""
     if not isinstance(data, str | os.PathLike):
         return None
-    path = Path(os.path.abspath(data))  # noqa: PTH100 (resolving would follow a link's name away)
+    path = Path(absolute(data))
     names = [path.stem if path.is_file() else path.name, *(above.name for above in path.parents)]
     return next((name for name in names if name.lower() not in (*PLAIN, "metadata")), None)

@@ -49,7 +49,7 @@ class Table:
 
     def positions(self, columns: Columns) -> dict[str, int]:
         """Where each of those columns is, if it is there."""
-        found, plain = _positions(self.header, columns), list(map(_plain, self.header))
+        found, plain = positions_of(self.header, columns), list(map(_plain, self.header))
         for at in found.values():
             if plain.count(plain[at]) > 1:
                 raise DikiError(
@@ -119,7 +119,7 @@ def _find_header(
     candidates = []
     for delimiter in _DELIMITERS:
         for line, cells in islice(_lines(text, delimiter, strict=False), _LINES_ABOVE_HEADER):
-            if len(_positions(cells, needed)) == len(needed):
+            if len(positions_of(cells, needed)) == len(needed):
                 return delimiter, line, cells
             candidates.append((delimiter, line, cells))
     for delimiter in _DELIMITERS:
@@ -128,7 +128,7 @@ def _find_header(
             return delimiter, 0, [spellings[0] for spellings in needed.values()]
     return max(
         candidates,
-        key=lambda each: (len(_positions(each[2], needed)), sum(map(bool, each[2])), -each[1]),
+        key=lambda each: (len(positions_of(each[2], needed)), sum(map(bool, each[2])), -each[1]),
         default=(",", 0, []),
     )
 
@@ -145,7 +145,7 @@ def _lines(text: str, delimiter: str, strict: bool = True) -> Iterator[tuple[int
             yield reader.line_num, stripped
 
 
-def _positions(header: Sequence[str], columns: Columns) -> dict[str, int]:
+def positions_of(header: Sequence[str], columns: Columns) -> dict[str, int]:
     plain = list(map(_plain, header))
     positions: dict[str, int] = {}
     for name, spellings in columns.items():

@@ -15,26 +15,37 @@ from diki.progress import Progress, silent
 
 T = TypeVar("T")
 Work = Callable[[Tensor, list[int]], Iterable[T]]  # uint8 pixels and their rows, to a result each
+Batch = dict[int, Decoded]  # readable images, by row
 
 
 def each_result(
     work: Work[T], images: Iterable[tuple[int, Decoded]], hardware: Hardware
 ) -> Iterator[tuple[Decoded, T | None]]:
     """Each numbered image with its result, or None if it is unreadable, in constant memory."""
+    return in_batches(lambda batch: work(pixels_of(batch.values()), [*batch]), images, hardware)
+
+
+def in_batches(
+    work: Callable[[Batch], Iterable[T]], images: Iterable[tuple[int, Decoded]], hardware: Hardware
+) -> Iterator[tuple[Decoded, T | None]]:
+    """As `each_result`, for work that needs more of an image than one square of pixels."""
+
+    def results_of(readable: Batch) -> dict[int, T]:
+        results: dict[int, T] = {}
+        for rows in batched(readable, hardware.batch_size):  # which may have been halved meanwhile
+            with torch.no_grad():
+                results.update(zip(rows, work({row: readable[row] for row in rows}), strict=True))
+        return results
+
     for batch in batched(images, hardware.batch_size):
-        readable = {row: image.pixels for row, image in batch if image.pixels is not None}
-        results = hardware.fitting_memory(partial(_results, work, readable, hardware))
+        readable = {row: image for row, image in batch if image.pixels is not None}
+        results = hardware.fitting_memory(partial(results_of, readable))
         for row, image in batch:
             yield image, results.get(row)
 
 
-def _results(work: Work[T], images: dict[int, np.ndarray], hardware: Hardware) -> dict[int, T]:
-    results: dict[int, T] = {}
-    for rows in batched(images, hardware.batch_size):  # which may have been halved meanwhile
-        with torch.no_grad():
-            pixels = torch.from_numpy(np.stack([images[row] for row in rows]))
-            results.update(zip(rows, work(pixels, rows), strict=True))
-    return results
+def pixels_of(images: Iterable[Decoded]) -> Tensor:
+    return torch.from_numpy(np.stack([it.pixels for it in images if it.pixels is not None]))
 
 
 def stacked(

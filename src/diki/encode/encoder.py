@@ -1,14 +1,18 @@
 """A backbone's passes, behind the cache if there is one."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from functools import cache
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from diki.backbone.branch import Branch
 from diki.backbone.model import Backbone
-from diki.data.batches import digest
+from diki.data.batches import Decoded, digest
+from diki.data.preprocessing import Preprocessing
 from diki.encode import passes
+from diki.encode.batching import pixels_of
 from diki.encode.features import ADAPTED, EMBEDDING, Features, Part, head_shares
 from diki.encode.passes import Adaptation
 
@@ -89,11 +93,36 @@ class Encoded(Protocol):
     def adapted(self, requests: Sequence[Adaptation]) -> Tensor: ...
 
 
-class EncodedBatch:
-    def __init__(self, encoder: Encoder, pixels: Tensor):
-        self._encoder = encoder
-        self._pixels = pixels
-        self.frozen = encoder.features(pixels)
+Views = Callable[[Preprocessing], Encoded]  # some images, as each task or zero-shot sees them
+
+
+class EncodedBatch(NamedTuple):
+    encoder: Encoder
+    pixels: Tensor
+    frozen: Features
 
     def adapted(self, requests: Sequence[Adaptation]) -> Tensor:
-        return self._encoder.adapted(self._pixels, requests)
+        return self.encoder.adapted(self.pixels, requests)
+
+
+def encoded_views(encoder: Encoder, images: Sequence[Decoded]) -> Views:
+    """An image takes another pass only where a preprocessing gives it other pixels."""
+    passed: list[list[tuple[Tensor, Tensor]]] = [[] for _ in images]  # pixels and features
+
+    @cache
+    def under(preprocessing: Preprocessing) -> Encoded:
+        pixels = pixels_of(image.under(preprocessing) for image in images)
+        found = {
+            row: features
+            for row, earlier in enumerate(passed)
+            for square, features in earlier
+            if square.equal(pixels[row])
+        }
+        if new := [row for row in range(len(images)) if row not in found]:
+            for row, features in zip(new, encoder.frozen(pixels[new]), strict=True):
+                found[row] = features
+                passed[row].append((pixels[row], features))
+        frozen = torch.stack([found[row] for row in range(len(images))])
+        return EncodedBatch(encoder, pixels, encoder.named(frozen))
+
+    return under

@@ -15,6 +15,7 @@ from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
 from diki.data.images import MAX_SIDE, read_picture
 from diki.data.labelled import LabelledSet
+from diki.data.preprocessing import Preprocessing
 from diki.encode.encoder import Encoder
 from diki.encode.features import ADAPTED, Features
 from diki.encode.passes import Adaptation
@@ -33,6 +34,9 @@ class Outputs(NamedTuple):
     familiar: bool
     novelty: float
     frozen: Features
+
+    def under(self, preprocessing: Preprocessing) -> "Outputs":
+        return self
 
     def adapted(self, requests: Sequence[Adaptation]) -> Tensor:
         return self.frozen.parts[ADAPTED]
@@ -56,15 +60,15 @@ class Exported:
         encoder, branch = Encoder(exact, more=self._task.parts), self._task.branch
         for picture in _probes():
             found = self._run(picture)
-            pixels = torch.from_numpy(exact.preprocessing.square(picture))[None]
+            pixels = torch.from_numpy(self._task.preprocessing.square(picture))[None]
             features = encoder.features(pixels, branch)
             for part in self._task.parts:
                 cosine = float(features.parts[part][0] @ found.frozen.parts[part][0])
                 if not cosine >= least_cosine:
                     raise _unlike(f"its {part.name} has a cosine of {cosine:.4f} to the bank's")
-            (expected,) = answer(self._question, found)
+            (expected,) = answer(self._question, found.under)
             ours = [*found.probabilities, found.familiar, found.novelty]
-            theirs = [*expected.probabilities, expected.route.familiar, expected.novelty]
+            theirs = [*expected.probabilities, expected.familiar, expected.novelty]
             if not np.allclose(
                 np.array(ours, float), np.array(theirs, float), rtol=1e-3, atol=1e-4
             ):
@@ -75,7 +79,8 @@ class Exported:
         classes, labels = self._task.classes, []
         for verdict in verdicts:
             # Whole, as a caller would give it. The bank decodes a large JPEG at a reduced size.
-            found = self._run(read_picture(data.images[verdict.row], at_least=MAX_SIDE))
+            source, scaler = data.images[verdict.row], self._task.preprocessing.scaler()
+            found = self._run(read_picture(source, at_least=MAX_SIDE, scaler=scaler))
             labels.append(answered(found.probabilities, found.familiar, classes.names, classes)[0])
             progress("Running the export", len(labels), len(verdicts))
         return labels

@@ -65,7 +65,7 @@ class _Answering(nn.Module):
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         tower, task, parts = self.tower, self.task, parts_of(self.task)
-        pixels = square(image, tower.preprocessing)[None]
+        pixels = square(image, task.preprocessing)[None]
         frozen = frozen_pass(tower, pixels, [part for part in parts if part != ADAPTED])
         adapted = frozen.embedding
         if task.branch:

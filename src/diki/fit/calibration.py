@@ -27,8 +27,11 @@ def fit_inverse_temperature(scores: Tensor, targets: Tensor) -> float:
     return _USUAL_INVERSE_TEMPERATURE * math.exp(best.x)
 
 
-def fit_thresholds(scores: Tensor, targets: Tensor) -> tuple[float, Tensor]:
-    """τ and each tag's t in sigmoid(τ·(score − t)), likewise. A rare tag's t stays near 1/2."""
+def fit_thresholds(scores: Tensor, targets: Tensor, said: Tensor) -> tuple[float, Tensor]:
+    """τ and each tag's t in sigmoid(τ·(score − t)), likewise. A rare tag's t stays near 1/2.
+
+    Only the entries that are `said` count.
+    """
     from scipy.optimize import minimize
 
     @torch.enable_grad()
@@ -37,7 +40,7 @@ def fit_thresholds(scores: Tensor, targets: Tensor) -> tuple[float, Tensor]:
         logarithm, shifts = unknowns[0], unknowns[1:]
         margins = scores - 0.5 - _THRESHOLD_SPREAD * shifts
         logits = _USUAL_INVERSE_TEMPERATURE * logarithm.exp() * margins
-        loss = F.binary_cross_entropy_with_logits(logits, targets.double(), reduction="sum")
+        loss = F.binary_cross_entropy_with_logits(logits, targets.double(), said, reduction="sum")
         loss = loss + 2 * logarithm**2 + shifts.square().sum() / 2
         return loss.item(), torch.autograd.grad(loss, unknowns)[0].numpy()
 

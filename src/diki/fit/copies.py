@@ -41,13 +41,10 @@ class Copies(NamedTuple):
 
 def find_copies(features: Features, shares: Shares, targets: Tensor) -> Copies:
     scale = column_scales(features, shares)
-    sums = [
-        torch.zeros(int(targets.max()) + 1, features.parts[part].shape[1]).index_add_(
-            0, targets, features.parts[part].float()
-        )
-        for part in shares
-    ]
-    means = torch.cat(sums, dim=1) / targets.bincount().clamp(min=1)[:, None]
+    sums = torch.zeros(int(targets.max()) + 1, len(scale))
+    for rows in torch.arange(len(targets)).split(_WINDOW):
+        sums.index_add_(0, targets[rows], features[rows].matrix(shares))
+    means = sums / targets.bincount().clamp(min=1)[:, None]
 
     def residuals(rows: Tensor) -> Tensor:
         return (features[rows].matrix(shares) - means[targets[rows]]) * scale

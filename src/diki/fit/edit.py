@@ -1,10 +1,11 @@
 """A change to a task's examples. `derive` makes the new task of them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,12 +14,14 @@ from diki.data.decoded_set import DecodedSet, as_labels, as_targets
 from diki.data.descriptions import Descriptions, describe
 from diki.data.labelled import LabelledSet
 from diki.data.labels import distinct_labels, label_key, prompt
+from diki.data.origins import Origins
 from diki.encode.features import Features
-from diki.errors import DikiError
+from diki.errors import DikiError, listed
+from diki.fit.outcome import LEAST_TO_HOLD_OUT
 from diki.fit.relabelling import MergedClass, Relabelling
 from diki.results import Changes
 from diki.task.classes import Classes
-from diki.task.examples import Examples, Tuning
+from diki.task.examples import Examples, Tuning, check_count
 
 FeaturesOf = Callable[[Sequence[int], Examples], Features]  # by digest, like those examples'
 
@@ -26,9 +29,11 @@ FeaturesOf = Callable[[Sequence[int], Examples], Features]  # by digest, like th
 class Row(NamedTuple):
     digest: int
     labels: frozenset[str]  # the `label_key` of its class, or of each tag
-    names: tuple[str, ...]
+    origins: Origins
     group: int  # the user's
     size: list[int]
+    sketch: np.ndarray
+    said: frozenset[str] | None = None  # the tags that it was checked for; None for all
 
 
 class Edit:
@@ -43,7 +48,10 @@ class Edit:
         features_of: FeaturesOf,
         relabelling: Relabelling | None = None,
         descriptions: Descriptions | None = None,
+        absent_before: Iterable[str] = (),
     ):
+        """`absent_before` names tags that the earlier examples are known to lack."""
+        self._absent_before = [*absent_before]
         self._backbone = backbone
         self._features_of = features_of
         self._relabelling = relabelling or Relabelling({}, None)
@@ -69,22 +77,27 @@ class Edit:
                 "whole task, use `diki remove`."
             )
 
-        origins = [_origin(merged, before.classes) for merged in merges]
-        classes = self._classes(merges, origins, before.classes)
+        check_count(len(rows))
+        forebears = [_forebear(merged, before.classes) for merged in merges]
+        classes = self._classes(merges, forebears, before.classes)
         targets = {source: at for at, merged in enumerate(merges) for source in merged.sources}
         positions = [[targets[key] for key in row.labels & present] for row in rows]
         digests = torch.tensor([row.digest for row in rows])
+        wanted = as_targets(positions, len(merges), multi_label=multi_label)
+        unsaid = self._unsaid(rows, merges, before.classes, wanted)
         after = replace(
             before,
             features=features_by_digest(digests.tolist(), before, self._features_of),
-            targets=as_targets(positions, len(merges), multi_label=multi_label),
+            targets=wanted,
+            unsaid=unsaid,
             digests=digests,
+            sketches=torch.from_numpy(np.stack([row.sketch for row in rows])),
             groups=torch.arange(len(rows)),
             given_groups=torch.tensor([row.group for row in rows]),
             sizes=torch.tensor([row.size for row in rows]),
-            names=tuple(row.names for row in rows),
+            origins=tuple(row.origins for row in rows),
             classes=classes,
-            tuning=before.tuning and carried(before.tuning, origins, classes, self._backbone),
+            tuning=before.tuning and carried(before.tuning, forebears, classes, self._backbone),
             unkept=before.unkept[~torch.isin(before.unkept, torch.tensor([*forgotten]))],
         )
         return after, self._changes(old_rows, new_rows, forgotten, before, merges)
@@ -94,14 +107,48 @@ class Edit:
         dropped = not before.classes.multi_label and any(map(self._relabelling.drops, row.labels))
         return row.digest not in forgotten and not dropped
 
+    def _unsaid(
+        self, rows: list[Row], merges: list[MergedClass], old: Classes, targets: Tensor
+    ) -> Tensor:
+        """No one has said whether an earlier image has a new tag, so it teaches nothing of it."""
+        known = (
+            {source for merged in merges for source in merged.sources} if old.multi_label else ()
+        )
+        if unknown := [name for name in self._absent_before if label_key(name) not in known]:
+            raise DikiError(
+                f"The task has no tag {listed(unknown)} for --absent-before. Check its name."
+            )
+        if not old.multi_label:
+            return torch.zeros(len(rows), 0, dtype=torch.bool)
+        absent = set(map(label_key, self._absent_before))
+        needed = [(old.positions.keys() & it.sources or {*it.sources}) - absent for it in merges]
+        by_said = {
+            said: [said is not None and not its <= said for its in needed]
+            for said in {row.said for row in rows}
+        }
+        unsaid = torch.tensor([by_said[row.said] for row in rows]) & ~targets
+        lacking, having = (~unsaid & ~targets).sum(0), targets.sum(0)
+        is_one_sided = unsaid.any(0) & (lacking < having.clamp(max=LEAST_TO_HOLD_OUT))
+        if one_sided := [
+            merged.name
+            for merged, it_is in zip(merges, is_one_sided.tolist(), strict=True)
+            if it_is and old.positions.keys().isdisjoint(merged.sources)
+        ]:
+            raise DikiError(
+                f"Too few images are known to lack the new tags {listed(one_sided)}, so nothing "
+                f"was changed. Also give {LEAST_TO_HOLD_OUT} images without them; earlier ones "
+                "will do. If no earlier image shows a tag, say so with --absent-before TAG."
+            )
+        return unsaid
+
     def _classes(
-        self, merges: list[MergedClass], origins: list[int | None], old: Classes
+        self, merges: list[MergedClass], forebears: list[int | None], old: Classes
     ) -> Classes:
         """A class keeps a description of its own through a rename. Others follow their name."""
         kept = {
-            label_key(merged.name): old.descriptions[origin]
-            for merged, origin in zip(merges, origins, strict=True)
-            if origin is not None and old.descriptions[origin] != old.names[origin]
+            label_key(merged.name): old.descriptions[at]
+            for merged, at in zip(merges, forebears, strict=True)
+            if at is not None and old.descriptions[at] != old.names[at]
         }
         names = tuple(merged.name for merged in merges)
         if self._descriptions:
@@ -149,38 +196,46 @@ class Edit:
 
 def features_by_digest(digests: list[int], known: Examples, features_of: FeaturesOf) -> Features:
     """An image among the known examples needs no pass."""
-    had, features = known.digests.tolist(), known.features
-    if missing := sorted(set(digests) - set(had)):
-        features = Features.join([features, features_of(missing, known)])
+    had = known.digests.tolist()
+    missing = sorted(set(digests) - set(had))
+    new = features_of(missing, known) if missing else known.features[:0]
     positions = {each: row for row, each in enumerate(had + missing)}
-    return features[[positions[each] for each in digests]]
+    rows = torch.tensor([positions[each] for each in digests])
+    parts = known.features.parts.items()  # one at a time, which spares a copy of them all
+    return Features({part: torch.cat([old, new.parts[part]])[rows] for part, old in parts})
 
 
 def carried(
-    tuning: Tuning, origins: Sequence[int | None], classes: Classes, backbone: Backbone
+    tuning: Tuning, forebears: Sequence[int | None], classes: Classes, backbone: Backbone
 ) -> Tuning:
-    """For other classes. One with no origin among the tuned ones gets its frozen text."""
+    """For other classes. One with no forebear among the tuned ones gets its frozen text."""
     texts = [
-        backbone.scale * text if origin is None else tuning.texts[origin]
-        for origin, text in zip(origins, classes.texts, strict=True)
+        backbone.scale * text if at is None else tuning.texts[at]
+        for at, text in zip(forebears, classes.texts, strict=True)
     ]
     return replace(tuning, texts=torch.stack(texts))
 
 
 def rows_of_examples(examples: Examples) -> list[Row]:
-    return _rows(examples, examples.classes.names, examples.given_groups, range(len(examples)))
+    classes = examples.classes
+    rows = _rows(examples, classes.names, examples.given_groups, range(len(examples)))
+    if not classes.multi_label:
+        return rows
+    masks, kinds = (~examples.unsaid).unique(dim=0, return_inverse=True)
+    said = [frozenset(compress(map(label_key, classes.names), mask)) for mask in masks.tolist()]
+    return [row._replace(said=said[kind]) for row, kind in zip(rows, kinds.tolist(), strict=True)]
 
 
 def rows_of_set(decoded: DecodedSet) -> list[Row]:
     return _rows(decoded, decoded.data.classes, decoded.groups, decoded.train.tolist())
 
 
-def names_by_digest(rows: list[Row]) -> dict[int, tuple[str, ...]]:
-    """All the names of each picture."""
-    names: dict[int, dict[str, None]] = defaultdict(dict)
+def origins_by_digest(rows: list[Row]) -> dict[int, Origins]:
+    """All the origins of each picture."""
+    origins: dict[int, Origins] = {}
     for row in rows:
-        names[row.digest] |= dict.fromkeys(row.names)
-    return {digest: tuple(each) for digest, each in names.items()}
+        origins[row.digest] = tuple(dict.fromkeys((*origins.get(row.digest, ()), *row.origins)))
+    return origins
 
 
 def _rows(
@@ -188,26 +243,33 @@ def _rows(
 ) -> list[Row]:
     keys = [label_key(name) for name in classes]
     digests, labels, given = data.digests.tolist(), as_labels(data.targets), groups.tolist()
-    sizes = data.sizes.tolist()
+    sizes, sketches = data.sizes.tolist(), data.sketches.numpy()
     return [
-        Row(digests[r], frozenset(keys[at] for at in labels[r]), data.names[r], given[r], sizes[r])
+        Row(
+            digests[r],
+            frozenset(keys[at] for at in labels[r]),
+            data.origins[r],
+            given[r],
+            sizes[r],
+            sketches[r],
+        )
         for r in rows
     ]
 
 
 def _joined(old: list[Row], new: list[Row]) -> list[Row]:
-    """A picture that comes again takes its new label, and keeps its old names and group."""
-    earlier, arrived = names_by_digest(old), names_by_digest(new)
+    """A picture that comes again takes its new label, and keeps its old origins and group."""
+    earlier, arrived = origins_by_digest(old), origins_by_digest(new)
     groups = {row.digest: row.group for row in old}
     rows = [row for row in old if row.digest not in arrived]
     for row in new:
-        lapsed = [name for name in earlier.get(row.digest, ()) if name not in arrived[row.digest]]
+        lapsed = [each for each in earlier.get(row.digest, ()) if each not in arrived[row.digest]]
         group = row.group or groups.get(row.digest, 0)
-        rows.append(row._replace(names=(*row.names, *lapsed), group=group))
+        rows.append(row._replace(origins=(*row.origins, *lapsed), group=group))
     return rows
 
 
-def _origin(merged: MergedClass, old: Classes) -> int | None:
+def _forebear(merged: MergedClass, old: Classes) -> int | None:
     """The old class that this one carries on: the one merged into, or the only one renamed."""
     sources = [source for source in merged.sources if source in old.positions]
     if label_key(merged.name) in sources:

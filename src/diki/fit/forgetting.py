@@ -1,19 +1,19 @@
 """Finding the examples that a user wants forgotten: by picture, by id or by name."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import NamedTuple
 
 from diki.data.batches import decode_all, digest
-from diki.data.decoded_set import example_name
 from diki.data.folders import as_many, each_image
 from diki.data.images import ImageSource, path_of
+from diki.data.origins import Origins, absolute
 from diki.data.preprocessing import Preprocessing
 from diki.errors import DikiError, listed
 from diki.task.examples import example_id
 
-Names = Mapping[int, Sequence[str]]  # for each of a task's images, by digest
+Names = Mapping[int, Origins]  # for each of a task's images, by digest
 
 
 class ForgetRequest(NamedTuple):
@@ -57,16 +57,16 @@ def digests_to_forget(names: Names, unwanted: Iterable[ForgetRequest]) -> set[in
 
 def _below(names: Names, folder: str) -> set[int]:
     """What was learned from a folder, whether or not it is still there."""
-    start = example_name(folder) + os.sep
-    return {each for each, its in names.items() if any(name.startswith(start) for name in its)}
+    start = absolute(folder) + os.sep
+    return {each for each, its in names.items() if any(it.path.startswith(start) for it in its)}
 
 
 def _named(names: Names, text: str, *, by_ending: bool) -> set[int]:
-    path, ending = example_name(text), os.sep + str(PurePath(text))
-    pairs = [(each, name) for each, its in names.items() for name in its]
+    path, ending = absolute(text), os.sep + str(PurePath(text))
+    pairs = [(each, it.path) for each, its in names.items() for it in its]
     found = {each: name for each, name in pairs if name == path}
     if by_ending and not found:
-        found = {each: name for each, name in pairs if name.endswith(ending)}
+        found = {each: name for each, name in pairs if (os.sep + name).endswith(ending)}
     if len(found) > 1:
         choices = [f"{name} ({example_id(each)})" for each, name in sorted(found.items())]
         raise DikiError(

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from diki.data.groups import originals
+from diki.data.origins import Origins
 from diki.encode.features import Features, Shares
 from diki.errors import listed
 from diki.fit.copies import find_copies
@@ -31,7 +32,7 @@ def find_groups(
     features: Features,
     shares: Shares,
     targets: Tensor,
-    names: Sequence[Sequence[str]],
+    origins: Sequence[Origins],
     given: Tensor,
 ) -> Grouping:
     """`given` is the number of each image's group from the user, or 0.
@@ -43,7 +44,7 @@ def find_groups(
     first: dict[tuple[int, str], int] = {}
     exported = [
         (row, first.setdefault((target, name), row))
-        for row, (target, its) in enumerate(zip(classes.tolist(), names, strict=True))
+        for row, (target, its) in enumerate(zip(classes.tolist(), origins, strict=True))
         for name in originals(its)
     ]
     links = torch.cat([copies, torch.tensor(exported, dtype=torch.long).view(-1, 2)])
@@ -62,13 +63,15 @@ def count_by_class(targets: Tensor, numbers: Tensor) -> Tensor:
 
 
 def contradictions(
-    digests: Tensor, targets: Tensor, names: Sequence[Sequence[str]], twins: Tensor
+    digests: Tensor, targets: Tensor, origins: Sequence[Origins], twins: Tensor
 ) -> list[str]:
     """A warning that names the pictures, and the twins, that come under several labels."""
     labelled = torch.stack([digests, strata(targets)]).unique(dim=1)[0]
     torn = torch.isin(digests, labelled[1:][labelled[1:] == labelled[:-1]]).nonzero()[:, 0]
     rows = torch.cat([torn[digests[torn].argsort(stable=True)], twins.flatten()]).tolist()
-    shown = dict.fromkeys((*names[row], example_id(int(digests[row])))[0] for row in rows)
+    shown = dict.fromkeys(
+        origins[row][0].path if origins[row] else example_id(int(digests[row])) for row in rows
+    )
     if not shown:
         return []
     return [

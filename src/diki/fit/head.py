@@ -9,12 +9,13 @@ from torch import Tensor
 from diki.encode.features import ADAPTED, Shares
 from diki.fit.calibration import fit_inverse_temperature, fit_thresholds
 from diki.fit.groups import count_by_class
-from diki.fit.solve import PENALTY, Solve
-from diki.task.examples import Examples
+from diki.fit.solve import PENALTY, Solve, SolveByTag
+from diki.task.examples import Examples, in_turns, strata
 from diki.task.head import ClassHead, Head, Member, TagHead, guess_by_name
 
 MOST_LEFT_OUT = 4096  # examples, and so also in one group
 _LEAST_GROUPS = 32  # to leave out, however large they are
+_FOR_RECALL = 32  # examples of each class that are left out, even if the sample has fewer
 _NAME_WEIGHT = 0.5
 _TUNED_NAME_WEIGHT = 0.4
 _ADAPTED_WEIGHT = 1 / 3  # alone, that member is the weaker on a small set
@@ -29,6 +30,14 @@ class LeftOut(NamedTuple):
     scores: Tensor
     frozen_scores: Tensor  # those of the frozen member alone
     unbranched: Tensor  # true where the branch trained on it, so that only that member answered
+    sampled: Tensor  # false where it is here only so that a rare class gets a recall
+
+    def only(self, mask: Tensor) -> "LeftOut":
+        return LeftOut(*(values[mask] for values in self))
+
+    @property
+    def sample(self) -> "LeftOut":
+        return self.only(self.sampled)
 
 
 def fit_head(examples: Examples, shares: Shares, scale: float) -> tuple[Head, LeftOut]:
@@ -56,16 +65,19 @@ def fit_head(examples: Examples, shares: Shares, scale: float) -> tuple[Head, Le
         weights = _ADAPTED_WEIGHT * ~unbranched[:, None]
         scores = left_out.scores.lerp(leave_out(examples, solve, boost).scores, weights)
         left_out = left_out._replace(scores=scores, unbranched=unbranched)
-    judged = (left_out.scores, targets[left_out.rows])
+    sample = left_out.sample
+    judged = (sample.scores, targets[sample.rows])
     if examples.classes.multi_label:
-        inverse_temperature, thresholds = fit_thresholds(*judged)
+        inverse_temperature, thresholds = fit_thresholds(*judged, ~examples.unsaid[sample.rows])
         return TagHead(members, boost, inverse_temperature, thresholds=thresholds), left_out
     return ClassHead(members, boost, fit_inverse_temperature(*judged)), left_out
 
 
 def solve_member(
     examples: Examples, shares: Shares, texts: Tensor, name_weight: float, penalty: float = PENALTY
-) -> Solve:
+) -> Solve | SolveByTag:
+    if examples.unsaid.any():
+        return SolveByTag(examples.features, shares, examples.targets, examples.unsaid, penalty)
     embeddings = examples.features.parts[next(iter(shares))]
 
     def guess(rows: Tensor) -> Tensor:
@@ -90,14 +102,21 @@ def can_be_spared(examples: Examples) -> Tensor:
     return spared
 
 
-def leave_out(examples: Examples, solve: Solve, boost: Tensor) -> LeftOut:
+def leave_out(examples: Examples, solve: Solve | SolveByTag, boost: Tensor) -> LeftOut:
     """A bounded number, in whole groups."""
     groups, spared = examples.groups, can_be_spared(examples)
     candidates = torch.tensor(list(dict.fromkeys(groups[spared].tolist())), dtype=torch.long)
     fitting = int((groups.bincount()[candidates].cumsum(0) <= MOST_LEFT_OUT).sum())
-    rows = torch.isin(groups, candidates[: max(fitting, _LEAST_GROUPS)]).nonzero()[:, 0]
-    scores = (solve.left_out(rows, groups[rows]) * boost)[spared[rows]]
-    return LeftOut(rows[spared[rows]], scores, scores, torch.zeros(len(scores), dtype=torch.bool))
+    sampled = torch.isin(groups, candidates[: max(fitting, _LEAST_GROUPS)])
+    kinds = strata(examples.targets)
+    wanted = min(max(MOST_LEFT_OUT // len(examples.classes), 1), _FOR_RECALL)
+    is_rare = kinds[sampled].bincount(minlength=int(kinds.max()) + 1) < wanted
+    rare = (spared & is_rare[kinds]).nonzero()[:, 0]
+    firsts = rare[in_turns(kinds[rare])[: int(kinds[rare].bincount().clamp(max=wanted).sum())]]
+    rows = (sampled | torch.isin(groups, groups[firsts])).nonzero()[:, 0]
+    scores = solve.left_out(rows, groups[rows]) * boost
+    unbranched = torch.zeros(len(rows), dtype=torch.bool)
+    return LeftOut(rows, scores, scores, unbranched, sampled[rows]).only(spared[rows])
 
 
 def _worth_of_names(embeddings: Tensor, targets: Tensor, texts: Tensor) -> float:

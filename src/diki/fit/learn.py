@@ -7,6 +7,7 @@ import torch
 from diki.data.decoded_set import decode_set, report_empty
 from diki.data.descriptions import report_prompts
 from diki.data.labelled import LabelledSet
+from diki.data.preprocessing import Preprocessing
 from diki.data.tags import doubts_of_classes
 from diki.encode.encoder import Encoder
 from diki.errors import DikiError, UsageError
@@ -19,7 +20,7 @@ from diki.fit.training_set import TrainingSet
 from diki.fit.tuning import tune
 from diki.progress import Progress, silent
 from diki.task.classes import Classes
-from diki.task.examples import Examples
+from diki.task.examples import Examples, check_count
 
 
 def learn_task(
@@ -28,9 +29,11 @@ def learn_task(
     val: LabelledSet | None,
     settings: Settings,
     *,
+    preprocessing: Preprocessing | None = None,
     skip_unreadable: bool = False,
     progress: Progress = silent,
 ) -> Outcome:
+    """Without `preprocessing`, the task sees the whole picture."""
     backbone = encoder.backbone
     if settings.method == "diki" and not backbone.has_text:
         raise UsageError(
@@ -39,8 +42,15 @@ def learn_task(
         )
     if train.multi_label and settings.method == "diki":
         raise UsageError("The method diki gives an image one label. Use --method ridge.")
+    is_paper = settings.method == "diki"
+    if not is_paper:
+        check_count(len(train))
     decoded = decode_set(
-        train, val, backbone.preprocessing, skip_unreadable=skip_unreadable, progress=progress
+        train,
+        val,
+        preprocessing or backbone.whole_picture,
+        skip_unreadable=skip_unreadable,
+        progress=progress,
     )
     labelled = decoded.data
     _check_classes(labelled, settings)
@@ -51,8 +61,9 @@ def learn_task(
         texts=backbone.class_texts(labelled.prompts(settings.template)),
         multi_label=labelled.multi_label,
     )
-    learn = learn_paper if settings.method == "diki" else _learn_from_examples
-    outcome = learn(TrainingSet(encoder, decoded, progress), classes, settings, progress)
+    learn = learn_paper if is_paper else _learn_from_examples
+    data = TrainingSet(encoder, decoded, progress, torch.float32 if is_paper else torch.float16)
+    outcome = learn(data, classes, settings, progress)
     notes = (*decoded.warnings, *report_empty(decoded.empty_classes), *_doubts(labelled))
     prompts = report_prompts(classes.described, classes.template, are_read=backbone.has_text)
     return replace(outcome, notes=(*notes, *prompts, *outcome.notes))
@@ -82,23 +93,26 @@ def _learn_from_examples(
     data: TrainingSet, classes: Classes, settings: Settings, progress: Progress
 ) -> Outcome:
     """`ridge`, or `diki-plus`, which trains a branch first."""
-    features, tuning = data.features, None
+    tuning = None
     method = "ridge" if classes.multi_label else settings.method
     if method == "diki-plus" and len(classes) > 1:
         split = Split.of(data, settings.seed)
         if len(split.held_out):  # or no one could tell whether the branch had done harm
             tuning = tune(data, classes, split.fit, settings, progress)
-            features = features.with_adapted(data.adapted(tuning.branch))
+            data.features = data.features.with_adapted(data.adapted(tuning.branch))
     rows, val = data.decoded.train, data.decoded.val
     examples = Examples(
-        features=features.to(torch.float16)[rows],
+        features=data.training_features,
         targets=data.targets[rows],
+        unsaid=torch.zeros(len(rows), len(classes) * classes.multi_label, dtype=torch.bool),
         digests=data.decoded.digests[rows],
+        sketches=data.decoded.sketches[rows],
         groups=torch.arange(len(rows)),
         given_groups=data.decoded.groups[rows],
         sizes=data.decoded.sizes[rows],
-        names=tuple(data.decoded.names[row] for row in rows.tolist()),
+        origins=tuple(data.decoded.origins[row] for row in rows.tolist()),
         classes=classes,
+        preprocessing=data.decoded.preprocessing,
         method=method,
         seed=settings.seed,
         tuning=tuning,
@@ -107,6 +121,7 @@ def _learn_from_examples(
     outcome = derive(examples, data.backbone)
     if not len(val) or classes.only_one:
         return outcome
-    found = outcome.task.probabilities(features[val], torch.ones(len(val)))
-    judged = (data.targets[val], features.embedding[val], classes, data.decoded.weights(val))
+    features = data.features[val].to(torch.float32)
+    found = outcome.task.probabilities(features, torch.ones(len(val)))
+    judged = (data.targets[val], features.embedding, classes, data.decoded.weights(val))
     return replace(outcome, accuracy=Accuracy.of(found, *judged))

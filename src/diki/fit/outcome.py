@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from diki.errors import listed
-from diki.results import TagResult, TagScores
+from diki.results import Recall, TagResult, TagScores
 from diki.task.base import Task
 from diki.task.classes import Classes
 from diki.task.examples import Examples
@@ -25,12 +26,21 @@ class CountedAnswers(NamedTuple):
     weights: Tensor
 
 
+class LeftOutAnswers(NamedTuple):
+    """What a task would say of some of its examples, had it not been taught them."""
+
+    digests: Tensor
+    probabilities: Tensor
+    familiar: Tensor
+
+
 class Accuracy(NamedTuple):
     images: int
     groups: int
     learned: float
     zero_shot: float | None  # None for tags, which need thresholds, and for a model without text
     tags: TagScores | None
+    recalls: list[Recall]
     without_branch: int = 0
     in_turns: bool = False  # each image was left out in turn, and was fitted to in the other turns
     verdicts: CountedAnswers | None = None
@@ -43,21 +53,26 @@ class Accuracy(NamedTuple):
         embeddings: Tensor,
         classes: Classes,
         weights: Tensor,
+        unsaid: Tensor | None = None,
     ) -> "Accuracy":
         """Beside that of the frozen model on the same images. A group's `weights` sum to 1."""
+        answers = classes.chosen(probabilities)
+        recalls = recalls_of(answers, truths, weights, classes)
+        if classes.multi_label and unsaid is not None:  # no answer there is wrong
+            answers = answers & ~unsaid
 
-        def share(values: Tensor) -> float:
-            right = is_right(classes.chosen(values), truths)
+        def share(chosen: Tensor) -> float:
+            right = is_right(chosen, truths)
             return float(weights[right].double().sum() / weights.double().sum())
 
         cosines = embeddings.float() @ classes.texts.T
         counts = len(truths), round(float(weights.sum()))
         if classes.multi_label:
-            tags = tag_scores(probabilities, truths, cosines, classes)
-            return cls(*counts, share(probabilities), None, tags)
-        zero_shot = share(cosines) if classes.has_zero_shot else None
-        verdicts = CountedAnswers(truths, classes.chosen(probabilities), weights)
-        return cls(*counts, share(probabilities), zero_shot, None, verdicts=verdicts)
+            tags = tag_scores(probabilities, truths, cosines, classes, unsaid)
+            return cls(*counts, share(answers), None, tags, recalls)
+        zero_shot = share(classes.chosen(cosines)) if classes.has_zero_shot else None
+        verdicts = CountedAnswers(truths, answers, weights)
+        return cls(*counts, share(answers), zero_shot, None, recalls, verdicts=verdicts)
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -69,17 +84,41 @@ def is_right(answers: Tensor, truths: Tensor) -> Tensor:
     return (answers == truths).all(1) if truths.ndim > 1 else answers == truths
 
 
+def recalls_of(answers: Tensor, truths: Tensor, weights: Tensor, classes: Classes) -> list[Recall]:
+    """For each class or tag that some image has."""
+    if truths.ndim > 1:
+        rows, kinds = truths.nonzero().T
+        found = answers[rows, kinds]
+    else:
+        rows, kinds, found = torch.arange(len(truths)), truths, answers == truths
+    weighed = weights[rows].double()
+    hits, images = kinds.bincount(found.double()), kinds.bincount()
+    shares = kinds.bincount(weighed * found) / kinds.bincount(weighed)
+    return [
+        Recall(classes.names[at], float(shares[at]), int(hits[at]), int(images[at]))
+        for at in kinds.unique().tolist()
+    ]
+
+
 def tag_scores(
-    probabilities: Tensor, truths: Tensor, cosines: Tensor, classes: Classes
+    probabilities: Tensor,
+    truths: Tensor,
+    cosines: Tensor,
+    classes: Classes,
+    unsaid: Tensor | None = None,
 ) -> TagScores:
     """Means are over the tags that some image has. `cosines` are the frozen model's."""
     from sklearn.metrics import average_precision_score
 
-    chosen = classes.chosen(probabilities)
+    said = torch.ones_like(truths) if unsaid is None else ~unsaid
+    chosen = classes.chosen(probabilities) & said
     hits, given, wanted = (each.sum(0).tolist() for each in (chosen & truths, chosen, truths))
     present = [tag for tag, count in enumerate(wanted) if count]
     learned, frozen = (
-        [float(average_precision_score(truths[:, tag], scores[:, tag])) for tag in present]
+        [
+            float(average_precision_score(truths[said[:, t], t], scores[said[:, t], t]))
+            for t in present
+        ]
         for scores in (probabilities, cosines)
     )
     zero_shot = sum(frozen) / max(len(present), 1) if classes.has_zero_shot else None
@@ -103,6 +142,7 @@ class Outcome:
     accuracy: Accuracy | None  # None if there were too few images to tell
     pictures: list[int]  # how many distinct ones each class has
     notes: tuple[str, ...] = ()  # warnings from along the way
+    left_out: LeftOutAnswers | None = None
 
     @property
     def warnings(self) -> list[str]:

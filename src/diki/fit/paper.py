@@ -23,7 +23,7 @@ from diki.fit.training_set import TrainingSet
 from diki.fit.two_towers import train_two_towers
 from diki.paper.task import TEXT_WEIGHTS, PaperTask, branched_texts
 from diki.progress import Progress
-from diki.task.base import MAX_DIGESTS, TRUST
+from diki.task.base import TRUST
 from diki.task.classes import Classes
 from diki.task.novelty import Novelty
 from diki.task.shapes import Shapes
@@ -65,7 +65,8 @@ def learn_paper(
         method=settings.method,
         classes=classes,
         images=len(split.all),
-        digests=data.decoded.digests[split.all].unique()[:MAX_DIGESTS],
+        digests=data.decoded.digests[split.all].unique(),
+        preprocessing=data.decoded.preprocessing,
         branch=image_branch.snapshot(),
         novelty=_novelty(data, split),
         track_record=None,  # its only held-out images chose its epoch
@@ -76,10 +77,12 @@ def learn_paper(
         text_weights=TEXT_WEIGHTS,
         texts=branched_texts(backbone, kept, TEXT_WEIGHTS, classes.prompts, classes.texts),
         inverse_temperature=backbone.scale,
+        sketches=data.decoded.sketches[split.all],
+        sides=data.decoded.sizes[split.all].amin(1),
     )
     held, accuracy, targets = split.held_out, None, data.targets[split.all]
-    names = [data.decoded.names[row] for row in split.all.tolist()]
-    notes = contradictions(data.decoded.digests[split.all], targets, names, split.grouping.twins)
+    origins = [data.decoded.origins[row] for row in split.all.tolist()]
+    notes = contradictions(data.decoded.digests[split.all], targets, origins, split.grouping.twins)
     if len(held):
         found = F.one_hot(guesses, len(classes)).float()
         accuracy = Accuracy.of(

@@ -39,7 +39,13 @@ class NewBranch:
         )
         settings = Settings.of("diki-plus", template=classes.template, seed=examples.seed)
         trained = learn_task(
-            encoder, data, None, settings, skip_unreadable=True, progress=progress
+            encoder,
+            data,
+            None,
+            settings,
+            preprocessing=examples.preprocessing,
+            skip_unreadable=True,
+            progress=progress,
         ).examples
         if trained is None or trained.tuning is None:
             raise DikiError(
@@ -55,12 +61,12 @@ class NewBranch:
         digests, classes = examples.digests.tolist(), examples.classes
         for digest in set(digests).difference(self._trained.digests.tolist()):
             self._new_features.offer(digest, partial(self._read, digest))
-        origins = [self._trained.classes.positions.get(label_key(name)) for name in classes.names]
+        forebears = [self._trained.classes.positions.get(label_key(name)) for name in classes.names]
         return replace(
             examples,
             features=features_by_digest(digests, self._trained, self._new_features.features),
             method="diki-plus",
-            tuning=carried(self._tuning, origins, classes, self._backbone),
+            tuning=carried(self._tuning, forebears, classes, self._backbone),
         )
 
 

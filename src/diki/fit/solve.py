@@ -14,6 +14,7 @@ would have been (I − H)_gg⁻¹ times what they are, so no second solve is nee
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -135,6 +136,50 @@ class Solve:
         return torch.linalg.cholesky(gram)
 
 
+class SolveByTag:
+    """Each tag is fitted to the examples of which it was said whether they have it.
+
+    Tags that came in one update have the same such examples, and share a solve.
+    """
+
+    def __init__(
+        self, features: Features, shares: Shares, targets: Tensor, unsaid: Tensor, penalty: float
+    ):
+        self._features, self._classes = features, targets.shape[1]
+        self._solves: list[tuple[Tensor, Tensor, Solve]] = []  # with a mask of rows, and the tags
+        masks, cohorts = (~unsaid).unique(dim=1, return_inverse=True)
+        for cohort, said in enumerate(masks.T):
+            tags = (cohorts == cohort).nonzero()[:, 0]
+            rows = slice(None) if said.all() else said
+            solve = Solve(
+                features[rows], shares, targets[rows][:, tags], len(tags), penalty=penalty
+            )
+            self._solves.append((said, tags, solve))
+
+    @property
+    def ridge(self) -> Ridge:
+        """All the solves, rewritten for the mean and the scale of the one with the most rows."""
+        base = max(self._solves, key=lambda each: int(each[0].sum()))[2].ridge
+        weights, bias = torch.empty(len(base.mean), self._classes), torch.empty(self._classes)
+        for _, tags, solve in self._solves:
+            own = solve.ridge
+            weights[:, tags] = own.weights * (own.scale / base.scale)[:, None]
+            bias[tags] = own.bias + (base.mean - own.mean) * own.scale @ own.weights
+        return replace(base, weights=weights.half().float(), bias=bias)
+
+    def left_out(self, rows: Tensor, groups: Tensor) -> Tensor:
+        """As `Solve.left_out`. A tag that rests on one group alone is left at even odds."""
+        ridge = self.ridge
+        scores = torch.cat([ridge(self._features[chunk]) for chunk in rows.split(_CHUNK)])
+        for said, tags, solve in self._solves:
+            at = said[rows].nonzero()[:, 0]
+            if len(at) == said.sum() and len(groups[at].unique()) == 1:
+                scores[at[:, None], tags] = 0.5
+            elif len(at):
+                scores[at[:, None], tags] = solve.left_out(said.cumsum(0)[rows[at]] - 1, groups[at])
+        return scores
+
+
 def column_scales(features: Features, shares: Shares, damping: float = DAMPING) -> Tensor:
     """Factors that give each part its share of the variance, and even out its columns.
 
@@ -142,8 +187,10 @@ def column_scales(features: Features, shares: Shares, damping: float = DAMPING) 
     """
     scales = []
     for part, share in shares.items():
-        values = features.parts[part].float()
-        spread = (values - values.mean(0)).square_().mean(0).sqrt()
+        chunks, count = features.parts[part].split(_CHUNK), len(features)
+        mean = torch.stack([chunk.float().sum(0) for chunk in chunks]).sum(0) / count
+        squares = torch.stack([(chunk.float() - mean).square_().sum(0) for chunk in chunks])
+        spread = (squares.sum(0) / count).sqrt()
         scale = 1 / (spread + damping * spread.mean() + 1e-4)
         scales.append(share**0.5 * scale / (scale * spread).norm().clamp(min=1))
     return torch.cat(scales)

@@ -26,9 +26,9 @@ class Split:
     def of(cls, data: TrainingSet, seed: int) -> "Split":
         rows, val = data.decoded.train, data.decoded.val
         shares, targets = head_shares(data.backbone.depth), data.targets[rows]
-        names = [data.decoded.names[row] for row in rows.tolist()]
+        origins = [data.decoded.origins[row] for row in rows.tolist()]
         given = data.decoded.groups[rows]
-        grouping = find_groups(data.features[rows], shares, targets, names, given)
+        grouping = find_groups(data.training_features, shares, targets, origins, given)
         if len(val):
             return cls(rows, rows, val, grouping)
         held = _held_out(targets, grouping.groups, torch.Generator().manual_seed(seed))

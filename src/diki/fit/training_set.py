@@ -8,20 +8,34 @@ from diki.backbone.branch import Branch
 from diki.data.decoded_set import DecodedSet
 from diki.encode.batching import Work, stacked
 from diki.encode.encoder import Encoder
+from diki.encode.features import Features
 from diki.progress import Progress
 
 
 class TrainingSet:
     """Row r of every tensor here is image r of the decoded set; an unused image's row is zero."""
 
-    def __init__(self, encoder: Encoder, decoded: DecodedSet, progress: Progress):
+    def __init__(
+        self,
+        encoder: Encoder,
+        decoded: DecodedSet,
+        progress: Progress,
+        dtype: torch.dtype = torch.float32,
+    ):
         self.backbone = encoder.backbone
         self.decoded = decoded
         self.targets = decoded.targets
         self._encoder = encoder
         self._progress = progress
-        frozen = self._encoded(lambda pixels, _: encoder.frozen(pixels), "Encoding")
+        self._dtype = dtype
+        frozen = self._encoded(lambda pixels, _: encoder.frozen(pixels).to(dtype), "Encoding")
         self.features = encoder.named(frozen)
+
+    @property
+    def training_features(self) -> Features:
+        """Those of `decoded.train`. They are not copied unless an image was passed over."""
+        rows = self.decoded.train
+        return self.features[slice(len(rows)) if rows[-1] + 1 == len(rows) else rows]
 
     def batches(self, rows: Tensor) -> tuple[Tensor, ...]:
         """One step's rows, in pieces that fit the device."""
@@ -29,7 +43,11 @@ class TrainingSet:
 
     def adapted(self, branch: Branch) -> Tensor:
         """Unit embeddings with the branch fully on."""
-        return self._encoded(lambda pixels, _: self._encoder.through(branch, pixels), "Measuring")
+
+        def work(pixels: Tensor, rows: list[int]) -> Tensor:
+            return self._encoder.through(branch, pixels).to(self._dtype)
+
+        return self._encoded(work, "Measuring")
 
     def _encoded(self, work: Work[Tensor], stage: str) -> Tensor:
         def encode(rows: list[int]) -> Tensor:
@@ -40,4 +58,4 @@ class TrainingSet:
         found = parallel.by_rows(encode, used.tolist())
         if len(used) == len(self.targets):
             return found
-        return torch.zeros(len(self.targets), found.shape[1]).index_copy_(0, used, found)
+        return found.new_zeros(len(self.targets), found.shape[1]).index_copy_(0, used, found)

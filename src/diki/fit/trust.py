@@ -28,6 +28,8 @@ def novelty_of(examples: Examples, head: Head, anchors: Tensor, left_out: LeftOu
 
 
 def track_record_of(examples: Examples, head: Head, left_out: LeftOut) -> TrackRecord:
+    """An answer of tags counts only if every one of them can be checked."""
+    left_out = left_out.only(~examples.unsaid[left_out.rows].any(1))
     classes, rows, found = examples.classes, left_out.rows, head.calibrated(left_out.scores)
     right = is_right(classes.chosen(found), examples.targets[rows])
     confidences = torch.zeros(len(rows)) if classes.only_one else classes.confidence(found)
@@ -39,10 +41,10 @@ def trust_from_anchors(anchors: Examples, head: Head) -> tuple[Novelty, TrackRec
     """For a task that stored neither: its frozen member, fitted again to the anchors alone."""
     member, features, targets = head.members["frozen"], anchors.features, anchors.targets
     shares = {part: share for part, share in member.ridge.shares.items() if part in features.parts}
-    grouping = find_groups(features, shares, targets, anchors.names, anchors.given_groups)
+    grouping = find_groups(features, shares, targets, anchors.origins, anchors.given_groups)
     anchors = replace(anchors, groups=grouping.groups)
     solve = solve_member(anchors, shares, member.texts, member.name_weight)
-    left_out = leave_out(anchors, solve, head.boost)
+    left_out = leave_out(anchors, solve, head.boost).sample
     head = replace(head, members={"frozen": replace(member, ridge=solve.ridge)})
     drawn = draw_anchors(features, shares, targets, grouping)
     return novelty_of(anchors, head, drawn, left_out), track_record_of(anchors, head, left_out)

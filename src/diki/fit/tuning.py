@@ -35,7 +35,8 @@ def tune(
     branch = settings.new_branch(backbone.image, generator)
     names = classes.texts
     if not classes.has_zero_shot:
-        names = F.normalize(names.index_add(0, data.targets[rows], data.features.embedding[rows]))
+        embeddings = data.features.embedding[rows].float()
+        names = F.normalize(names.index_add(0, data.targets[rows], embeddings))
     names = names.to(device)
     offsets = torch.zeros_like(names, requires_grad=True)
     steps = shuffled_steps(rows, settings.step_size(len(rows)), settings.epochs, generator)

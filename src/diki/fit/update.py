@@ -1,26 +1,29 @@
 """An update: what a user gives, read and checked, as an edit of a task's examples."""
 
 from collections.abc import Iterable
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from diki.data.batches import decode
 from diki.data.decoded_set import DecodedSet, decode_set, report_empty
 from diki.data.descriptions import Descriptions, report_prompts
+from diki.data.folders import as_many
 from diki.data.images import ImageSource
 from diki.data.labelled import LabelledSet
 from diki.data.labels import distinct_labels, label_key
+from diki.data.preprocessing import Preprocessing
 from diki.data.tags import doubts_of_classes
 from diki.encode.encoder import Encoder
-from diki.errors import UsageError, listed
-from diki.fit.edit import Edit, Row, names_by_digest, rows_of_examples, rows_of_set
-from diki.fit.forgetting import digests_to_forget, read_unwanted
+from diki.errors import UsageError
+from diki.fit.edit import Edit, Row, origins_by_digest, rows_of_examples, rows_of_set
+from diki.fit.forgetting import ForgetRequest, digests_to_forget, read_unwanted
 from diki.fit.new_images import NewImageFeatures, recognised
 from diki.fit.relabelling import Relabelling
 from diki.progress import Progress, silent
 from diki.results import Changes
 from diki.task.classes import Classes
-from diki.task.examples import Examples
+from diki.task.examples import Examples, check_count
 
 
 class Edited(NamedTuple):
@@ -43,23 +46,43 @@ class Update:
         relabelling: Relabelling,
         forget: ImageSource | Iterable[ImageSource] = (),
         descriptions: Descriptions | None = None,
+        absent_before: Iterable[str] = (),
         skip_unreadable: bool = False,
         progress: Progress = silent,
     ):
-        self._preprocessing = encoder.backbone.preprocessing
+        check_count(len(data or ()))
         self._data = data
         self._relabelling = relabelling
-        self._unwanted = read_unwanted(forget, self._preprocessing)
+        self._unwanted = list(as_many(forget))
         self._skip_unreadable = skip_unreadable
         self._progress = progress
         self._new_features = NewImageFeatures(encoder, progress)
-        for digest, source in (pair for each in self._unwanted for pair in each.pictures.items()):
-            self._new_features.offer(digest, partial(decode, source, self._preprocessing))
-        self._edit = Edit(encoder.backbone, self._new_features.features, relabelling, descriptions)
-        if data is None and not (relabelling or self._unwanted or descriptions):
+        self._read: dict[Preprocessing, tuple[DecodedSet | None, list[ForgetRequest]]] = {}
+        absent_before = [*absent_before]
+        self._edit = Edit(
+            encoder.backbone, self._new_features.features, relabelling, descriptions, absent_before
+        )
+        self._is_more = bool(data or self._unwanted or descriptions or absent_before)
+        if not (self._is_more or relabelling):
             raise UsageError(
                 "There is nothing to change. Give images to add, or --rename, --drop or --forget."
             )
+
+    def renamed(self, classes: Classes) -> tuple[Classes, Changes] | None:
+        """The classes in their order, if all that it does is to give some of them other names.
+
+        That takes no fit, since each class keeps its prompt.
+        """
+        if self._is_more:
+            return None
+        self._relabelling.check(classes.names)
+        merges = self._relabelling.merged(classes.names)
+        if len(merges) < len(classes) or any(map(self._relabelling.drops, classes.names)):
+            return None
+        became = {merged.sources[0]: merged.name for merged in merges}
+        names = tuple(became[label_key(name)] for name in classes.names)
+        renamed = {old: new for old, new in zip(classes.names, names, strict=True) if old != new}
+        return replace(classes, names=names), Changes(0, 0, 0, [], [], renamed)
 
     def applied(self, before: Examples) -> Edited:
         """Every name is checked before the new images go through the model."""
@@ -67,36 +90,51 @@ class Update:
         empty = self._data.empty_classes if self._data else []
         shown = [name for name in given if name not in empty]
         self._relabelling.check(distinct_labels([*before.classes.names, *shown]))
-        new_rows = rows_of_set(self._decoded) if self._decoded else []
+        decoded, unwanted = self._read_under(before.preprocessing)
+        new_rows = rows_of_set(decoded) if decoded else []
+        before = replace(before, preprocessing=(decoded or before).preprocessing)
         before = recognised(before, self._new_features.offered, self._new_features.features)
         names = dict.fromkeys(before.unkept.tolist(), ())
         forgotten = digests_to_forget(
-            names | names_by_digest(new_rows + rows_of_examples(before)), self._unwanted
+            names | origins_by_digest(new_rows + rows_of_examples(before)), unwanted
         )
         after, changes = self._edit.applied(before, given, new_rows, forgotten)
-        warnings = self._warnings(before, after, new_rows, forgotten)
+        warnings = self._warnings(before, after, decoded, new_rows, forgotten)
         return Edited(after, changes, warnings + _doubts(after.classes, changes.new_classes))
 
-    @cached_property
-    def _decoded(self) -> DecodedSet | None:
-        if self._data is None:
-            return None
-        decoded = decode_set(
-            self._data,
-            None,
-            self._preprocessing,
-            skip_unreadable=self._skip_unreadable,
-            progress=self._progress,
-        )
-        for row in decoded.train.tolist():
-            self._new_features.offer(int(decoded.digests[row]), partial(decoded.image, row))
-        return decoded
+    def _read_under(
+        self, preprocessing: Preprocessing
+    ) -> tuple[DecodedSet | None, list[ForgetRequest]]:
+        """The images to add and to forget, as a task with that preprocessing sees them."""
+        if preprocessing in self._read:
+            return self._read[preprocessing]
+        decoded, offer = None, self._new_features.offer
+        unwanted = read_unwanted(self._unwanted, preprocessing)
+        for digest, source in (pair for each in unwanted for pair in each.pictures.items()):
+            offer(digest, partial(decode, source, preprocessing))
+        if self._data is not None:
+            decoded = decode_set(
+                self._data,
+                None,
+                preprocessing,
+                skip_unreadable=self._skip_unreadable,
+                progress=self._progress,
+            )
+            for row in decoded.train.tolist():
+                offer(int(decoded.digests[row]), partial(decoded.image, row))
+        self._read[preprocessing] = decoded, unwanted
+        return decoded, unwanted
 
     def _warnings(
-        self, before: Examples, after: Examples, new_rows: list[Row], forgotten: set[int]
+        self,
+        before: Examples,
+        after: Examples,
+        new: DecodedSet | None,
+        new_rows: list[Row],
+        forgotten: set[int],
     ) -> list[str]:
         warnings = []
-        if new := self._decoded:
+        if new:
             known = before.classes.positions
             still_empty = [name for name in new.empty_classes if label_key(name) not in known]
             warnings += [*new.warnings, *report_empty(still_empty)]
@@ -121,10 +159,4 @@ def _doubts(classes: Classes, new: list[str]) -> list[str]:
     prompts = report_prompts(
         {name: described[name] for name in new}, classes.template, are_read=classes.has_zero_shot
     )
-    if not classes.multi_label:
-        return [*doubts_of_classes(new), *prompts]
-    return [
-        f"Earlier images count as lacking the new tags ({listed(new)}). Give those that show one "
-        "again, with all their tags; `diki audit` finds them.",
-        *prompts,
-    ]
+    return prompts if classes.multi_label else [*doubts_of_classes(new), *prompts]

@@ -23,6 +23,8 @@ class PaperTask(Task):
     text_weights: tuple[float, ...]  # evenly spaced from 0 to 1
     texts: Tensor  # through the text branch at each of those: (weights, classes, features)
     inverse_temperature: float
+    sketches: Tensor  # of the images that it learned from, since it has no examples to hold them
+    sides: Tensor  # the shorter one of each of those images
 
     @property
     def parts(self) -> set[Part]:

@@ -24,8 +24,10 @@ def audit(task: Task, examples: Examples, top: int | None) -> dict[int, Suspect]
     shares = member.ridge.shares
     solve = solve_member(examples, shares, member.texts, member.name_weight, _PENALTY)
     scores = solve.left_out(torch.arange(len(examples)), _groups(examples))
-    judge = _against_tags if task.classes.multi_label else _against_class
-    margins, suggested = judge(scores, examples.targets)
+    if task.classes.multi_label:
+        margins, suggested = _against_tags(scores, examples.targets, examples.unsaid)
+    else:
+        margins, suggested = _against_class(scores, examples.targets)
     order = margins.argsort(descending=True, stable=True)
     return {
         row: Suspect(
@@ -64,8 +66,8 @@ def _against_class(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return best - scores[own], suggested
 
 
-def _against_tags(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _against_tags(scores: Tensor, targets: Tensor, unsaid: Tensor) -> tuple[Tensor, Tensor]:
     """The same for each example's most doubtful tag, present against absent."""
-    against = (2 * scores - 1) * torch.where(targets, -1, 1)
+    against = ((2 * scores - 1) * torch.where(targets, -1, 1)).masked_fill(unsaid, -torch.inf)
     worst = against.amax(1, keepdim=True)
     return worst[:, 0], targets ^ ((against > 0) | (against == worst))

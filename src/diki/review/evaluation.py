@@ -1,25 +1,31 @@
 """Scoring a bank's answers on a labelled set, beside the frozen model's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from diki.answer.question import Question
 from diki.answer.stream import answer_stream
-from diki.data.batches import digest
+from diki.data.batches import Decoded, digest
 from diki.data.decoded_set import as_targets, report_unreadable
 from diki.data.groups import group_number, stated_group
 from diki.data.labelled import LabelledSet
 from diki.data.labels import label_key
+from diki.data.origins import Origin
+from diki.data.preprocessing import Preprocessing
+from diki.data.sketches import turned_sketches
 from diki.encode.encoder import Encoder
 from diki.errors import DikiError, listed
-from diki.fit.outcome import tag_scores
+from diki.fit.outcome import recalls_of, tag_scores
 from diki.progress import Progress
-from diki.results import ClassResult, Confusion, Coverage, Evaluation
+from diki.results import ClassResult, Confusion, Coverage, Evaluation, Recall, by_class
 from diki.review.neighbours import label_text
+from diki.review.taught import Taught, Trace
+from diki.store.reading import Whole
 from diki.task.classes import Classes
 from diki.task.track_record import interval
 
@@ -35,18 +41,62 @@ class Verdict:
     score: float
     zero_shot: str | None
     familiar: bool
-    trained_on: bool
     group: int
+    scores: Tensor | None  # for tags: the probabilities, zero-shot's logits, and the truth
 
 
-def evaluate(
+class Judged(NamedTuple):
+    """The bank's answers as it gives them, before training images are set apart."""
+
+    labels: list[str]
+    classes: Classes  # of the task that the data is meant for
+    view: Preprocessing  # and how that task sees an image
+    verdicts: list[Verdict]
+    taught: dict[int, tuple[Taught, int | None]]  # by position, as `Taught.find` has it
+    warnings: list[str]
+
+
+def evaluate(judged: Judged, data: LabelledSet) -> tuple[Evaluation, list[Verdict]]:
+    """An image that the bank was taught counts by its left-out answer, or not at all."""
+    verdicts, warnings = [], [*judged.warnings]
+    spellings = {label_key(label): label for label in judged.labels}
+    for at, verdict in enumerate(judged.verdicts):
+        taught, picture = judged.taught.get(at, (None, None))
+        if taught is None:
+            verdicts.append(verdict)
+        elif picture is not None and picture in taught.left_out:
+            verdicts.append(_left_out(verdict, taught, picture, spellings))
+    passed_over = len(judged.verdicts) - len(verdicts)
+    if not verdicts:
+        raise DikiError(
+            f"Every image of {data.source} is a training image, a copy of one or in a group with "
+            "one, and none has a left-out answer. Evaluate on images that the bank was not taught."
+        )
+    if stood_in := len(judged.taught) - passed_over:
+        warnings.append(
+            f"{stood_in} of these images are training images, or copies of one. Each counts by the "
+            "answer that it gets when it is left out, as in the report of `learn`."
+        )
+    if passed_over:
+        warnings.append(
+            f"{passed_over} images are training images, copies of one or in a group with one, and "
+            "are not counted."
+        )
+    evaluation = _summary(judged, data, verdicts, warnings)
+    if judged.classes.multi_label:
+        evaluation = _with_tags(evaluation, judged.classes, verdicts)
+    return evaluation, verdicts
+
+
+def judge(
     encoder: Encoder,
     question: Question,
     data: LabelledSet,
+    stored: Callable[[str], Whole],
     *,
     skip_unreadable: bool,
     progress: Progress,
-) -> tuple[Evaluation, list[Verdict]]:
+) -> Judged:
     """Classes are matched by name, and reported under the names that the bank gives them."""
     given = {label_key(name) for name in data.classes}
     # With no hint, the data is taken to be for the task that shares the most classes with it.
@@ -64,40 +114,85 @@ def evaluate(
         )
     every_row = classes.multi_label or classes.only_one
     rows = [row for row, truth in enumerate(truths) if truth or every_row]
-    seen = {value for task in tasks.values() for value in task.digests.tolist()}
-    verdicts, unreadable, tag_rows = [], [], []
+    # Zero-shot gets the model's own crop, of the colours that the task reads.
+    own, model = tasks[meant].preprocessing, encoder.backbone.preprocessing
+    frozen_view = replace(model, levels=own.levels, verbatim=own.verbatim)
+    if classes.has_zero_shot:
+        question = Question(encoder.backbone, tasks, named=question.named, frozen_view=frozen_view)
+    teachers = [name for name, task in tasks.items() if given & task.classes.positions.keys()]
+    traces: dict[Preprocessing, list[Trace]] = {tasks[name].preprocessing: [] for name in teachers}
+
+    verdicts, unreadable = [], []
     doubts: list[str] = []
     stream = answer_stream(encoder, question, (data.images[row] for row in rows), doubts.append)
     for done, (row, (image, found)) in enumerate(zip(rows, stream, strict=True), 1):
         progress("Evaluating", done, len(rows))
-        if found is None or image.pixels is None:
+        if found is None:
             unreadable.append(image.problem(row, data.source))
             continue
-        picture, logits = digest(image.pixels), question.zero_shot(found.embedding)
-        truth = ";".join(labels[at] for at in sorted(truths[row]))
-        paths = [image.path] if image.path else []
+        for view, its in traces.items():
+            its.append(_trace(image.under(view), data, row))
+        trace, logits = traces[own][-1], question.zero_shot(found.embedding)
+        truth, scores = ";".join(labels[at] for at in sorted(truths[row])), None
+        if classes.multi_label:
+            wanted = as_targets([truths[row]], len(classes), multi_label=True)[0]
+            scores = torch.stack([found.probabilities, logits, wanted])
+        label, score = answered(found.probabilities, found.familiar, labels, classes)
         verdict = Verdict(
             row,
             truth or _UNKNOWN * classes.only_one,
-            *answered(found.probabilities, found.route.familiar, labels, classes),
+            _UNKNOWN if found.rejected else label,
+            score,
             zero_shot=labels[logits.argmax()] if classes.has_zero_shot else None,
-            familiar=found.route.familiar,
-            trained_on=picture in seen,
-            group=stated_group(group_number(data.group(row)), paths, truth, picture),
+            familiar=found.familiar,
+            group=stated_group(trace.group, trace.origins, truth, trace.digest),
+            scores=scores,
         )
         verdicts.append(verdict)
-        if classes.multi_label:
-            tag_rows.append(torch.stack([found.probabilities, logits]))
     warnings = report_unreadable(unreadable, skip_unreadable and bool(verdicts))
-    evaluation = _summary(labels, classes, data, verdicts, [*warnings, *doubts])
-    if classes.multi_label:
-        probabilities, logits = torch.stack(tag_rows, dim=1)
-        wanted = as_targets([truths[v.row] for v in verdicts], len(classes), multi_label=True)
-        tags = tag_scores(probabilities, wanted, logits, classes)
-        evaluation = replace(
-            evaluation, zero_shot_accuracy=None, per_class={}, confused=[], tags=tags
-        )
-    return evaluation, verdicts
+
+    found_in: dict[int, tuple[Taught, int | None]] = {}
+    for name in sorted(teachers, key=lambda name: name != meant):
+        taught = Taught(stored(name), encoder.backbone)
+        for at, picture in taught.find(traces[tasks[name].preprocessing]).items():
+            found_in.setdefault(at, (taught, picture))
+    return Judged(labels, classes, own, verdicts, found_in, [*warnings, *doubts])
+
+
+def _trace(image: Decoded, data: LabelledSet, row: int) -> Trace:
+    assert image.pixels is not None
+    return Trace(
+        digest(image.pixels),
+        turned_sketches(image.pixels),
+        min(image.size),
+        frozenset(label_key(data.classes[at]) for at in data.labels[row]),
+        group_number(data.group(row)),
+        (Origin(image.path),) if image.path else (),
+    )
+
+
+def _left_out(verdict: Verdict, taught: Taught, picture: int, spellings: dict[str, str]) -> Verdict:
+    (probabilities, familiar), classes = taught.left_out[picture], taught.task.classes
+    labels = [spellings.get(label_key(name), name) for name in classes.names]
+    label, score = answered(probabilities, familiar, labels, classes)
+    scores = None if verdict.scores is None else torch.stack([probabilities, *verdict.scores[1:]])
+    return replace(verdict, label=label, score=score, familiar=familiar, scores=scores)
+
+
+def _with_tags(evaluation: Evaluation, classes: Classes, verdicts: list[Verdict]) -> Evaluation:
+    scores = [verdict.scores for verdict in verdicts if verdict.scores is not None]
+    probabilities, logits, wanted = torch.stack(scores, dim=1)
+    recalls = recalls_of(
+        classes.chosen(probabilities), wanted > 0, torch.ones(len(wanted)), classes
+    )
+    return replace(
+        evaluation,
+        zero_shot_accuracy=None,
+        per_class={},
+        confused=[],
+        tags=tag_scores(probabilities, wanted > 0, logits, classes),
+        **by_class(recalls),
+    )
 
 
 def answered(
@@ -113,12 +208,9 @@ def answered(
 
 
 def _summary(
-    labels: Sequence[str],
-    meant: Classes,
-    data: LabelledSet,
-    verdicts: list[Verdict],
-    warnings: list[str],
+    judged: Judged, data: LabelledSet, verdicts: list[Verdict], warnings: list[str]
 ) -> Evaluation:
+    labels, meant = judged.labels, judged.classes
     given = {label_key(name) for name in data.classes}
     taught = {label_key(label) for label in labels}
     missing = [name for name in meant.names if label_key(name) not in given]
@@ -133,15 +225,15 @@ def _summary(
     ):
         if names:
             warnings.append(f"These classes {what}: {listed(names)}.")
-    if trained_on := sum(verdict.trained_on for verdict in verdicts):
-        warnings.append(
-            f"{trained_on} of these images were also training images, so the accuracy reads too "
-            "high. Evaluate on images that the bank has not learned from."
-        )
 
-    by_class = defaultdict(list)
+    by_truth = defaultdict(list)
     for verdict in verdicts:
-        by_class[verdict.truth].append(verdict)
+        by_truth[verdict.truth].append(verdict)
+    per_class = {n: _class_result(by_truth[n]) for n in (*labels, _UNKNOWN) if n in by_truth}
+    recalls = [
+        Recall(name, its.accuracy, its.predicted.get(name, 0), its.images)
+        for name, its in per_class.items()
+    ]
     overall = _class_result(verdicts)
     sizes = Counter(verdict.group for verdict in verdicts).values()
     independent = len(verdicts) ** 2 / sum(size**2 for size in sizes)  # Kish's effective number
@@ -151,15 +243,16 @@ def _summary(
         accuracy=overall.accuracy,
         zero_shot_accuracy=overall.zero_shot_accuracy,
         familiar_share=_share(verdict.familiar for verdict in verdicts),
-        per_class={n: _class_result(by_class[n]) for n in (*labels, _UNKNOWN) if n in by_class},
+        per_class=per_class,
         missing_classes=missing,
         empty_classes=empty,
         extra_classes=extra,
-        training_images=trained_on,
+        training_images=len(judged.taught),
         warnings=warnings,
         accuracy_interval=interval(overall.accuracy, independent),
         coverage=_coverage(verdicts),
         confused=[Confusion(*pair, count) for pair, count in mistakes.most_common(_CONFUSED)],
+        **by_class(recalls),
     )
 
 

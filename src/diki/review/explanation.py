@@ -11,7 +11,6 @@ from PIL import Image
 from diki.answer.question import Question
 from diki.answer.stream import answer_stream, prediction_of
 from diki.data.images import ImageSource
-from diki.data.preprocessing import Preprocessing
 from diki.encode.encoder import Encoder
 from diki.errors import UnreadableImageError, UsageError
 from diki.pages.figures import Panel, contact_sheet, overlay
@@ -45,7 +44,7 @@ def explain(
             continue
         pixels = torch.from_numpy(image.pixels)
         zero_shot, frozen_map = None, None
-        if question.backbone.has_text:
+        if question.backbone.has_text and not found.rejected:
             score, label = question.zero_shot(found.embedding).softmax(0).max(0)
             zero_shot = LabelScore(question.spelling(int(label), found.route.task), float(score))
             frozen_map = attention_map(
@@ -68,13 +67,15 @@ def explain(
     return explanations
 
 
-def draw(explanations: Iterable[Explanation], preprocessing: Preprocessing) -> bytes:
+def draw(explanations: Iterable[Explanation], question: Question) -> bytes:
     """A PNG with a row an image: the picture, both maps, and the nearest examples."""
     rows = []
     for each in explanations:
         found, frozen = each.prediction, each.zero_shot
         answered = f"{found.label}: {found.score:.2f}"
-        if found.task and not found.familiar:
+        if found.label is None:
+            answered = "unknown"
+        elif found.task and not found.familiar:
             answered = f"unknown (best guess: {found.label})"
         panels = [Panel(each.picture, "Image", Path(found.image or "").name)]
         if frozen and each.frozen_map is not None:
@@ -83,7 +84,9 @@ def draw(explanations: Iterable[Explanation], preprocessing: Preprocessing) -> b
         title = f"Bank: {found.task or 'no task'}"
         panels.append(Panel(overlay(each.picture, each.bank_map), title, answered))
         for near in each.neighbours:
-            picture = picture_of(near.image, near.id, preprocessing)
+            picture = picture_of(
+                near.image, near.id, question.tasks[found.task or ""].preprocessing
+            )
             name = Path(near.image).name if near.image else near.id
             panels.append(
                 Panel(picture, f"Example: {near.label}", f"{name}: {near.similarity:.2f}")

@@ -21,7 +21,7 @@ _CHUNK = 2048
 
 def described(examples: Examples, row: int) -> tuple[str | None, str, str]:
     """Its latest path, its id and its label."""
-    path = next(iter(examples.names[row]), None)
+    path = next((origin.path for origin in examples.origins[row]), None)
     label = label_text(examples.classes, examples.targets[row])
     return path, example_id(int(examples.digests[row])), label
 

@@ -23,7 +23,7 @@ _LEAST_SILHOUETTE = 0.1  # below, the images are of one kind
 
 
 class Guess(NamedTuple):
-    label: str
+    label: str | None  # None if a task of one class rejects it
     score: float
     familiar: bool
     novelty: float
@@ -44,7 +44,10 @@ def guesses(
     weighed = [rows[each] for each in shortlisted(dict(zip(digests, novelties, strict=True)))]
     chosen = [weighed[at] for at in choose(task, examples, pile[weighed], _CHOSEN)]
     familiar = (task.match(pile).margin >= 0).tolist()
-    names = [task.classes.names[label] for label in labels.tolist()]
+    names = [
+        task.classes.names[label] if is_in or not task.classes.only_one else None
+        for label, is_in in zip(labels.tolist(), familiar, strict=True)
+    ]
     return {
         row: Guess(names[row], float(scores[row]), familiar[row], novelties[row])
         for row in (*chosen, *scores.argsort(stable=True).tolist())

@@ -2,25 +2,31 @@
 
 import filecmp
 import itertools
-import logging
 import os
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
 from diki.data.folders import each_image, is_clutter
 from diki.data.images import ImageSource, path_of
-from diki.data.labels import label_key
-from diki.data.sorted_index import add_to_index, read_index
-from diki.errors import DikiError, listed
+from diki.data.labels import folded
+from diki.data.sorted_index import Meaning, add_to_index, read_index
+from diki.errors import DikiError
 from diki.results import Prediction
+from diki.store.atomic import draft, publish
 
-logger = logging.getLogger("diki")
-_Place = tuple[str, bool]  # a folder's name, and whether that is a label
+
+class _Place(NamedTuple):
+    name: str
+    is_label: bool = False
+    task: str | None = None  # whose label it is
+
+
 _RESERVED = _UNKNOWN, _REVIEW, _UNTAGGED = "unknown", "review", "no tag"
 _UNSAFE = re.compile(
     r'[<>:"/\\|?*\x00-\x1f\x7f]|^\.|\.$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))', re.I
@@ -34,7 +40,6 @@ class Sorter:
     def __init__(self, root: Path):
         self.root = root
         self.copied = 0
-        self._tasks: set[str] = set()
         if os.path.lexists(root) and not root.is_dir():
             raise DikiError(f"{root} is a file. Give --sort-into a folder.")
         self._index = read_index(root)
@@ -42,7 +47,7 @@ class Sorter:
         self._unread: dict[int, list[Path]] = defaultdict(list)  # labelled files, by their size
         self._placed: dict[int, set[int]] = {}  # their checksums, once an image has that size
         for file in root.glob("*/*"):
-            if self._index.get(file.parent.name, []) is not None and file.is_file():
+            if self._index.get(file.parent.name, Meaning([])).labels is not None and file.is_file():
                 self._unread[file.stat().st_size].append(file)
 
     def unsorted(self, paths: Iterable[str]) -> Iterator[ImageSource]:
@@ -55,16 +60,15 @@ class Sorter:
                     yield image
 
     def copy(self, found: Prediction) -> None:
-        if found.error is not None or found.image is None or found.label is None:
+        if found.error is not None or found.image is None:
             return
-        if found.task and not found.familiar:
-            places = [(_UNKNOWN, False)]
+        if found.label is None or (found.task and not found.familiar):
+            places = [_Place(_UNKNOWN)]
         elif found.accepted is False:
-            places = [(_REVIEW, False)]
+            places = [_Place(_REVIEW)]
         else:
             labels = [found.label] if found.labels is None else found.labels
-            places = [(label, True) for label in labels] or [(_UNTAGGED, False)]
-            self._tasks.update(filter(None, [found.task]))
+            places = [_Place(label, True, found.task) for label in labels] or [_Place(_UNTAGGED)]
         try:
             if not self._was_placed(image := Path(found.image)):
                 self.copied += sum(_copy_into(self._folder(place), image) for place in places)
@@ -74,37 +78,37 @@ class Sorter:
                 "folder, or free some space."
             ) from error
 
-    def finish(self) -> None:
-        if len(self._tasks) > 1:
-            logger.warning(
-                "The folders in %s are labels of several tasks (%s), and `update` would teach "
-                "them all to one. To correct a task, sort with --task.",
-                self.root,
-                listed(sorted(self._tasks)),
-            )
-
     def _folder(self, place: _Place) -> Path:
         if not self._folders:  # these keep their meaning, even if a person is the one to make them
             self.root.mkdir(parents=True, exist_ok=True)
-            self._folders = {(name, False): self._free_folder(name, False) for name in _RESERVED}
+            self._folders = {it: self._free_folder(it) for it in map(_Place, _RESERVED)}
         if place not in self._folders:
-            self._folders[place] = self._free_folder(*place)
+            self._folders[place] = self._free_folder(place)
         self._folders[place].mkdir(exist_ok=True)
         return self._folders[place]
 
-    def _free_folder(self, name: str, is_label: bool) -> Path:
-        """The first name that is free, or that an earlier run gave the same meaning."""
-        meaning = [name] if is_label else [] if name == _UNTAGGED else None
-        stem = _UNSAFE.sub("_", name.encode()[:_MAX_BYTES].decode(errors="ignore").strip())
+    def _free_folder(self, place: _Place) -> Path:
+        """The first name that is free, or that an earlier run gave the same meaning.
+
+        A label that another task has taken a folder for gets its own task's name after it.
+        """
+        labels = [place.name] if place.is_label else [] if place.name == _UNTAGGED else None
+        meaning = Meaning(labels, place.task)
         # Folders that were made by hand stand for their names. Some disks ignore case.
-        taken = {entry.name: [entry.name] for entry in self.root.iterdir()} | self._index
-        for candidate in _numbered(stem):
-            folder, key = self.root / candidate, label_key(candidate)
-            others = (its for other, its in taken.items() if label_key(other) == key)
+        taken = {entry.name: Meaning([entry.name]) for entry in self.root.iterdir()} | self._index
+        rivals = (its for its in taken.values() if its.task not in (None, place.task))
+        theirs = {folded(label) for its in rivals for label in its.labels or ()}
+        is_shared = place.task and folded(place.name) in theirs
+        own = [name for name, its in self._index.items() if place.task and its == meaning]
+        name = f"{place.name} ({place.task})" if is_shared else place.name
+        stem = _UNSAFE.sub("_", name.encode()[:_MAX_BYTES].decode(errors="ignore").strip())
+        for candidate in itertools.chain(filter(_is_safe, own), _numbered(stem)):
+            folder, key = self.root / candidate, folded(candidate)
+            others = (its for other, its in taken.items() if folded(other) == key)
             unusable = folder.is_symlink() or folder.is_file() or is_clutter(candidate)
-            if not unusable and all(its == meaning for its in others):
+            if not unusable and all(its in (meaning, Meaning(labels)) for its in others):
                 break
-        if meaning != [candidate] and candidate not in self._index:
+        if meaning != self._index.get(candidate, Meaning([candidate])):
             self._index[candidate] = meaning
             add_to_index(self.root, candidate, meaning)
         return folder
@@ -115,6 +119,10 @@ class Sorter:
         if size in self._unread:
             self._placed[size] = set(map(_checksum, self._unread.pop(size)))
         return size in self._placed and _checksum(image) in self._placed[size]
+
+
+def _is_safe(name: str) -> bool:
+    return bool(name) and not _UNSAFE.search(name)
 
 
 def _checksum(file: Path) -> int:
@@ -130,13 +138,10 @@ def _copy_into(folder: Path, source: Path) -> bool:
             break
         if target.is_file() and filecmp.cmp(source, target, shallow=False):
             return False
-    with source.open("rb") as original, target.open("xb") as copy:
-        try:
-            shutil.copyfileobj(original, copy)
-            copy.flush()
-        except BaseException:
-            target.unlink()
-            raise
+    with source.open("rb") as original:
+        pieces = iter(partial(original.read, 2**20), b"")
+        with draft(target, pieces, like=source, folder=folder.parent) as drafted:
+            publish(drafted, target, replace=False)
     return True
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from diki.answer.question import Question
 from diki.answer.stream import answer_decoded, prediction_of
 from diki.data.batches import Decoded, decode, decode_all, digest
-from diki.data.folders import as_many, each_image
 from diki.data.images import ImageSource
 from diki.defaults import TOP
 from diki.encode.batching import each_result
@@ -42,7 +41,7 @@ def suggest(
     encoder: Encoder,
     question: Question,
     examples: Examples,
-    sources: ImageSource | Iterable[ImageSource],
+    pile: Iterable[ImageSource],
     top: int,
     progress: Progress,
 ) -> list[Suggestion]:
@@ -54,17 +53,13 @@ def suggest(
         )
     (task,) = question.tasks.values()
     encoder = encoder.with_parts(task.parts)
-    pile: Iterable[ImageSource] = each_image(sources)
-    if isinstance(as_many(sources), list | tuple):  # it has an end, which progress can show
-        pile = list(pile)
     shortlist = _shortlist(_candidates(encoder, task, pile, progress))
     if not shortlist:
         logger.warning("The task has learned from all of these images, so none is suggested.")
         return []
     features = encoder.named(torch.stack([each.features for each in shortlist]))
     chosen = [shortlist[row] for row in choose(task, examples, features, top)]
-    preprocessing = encoder.backbone.preprocessing
-    images = (decode(c.image.path, preprocessing) if c.image.path else c.image for c in chosen)
+    images = (decode(c.image.path, task.preprocessing) if c.image.path else c.image for c in chosen)
     answers = answer_decoded(encoder, question, images)
     return [
         Suggestion(**vars(prediction_of(question, *answer, TOP)), index=each.place)
@@ -113,7 +108,7 @@ def _candidates(
         novelties = task.novelties(encoder.named(frozen)).tolist()
         return zip((row.clone() for row in frozen), novelties, strict=True)
 
-    decoded = decode_all(sources, backbone.preprocessing, ahead=backbone.hardware.batch_size)
+    decoded = decode_all(sources, task.preprocessing, ahead=backbone.hardware.batch_size)
     first_problem, unreadable, seen = "", 0, 0
     for seen, (image, found) in enumerate(
         each_result(work, enumerate(decoded), backbone.hardware), 1
@@ -124,7 +119,7 @@ def _candidates(
             first_problem = first_problem or image.problem(seen - 1, "those given")
             unreadable += 1
         elif (identity := digest(image.pixels)) not in known:
-            kept = image._replace(pixels=None) if image.path else image
+            kept = image._replace(pixels=None, views={}) if image.path else image
             yield _Candidate(seen - 1, identity, kept, *found)
     if unreadable and unreadable == seen:
         raise UnreadableImageError(f"No image could be read. The first is {first_problem}.")

@@ -4,6 +4,7 @@ import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Form, Request, Response, UploadFile
@@ -11,8 +12,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
 from diki import __version__
-from diki.bank import Bank, backbone_of, decoder_of
-from diki.data.batches import Decoded
+from diki.bank import Bank, backbone_of, views_of
+from diki.data.batches import Decoded, decode
+from diki.data.preprocessing import Preprocessing
 from diki.defaults import TOP
 from diki.errors import (
     ConflictError,
@@ -78,13 +80,14 @@ def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None
         app.add_exception_handler(kind, _refuse)
     model_thread = ThreadPoolExecutor(1)
     batcher = Batcher(bank, model_thread)
-    decode, decoding = decoder_of(bank, MAX_PIXELS), ThreadPoolExecutor(MAX_WAITING_REQUESTS)
+    decoding = ThreadPoolExecutor(MAX_WAITING_REQUESTS)
 
-    async def decoded(images: list[UploadFile]) -> list[Decoded]:
+    async def decoded(images: list[UploadFile], hint: Hint) -> list[Decoded]:
         """Each request decodes its own, so that a large image holds up no one else."""
         check_image_count(len(images))
         loop = asyncio.get_running_loop()
-        return [await loop.run_in_executor(decoding, decode, await it.read()) for it in images]
+        views = await loop.run_in_executor(decoding, views_of, bank, hint.task, hint.labels)
+        return [await loop.run_in_executor(decoding, _decoded, it, *views) for it in images]
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -101,7 +104,7 @@ def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None
         images: Images, hint: Annotated[Hint, Depends(_hint)], response: Response
     ) -> list[dict[str, Any]]:
         """One prediction for each image, in order. An unreadable image gets an `error`."""
-        found = await batcher.predict(hint, await decoded(images))
+        found = await batcher.predict(hint, await decoded(images, hint))
         if warnings := [*dict.fromkeys(each.warning for each in found if each.warning)]:
             response.headers["Diki-Warnings"] = json.dumps(warnings[:_WARNINGS])
         pairs = zip(images, found, strict=True)
@@ -118,7 +121,7 @@ def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None
         return [
             await loop.run_in_executor(model_thread, _explained, bank, hint, content)
             | {"image": image.filename}
-            for image, content in zip(images, await decoded(images), strict=True)
+            for image, content in zip(images, await decoded(images, hint), strict=True)
         ]
 
     if workspace:
@@ -126,6 +129,13 @@ def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None
         app.include_router(teaching.router)
     add_pages(app, teach=workspace is not None, has_text=backbone_of(bank).has_text)
     return app
+
+
+def _decoded(upload: UploadFile, *views: Preprocessing) -> Decoded:
+    """It is read again if a task with another view has come by the time that it is answered."""
+    upload.file.seek(0)
+    image = decode(upload.file.read(), *views, max_pixels=MAX_PIXELS)
+    return image._replace(again=partial(_decoded, upload))
 
 
 def _explained(bank: Bank, hint: Hint, image: Decoded) -> dict[str, Any]:

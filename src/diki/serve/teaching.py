@@ -12,12 +12,9 @@ from fastapi.responses import FileResponse
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.background import BackgroundTask
 
-from diki.bank import decoder_of
-from diki.errors import UnreadableImageError
 from diki.serve.limits import MAX_PIXELS, Images, check_image_count
-from diki.store.folder import BankFolder
 from diki.teach.editor import Done
-from diki.teach.uploads import entry_of
+from diki.teach.uploads import entries_of
 from diki.teach.views import Json
 from diki.teach.workspace import OpenTask, Workspace
 
@@ -146,16 +143,18 @@ def add_pictures(
     takes that class. Each of `pictures` gets its `id` and whether it was `known`, or an `error`.
     """
     check_image_count(len(images))
-    decode, known = decoder_of(space.bank, MAX_PIXELS), task.contents.teachable().places
+    contents = task.contents.teachable()
+    files = [(image.filename or "", image.file.read()) for image in images]
+    preprocessing, found = entries_of(files, contents.preprocessing, MAX_PIXELS)
     entries, pictures = [], list[Json]()
-    for image in images:
-        try:
-            entries.append(entry_of(image.filename or "", image.file.read(), decode))
-            identity = entries[-1].picture.id
-            pictures.append({"image": image.filename, "id": identity, "known": identity in known})
-        except UnreadableImageError as error:
-            pictures.append({"image": image.filename, "error": str(error)})
-    done = space.add(task, entries, label or None, step, new=new)
+    for image, entry in zip(images, found, strict=True):
+        if isinstance(entry, str):
+            pictures.append({"image": image.filename, "error": entry})
+        else:
+            entries.append(entry)
+            known = entry.picture.id in contents.places
+            pictures.append({"image": image.filename, "id": entry.picture.id, "known": known})
+    done = space.add(task, entries, preprocessing, label or None, step, new=new)
     space.learn(task, [entry.picture.id for entry in entries], wait=wait)
     return asdict(done) | {"pictures": pictures}
 
@@ -217,7 +216,7 @@ def undo_step(
     for_good: ForGood = False,
 ) -> Done:
     """Reverse one step. A picture that has been moved since is `skipped`."""
-    done = task.editor.undo(step, for_good=for_good)
+    done = space.undo(task, step, for_good=for_good)
     space.learn(task, (), wait=wait)
     return done
 
@@ -249,9 +248,8 @@ def answer(
     """
     check_image_count(len(images))
     space.learn(task, (), wait=True)
-    decode = decoder_of(space.bank, MAX_PIXELS)
     return [
-        task.views.answer(decode(image.file.read()), with_map=map) | {"image": image.filename}
+        task.views.answer(image.file.read(), MAX_PIXELS, with_map=map) | {"image": image.filename}
         for image in images
     ]
 
@@ -279,7 +277,7 @@ def remove_branch(task: Task) -> None:
 def download_task(space: Space, task: Task) -> Response:
     """The task's file, for the folder `tasks` of another bank on the same backbone."""
     space.finish(task)
-    return Response(BankFolder(space.bank.path).file(task.name).read_bytes(), media_type=_BYTES)
+    return Response(task.contents.file.for_sharing(), media_type=_BYTES)
 
 
 @router.get("/tasks/{task}/onnx", response_class=Response)

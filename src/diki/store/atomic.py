@@ -1,10 +1,14 @@
 """Files that appear whole or not at all."""
 
+import math
 import os
+import stat
 import time
 import uuid
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from diki.errors import DikiError
@@ -13,19 +17,48 @@ DRAFT_PREFIX = ".diki-draft-"
 _ABANDONED_SECONDS = 3600
 
 
+Content = bytes | Iterable[bytes | memoryview]
+
+
 @contextmanager
-def draft(folder: Path, content: bytes) -> Iterator[Path]:
-    """A hidden file in `folder` whose content has reached the disk. It is gone afterwards."""
-    _sweep(folder)
-    path = folder / f"{DRAFT_PREFIX}{uuid.uuid4().hex}"
+def draft(
+    target: Path, content: Content, *, like: Path | None = None, folder: Path | None = None
+) -> Iterator[Path]:
+    """A hidden file for `target` whose content has reached the disk. It is gone afterwards.
+
+    It lies beside the target, or in `folder`. From its first byte on it has the permissions of
+    `like`, or else of the file that it is to replace.
+    """
+    folder, like = folder or target.parent, like or target
+    sweep(folder, older_than=_ABANDONED_SECONDS)
+    path = draft_path(folder / target.name)
+    model = like.stat() if like.is_file() else None
     try:
-        with path.open("xb") as file:
-            file.write(content)
+        with open(path, "xb", opener=partial(os.open, mode=0o600 if model else 0o666)) as file:
+            if model:
+                with suppress(OSError, AttributeError):  # not ours to give, or not on Windows
+                    os.fchown(file.fileno(), -1, model.st_gid)
+                    os.fchown(file.fileno(), model.st_uid, -1)
+                with suppress(OSError):  # FAT has no permissions
+                    path.chmod(stat.S_IMODE(model.st_mode))
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
         yield path
     finally:
         path.unlink(missing_ok=True)
+
+
+def draft_path(target: Path) -> Path:
+    return target.with_name(f"{_prefix(target.name)}{uuid.uuid4().hex}")
+
+
+def sweep(folder: Path, *, of: str | None = None, older_than: float = -math.inf) -> None:
+    """Delete the drafts that killed writers left: all, or those for the file named `of`."""
+    for path in folder.glob(f"{DRAFT_PREFIX if of is None else _prefix(of)}*"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > older_than:
+                path.unlink()
 
 
 def publish(drafted: Path, target: Path, *, replace: bool) -> None:
@@ -63,7 +96,7 @@ def check_writable(target: Path) -> None:
 def _drafting(target: Path, content: bytes) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with draft(target.parent, content) as drafted:
+        with draft(target, content) as drafted:
             yield drafted
     except OSError as error:
         raise DikiError(
@@ -71,9 +104,5 @@ def _drafting(target: Path, content: bytes) -> Iterator[Path]:
         ) from error
 
 
-def _sweep(folder: Path) -> None:
-    """Delete the drafts that killed writers left."""
-    for path in folder.glob(f"{DRAFT_PREFIX}*"):
-        with suppress(OSError):
-            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                path.unlink()
+def _prefix(name: str) -> str:
+    return f"{DRAFT_PREFIX}{zlib.crc32(os.fsencode(name)):08x}-"

@@ -5,7 +5,7 @@ No torch is imported here, so that listing a bank stays quick.
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from diki.store.format2 import Arrays, Header
 if TYPE_CHECKING:
     from diki.backbone.model import Backbone
 
-FORMAT = 2
+FORMAT = 3
 HEADER_KEY = "diki"
 
 
@@ -37,12 +37,25 @@ def read_contents(
 
     Format 1 left some constants to the backbone. Without one, they come out as 0.
     """
-    with naming_damage(file), safe_open(file, "numpy") as opened:
+    with naming_damage(file), safe_open(file, "numpy", backend="pread") as opened:
         header = json.loads(opened.metadata()[HEADER_KEY])
         check_format(header["format"], file)
         if header["format"] == 1:
-            return format1.read(header, opened, backbone)
-        return format2.read(header, opened, examples=examples)
+            header, arrays = format1.read(header, opened, backbone)
+        else:
+            header, arrays = format2.read(header, opened, examples=examples)
+        if header["format"] < 3:
+            header["preprocessing"] |= {"levels": None, "verbatim": True}
+        return header, arrays
+
+
+def examples_checksum(file: Path) -> str | None:
+    """From the header alone. None if the task has no examples, or cannot be read."""
+    with suppress(DamagedBankError, FileNotFoundError), naming_damage(file):
+        with safe_open(file, "numpy") as opened:
+            header = json.loads(opened.metadata()[HEADER_KEY])
+        return str(header["checksums"]["examples"])
+    return None
 
 
 @contextmanager

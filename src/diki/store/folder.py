@@ -1,23 +1,29 @@
-"""A bank's folder: `bank.json`, and one file a task in `tasks/`."""
+"""A bank's folder: `bank.json`, one file a task in `tasks/`, and their records in `sources/`."""
 
 import json
 import logging
 import os
-import shutil
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from diki.data.labels import label_key
+from diki.data.labels import folded
 from diki.errors import DamagedBankError, DikiError, listed
 from diki.results import TaskInfo
-from diki.store.atomic import DRAFT_PREFIX, draft, publish
-from diki.store.contents import FORMAT, check_format, naming_damage, read_contents
+from diki.store.atomic import DRAFT_PREFIX, draft, publish, sweep
+from diki.store.contents import (
+    FORMAT,
+    check_format,
+    examples_checksum,
+    naming_damage,
+    read_contents,
+)
 from diki.store.format2 import Header
+from diki.store.sources import SOURCES, sources_file
 
 if TYPE_CHECKING:
     from diki.backbone.checkpoint import Checkpoint
@@ -39,6 +45,12 @@ class BackboneRecord:
     @classmethod
     def of(cls, checkpoint: "Checkpoint") -> "BackboneRecord":
         return cls(checkpoint.name, checkpoint.revision, checkpoint.fingerprint)
+
+
+class TaskContent(NamedTuple):
+    pieces: list[bytes | memoryview]  # of the task's file
+    checksum: str  # of its examples
+    sources: bytes | None  # where those lay
 
 
 class BankFolder:
@@ -118,14 +130,14 @@ class BankFolder:
         above = (self.path, *self.path.absolute().parents)
         with self._writing():
             for folder in filter(Path.exists, (next(filter(Path.exists, above)), self._tasks)):
-                with draft(folder, b"\0"):
+                with draft(folder / _LOCK, b"\0"):
                     pass
 
     def check_free(self, name: str, *, replace: bool) -> None:
         for taken in self.files():
             if taken == name and not replace:
                 raise self._taken(name)
-            if taken != name and label_key(taken) == label_key(name):
+            if taken != name and folded(taken) == folded(name):
                 raise DikiError(
                     f"The task name {name!r} would collide with {taken!r} on a disk that ignores "
                     "case. Choose another with --task."
@@ -134,39 +146,39 @@ class BankFolder:
     def create(self, backbone: BackboneRecord) -> None:
         """Make the bank, unless another process has just made it on the same backbone."""
         self.check_vacant()
-        content = json.dumps({"format": FORMAT, "backbone": asdict(backbone)}, indent=2) + "\n"
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
-            if not self.exists():
-                with draft(self.path, content.encode()) as drafted, suppress(FileExistsError):
-                    publish(drafted, self._manifest, replace=False)
-            self._tasks.mkdir(exist_ok=True)
-        if (found := self.backbone()) != backbone:
-            raise DikiError(
-                f"{self.path} is a bank on {found.id}, not on {backbone.id}. Use another folder."
-            )
+            with nullcontext() if self.exists() else self.locked():
+                self._create(backbone)
 
-    def write(self, name: str, content: bytes, backbone: BackboneRecord, *, replace: bool) -> None:
-        """The task's bytes reach the disk first, so a full disk leaves no half-made bank."""
+    def write(
+        self, name: str, content: TaskContent, backbone: BackboneRecord, *, replace: bool
+    ) -> None:
         self.check_vacant()
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
-            with draft(self.path, content) as drafted:
-                self.create(backbone)
-                with self.locked() if replace else nullcontext():
-                    self.check_free(name, replace=replace)
-                    target = self.files().get(name, self._tasks / f"{name}{_SUFFIX}")
-                    try:
-                        publish(drafted, target, replace=replace)
-                    except FileExistsError:
-                        raise self._taken(name) from None
+        with self.locked():
+            self.check_free(name, replace=replace)
+            self.put(name, content, backbone)
 
-    def rewrite(self, file: Path, content: bytes) -> None:
-        """Call it under `locked`. The file keeps its permissions, and a link its target."""
-        file = file.resolve()
-        with draft(file.parent, content) as drafted:
-            shutil.copymode(file, drafted)
-            publish(drafted, file, replace=True)
+    def put(self, name: str, content: TaskContent, backbone: BackboneRecord) -> None:
+        """Call it under `locked`. An old file keeps its permissions, and a link its target.
+
+        The task's bytes reach the disk first, so a full disk leaves no half-made bank.
+        """
+        old = self.files().get(unicodedata.normalize("NFC", name))
+        target = old.resolve() if old else self._tasks / f"{name}{_SUFFIX}"
+        with draft(target, content.pieces, folder=None if old else self.path) as drafted:
+            record = sources_file(self.path, content.checksum or "0")
+            with draft(record, content.sources or b"", like=drafted, folder=self.path) as sources:
+                self._create(backbone)
+                if content.sources:
+                    record.parent.mkdir(exist_ok=True)
+                    publish(sources, record, replace=True)
+            try:
+                publish(drafted, target, replace=old is not None)
+            except FileExistsError:
+                raise self._taken(name) from None
 
     def remove(self, name: str) -> None:
         self._require()
@@ -179,11 +191,38 @@ class BankFolder:
         """No one else changes a stored task meanwhile.
 
         The system releases the lock of a process that is killed. Readers never wait for it.
+        Every writer holds it, so any draft that is found then is that of a killed one.
         """
         from filelock import FileLock
 
         with self._writing(), FileLock(self.path / _LOCK):
-            yield
+            for folder in (self.path, self._tasks):
+                sweep(folder)
+            for linked in map(Path.resolve, filter(Path.is_symlink, self.files().values())):
+                sweep(linked.parent, of=linked.name)
+            try:
+                yield
+            finally:
+                self._prune_sources()
+
+    def _create(self, backbone: BackboneRecord) -> None:
+        if not self.exists():
+            content = json.dumps({"format": FORMAT, "backbone": asdict(backbone)}, indent=2) + "\n"
+            with draft(self._manifest, content.encode()) as drafted, suppress(FileExistsError):
+                publish(drafted, self._manifest, replace=False)
+        self._tasks.mkdir(exist_ok=True)
+        if (found := self.backbone()) != backbone:
+            raise DikiError(
+                f"{self.path} is a bank on {found.id}, not on {backbone.id}. Use another folder."
+            )
+
+    def _prune_sources(self) -> None:
+        if records := list((self.path / SOURCES).glob("*.json")):
+            wanted = set(map(examples_checksum, self.files().values()))
+            for record in records:
+                if record.stem not in wanted:
+                    with suppress(OSError):  # the task is written, and the next write tries again
+                        record.unlink()
 
     def _require(self) -> None:
         if not self.exists():

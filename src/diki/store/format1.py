@@ -35,7 +35,7 @@ _ZEROED_VALUES = 128
 def read(header: Header, opened: Any, backbone: "Backbone | None") -> tuple[Header, Arrays]:
     arrays = {_RENAMED.get(name, name): opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
     gate, head = header["gate"], header["head"]
-    header = header | {"examples": 0, "seed": 0}
+    header = header | {"examples": 0}
     if gate["kind"] == "gaussian":
         header["gate"] = gate | _CONSTANTS["gaussian"]
         header["head"] = head | _CONSTANTS["text"]

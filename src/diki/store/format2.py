@@ -1,10 +1,17 @@
-"""Format 2: the tensors that a header calls for, and their checksums. A fault is a ValueError."""
+"""Formats 2 and 3: the tensors that a header calls for, and their checksums.
+
+A fault is a ValueError.
+"""
 
 import json
+from collections.abc import Iterable
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
 import xxhash
+
+from diki.data.origins import Origin
 
 Header = dict[str, Any]
 Arrays = dict[str, np.ndarray]
@@ -26,6 +33,12 @@ def read(header: Header, opened: Any, *, examples: bool) -> tuple[Header, Arrays
         if header["checksums"][section] != found:
             raise ValueError(f"the checksum of its {section} does not match")
     return header, arrays
+
+
+def origin_of(path: str, labels: Iterable[str]) -> Origin:
+    """Format 2 kept an example's whole path, as the machine that learned it wrote paths."""
+    file = PurePosixPath(path) if path.startswith("/") else PureWindowsPath(path)
+    return Origin.outside_a_set(file, labels) if file.anchor else Origin(file.as_posix())
 
 
 def checksums(header: Header, arrays: Arrays) -> dict[str, str]:
@@ -70,6 +83,8 @@ def _expected_shapes(header: Header, shapes: dict[str, Any]) -> dict[str, Shape]
             expected |= {f"record.{name}": ("answers",) for name in RECORD}
             expected["record.judged"] = (classes,)
     if header["gate"]["kind"] == "gaussian":
+        if header["format"] > 2:
+            expected |= {"sketches": ("sketches", "sketch"), "sides": ("sketches",)}
         return expected | {
             "gate.mean": ("features",),
             "gate.whitening": ("features", "features"),
@@ -102,6 +117,9 @@ def _expected_shapes(header: Header, shapes: dict[str, Any]) -> dict[str, Shape]
             expected[f"{EXAMPLES}given_groups"] = (kept,)
         if f"{EXAMPLES}sizes" in shapes:
             expected[f"{EXAMPLES}sizes"] = (kept, 2)
+        if header["format"] > 2:
+            expected[f"{EXAMPLES}sketches"] = (kept, "sketch")
+            expected[f"{EXAMPLES}unsaid"] = (kept, classes if has_tags else 0)
         expected[f"{EXAMPLES}names"] = ("characters",)
         if header["branch"]:
             expected[f"{EXAMPLES}trained"] = ("trained",)

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -12,6 +13,10 @@ from torch import Tensor
 
 from diki.backbone.branch import Branch
 from diki.backbone.model import Backbone
+from diki.data.decoded_set import as_labels
+from diki.data.origins import Origins
+from diki.data.preprocessing import Preprocessing
+from diki.data.sketches import SKETCH
 from diki.encode.features import Features, Part
 from diki.errors import DamagedBankError, DikiError
 from diki.fit.novelty import novelty_of_gaussian
@@ -19,12 +24,13 @@ from diki.fit.trust import trust_from_anchors
 from diki.paper.gaussian import Gaussian
 from diki.paper.task import PaperTask
 from diki.store.contents import naming_damage, read_contents
-from diki.store.folder import BackboneRecord, check_backbone
-from diki.store.format2 import EXAMPLES, RECORD
-from diki.store.writing import NAME_ENCODING
+from diki.store.folder import BackboneRecord, TaskContent, check_backbone
+from diki.store.format2 import EXAMPLES, RECORD, origin_of
+from diki.store.sources import sources_file, with_folders
+from diki.store.writing import NAME_ENCODING, task_content
 from diki.task.base import Rules, Task
 from diki.task.classes import Classes
-from diki.task.examples import MAX_EXAMPLES, Examples, Tuning
+from diki.task.examples import Examples, Tuning
 from diki.task.gate import NeighbourGate
 from diki.task.head import ClassHead, Head, Member, Ridge, TagHead
 from diki.task.novelty import Novelty
@@ -33,25 +39,43 @@ from diki.task.shapes import Shapes
 from diki.task.track_record import TrackRecord
 
 
+class Whole(NamedTuple):
+    """All of one file from one reading, so that it agrees whatever another process does."""
+
+    task: Task
+    examples: Examples | None  # its anchors if it kept none; None for a task of `diki`
+    has_own_examples: bool
+    obstacle: str | None  # why its examples cannot make it again, as an update would
+
+    def kept(self, name: str) -> Examples:
+        if self.examples is None:
+            raise DikiError(
+                f"{name!r} is a task of the method diki, which keeps no examples and cannot "
+                "be updated or audited, nor suggest images. Learn the new images as a task of "
+                "their own, or learn this one anew from all its images with --replace. Tasks of "
+                "diki-plus and ridge keep their examples."
+            )
+        return self.examples
+
+    def content(self, backbone: Backbone) -> TaskContent:
+        """The same task in the newest format, with no new fit."""
+        return task_content(self.task, self.examples if self.has_own_examples else None, backbone)
+
+
 def read_task(file: Path, backbone: Backbone) -> Task:
     with naming_damage(file):
         stored = _Stored(file, backbone, examples=False)
         return stored.ridge_task() if stored.has_anchors else stored.paper_task()
 
 
-def read_examples(file: Path, backbone: Backbone) -> tuple[Examples, list[str]]:
-    """The examples, and warnings of what a task derived from them would lose."""
+def read_whole(file: Path, backbone: Backbone) -> Whole:
     with naming_damage(file):
         stored = _Stored(file, backbone, examples=True)
-        return stored.kept_examples()
-
-
-def read_whole(file: Path, backbone: Backbone) -> tuple[Task, Examples, list[str]]:
-    """Both of those from one reading, so that they agree whatever another process does."""
-    with naming_damage(file):
-        stored = _Stored(file, backbone, examples=True)
-        examples, losses = stored.kept_examples()
-        return stored.ridge_task(), examples, losses
+        if not stored.has_anchors:
+            return Whole(stored.paper_task(), None, False, None)
+        has_own = bool(stored.header["examples"])
+        examples = stored.examples() if has_own else stored.anchors_as_examples()
+        return Whole(stored.ridge_task(), examples, has_own, stored.obstacle(examples))
 
 
 class _Stored:
@@ -59,12 +83,14 @@ class _Stored:
         self.header, self._arrays = read_contents(file, examples=examples, backbone=backbone)
         ours = BackboneRecord.of(backbone.checkpoint)
         check_backbone(file, BackboneRecord(**self.header["backbone"]), ours)
-        if self.header["preprocessing"] != json.loads(json.dumps(asdict(backbone.preprocessing))):
+        self._preprocessing = Preprocessing.of(self.header["preprocessing"])
+        plain = replace(self._preprocessing, levels=None, verbatim=False)
+        if plain not in (backbone.preprocessing, backbone.whole_picture):
             raise DamagedBankError(
                 f"{file} was learned with other image preprocessing than {ours.id} has now. "
                 "Restore the backbone's processor settings, or learn the task again."
             )
-        self._name = file.stem
+        self._file = file
         self.has_anchors = self.header["gate"]["kind"] == "neighbours"
         self._parts = {name: Part(**part) for name, part in self.header.get("parts", {}).items()}
         self._classes = Classes(
@@ -95,6 +121,8 @@ class _Stored:
             text_weights=tuple(head["text_weights"]),
             texts=self._tensor("head.texts"),
             inverse_temperature=float(head["inverse_temperature"]),
+            sketches=self._or_zeros("sketches", 0, SKETCH).half(),
+            sides=self._or_zeros("sides", 0),
         )
 
     def ridge_task(self) -> RidgeTask:
@@ -103,7 +131,7 @@ class _Stored:
             confidences, right, weights, judged = (self._tensor(f"record.{x}") for x in RECORD)
             record = TrackRecord(confidences, right.bool(), weights, judged.bool())
         else:
-            novelty, record = trust_from_anchors(self._anchors_as_examples()[0], head)
+            novelty, record = trust_from_anchors(self.anchors_as_examples(), head)
         kind: Callable[..., RidgeTask] = RidgeTask
         if saved["kind"] == "one-class":
             kind = partial(OneClassTask, steepness=saved["steepness"])
@@ -127,80 +155,82 @@ class _Stored:
             rules=Rules(**self.header["rules"]),
         )
 
-    def kept_examples(self) -> tuple[Examples, list[str]]:
-        if not self.has_anchors:
-            raise DikiError(
-                f"{self._name!r} is a task of the method diki, which keeps no examples and cannot "
-                "be updated or audited, nor suggest images. Learn the new images as a task of "
-                "their own, or learn this one anew from all its images with --replace. Tasks of "
-                "diki-plus and ridge keep their examples."
-            )
-        return self._examples() if self.header["examples"] else self._anchors_as_examples()
+    def obstacle(self, examples: Examples) -> str | None:
+        """Format 1 kept only anchors, and format 2 at most 20,000 examples."""
+        images = self.header["images"] if self.header["examples"] else len(self._arrays["digests"])
+        lost = ["its branch"] if self.header["branch"] and not examples.tuning else []
+        if images > len(examples):
+            lost.append(f"{images - len(examples):,} of its {images:,} images")
+        if not lost:
+            return None
+        return (
+            f"The task {self._file.stem!r} was stored without all that a new fit needs, and would "
+            f"lose {' and '.join(lost)}. `diki update` can only rename its classes. For any other "
+            "change, learn it anew from its images with `diki learn --replace`."
+        )
 
-    def _examples(self) -> tuple[Examples, list[str]]:
+    def examples(self) -> Examples:
         tuning = None
         if self.header["branch"]:
             trained = self._tensor(f"{EXAMPLES}trained")
             tuning = Tuning(self._branch("branch"), self._tensor("head.adapted.texts"), trained)
         digests, learned = self._tensor(f"{EXAMPLES}digests"), self._tensor("digests")
-        names = self._arrays[f"{EXAMPLES}names"].tobytes().decode(*NAME_ENCODING)
+        has_tags, count = self._classes.multi_label, len(digests)
         targets = self._tensor(f"{EXAMPLES}targets")
-        examples = Examples(
+        return Examples(
             features=self._features(f"{EXAMPLES}features", self.header["parts"]),
-            targets=targets.bool() if self._classes.multi_label else targets,
+            targets=targets.bool() if has_tags else targets,
+            unsaid=self._or_zeros(f"{EXAMPLES}unsaid", count, has_tags * len(self._classes)).bool(),
             digests=digests,
+            sketches=self._or_zeros(f"{EXAMPLES}sketches", count, SKETCH).half(),
             groups=self._tensor(f"{EXAMPLES}groups"),
-            given_groups=self._or_zeros(f"{EXAMPLES}given_groups", len(digests)),
-            sizes=self._or_zeros(f"{EXAMPLES}sizes", len(digests), 2),
-            names=tuple(map(tuple, json.loads(names))),
+            given_groups=self._or_zeros(f"{EXAMPLES}given_groups", count),
+            sizes=self._or_zeros(f"{EXAMPLES}sizes", count, 2),
+            origins=self._origins(targets),
+            preprocessing=self._preprocessing,
             classes=self._classes,
             method=self.header["method"],
             seed=self.header["seed"],
             tuning=tuning,
             unkept=learned[~torch.isin(learned, digests)],
         )
-        if len(examples) == self.header["images"]:
-            return examples, []
-        return examples, [
-            f"The task was fitted to {self.header['images']:,} images, and a task keeps at most "
-            f"{MAX_EXAMPLES:,}. This update refits it from the {len(examples):,} that were kept."
-        ]
 
-    def _anchors_as_examples(self) -> tuple[Examples, list[str]]:
+    def _origins(self, targets: Tensor) -> tuple[Origins, ...]:
+        names = json.loads(self._arrays[f"{EXAMPLES}names"].tobytes().decode(*NAME_ENCODING))
+        if self.header["format"] > 2:
+            checksum = self.header["checksums"]["examples"]
+            return with_folders(names, sources_file(self._file.parent.parent, checksum))
+        return tuple(
+            tuple(origin_of(path, (self._classes.names[at] for at in labels)) for path in paths)
+            for paths, labels in zip(names, as_labels(targets), strict=True)
+        )
+
+    def anchors_as_examples(self) -> Examples:
         """Format 1 kept no examples. Each anchor gets a hash of its features, made negative."""
         features = self._features("gate.anchors", self.header["gate"]["shares"])
         hashes = [xxhash.xxh3_64_intdigest(row.tobytes()) for row in features.embedding.numpy()]
         targets = self._tensor("gate.targets")
-        examples = Examples(
+        return Examples(
             features=features,
             targets=targets,
+            unsaid=torch.zeros(len(targets), 0, dtype=torch.bool),
+            sketches=torch.zeros(len(targets), SKETCH, dtype=torch.float16),
             digests=torch.tensor([~(each >> 1) for each in hashes]),
             groups=torch.arange(len(targets)),
             given_groups=torch.zeros_like(targets),
             sizes=targets.new_zeros(len(targets), 2),
-            names=((),) * len(targets),
+            origins=((),) * len(targets),
+            preprocessing=self._preprocessing,
             classes=self._classes,
             method="ridge",
-            seed=self.header["seed"],
+            seed=0,
             tuning=None,
             unkept=self._tensor("digests"),
         )
-        lost = []
-        if self.header["branch"]:
-            lost.append("its branch, so it becomes a task of ridge")
-        if images := self.header["images"] - len(examples):
-            lost.append(f"{images:,} of its {self.header['images']:,} images")
-        if classes := len(self._classes) - len(targets.unique()):
-            lost.append(f"{classes:,} classes that have no anchor")
-        return examples, [
-            f"The task was stored in format 1, so it is refitted from its {len(examples):,} "
-            f"anchors. {'It loses ' + '; '.join(lost) + '. ' if lost else ''}Anchors lack their "
-            "file names and the richer features of a new task. If you still have its images, "
-            "learn it anew with --replace."
-        ]
 
-    def _common(self) -> tuple[str, Classes, int, Tensor]:
-        return self.header["method"], self._classes, self.header["images"], self._tensor("digests")
+    def _common(self) -> tuple[str, Classes, int, Tensor, Preprocessing]:
+        method, images = self.header["method"], self.header["images"]
+        return method, self._classes, images, self._tensor("digests"), self._preprocessing
 
     def _head(self) -> Head:
         saved = self.header["head"]

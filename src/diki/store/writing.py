@@ -2,10 +2,10 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.numpy import save
 from torch import Tensor
 
 from diki.backbone.branch import Branch
@@ -13,8 +13,9 @@ from diki.backbone.model import Backbone
 from diki.encode.features import Shares
 from diki.paper.task import PaperTask
 from diki.store.contents import FORMAT, HEADER_KEY
-from diki.store.folder import BackboneRecord
-from diki.store.format2 import EXAMPLES, RECORD, Header, checksums
+from diki.store.folder import BackboneRecord, TaskContent
+from diki.store.format2 import EXAMPLES, RECORD, Arrays, Header, checksums
+from diki.store.sources import sources_bytes
 from diki.task.base import Task
 from diki.task.examples import Examples
 from diki.task.head import TagHead
@@ -26,11 +27,18 @@ Tensors = dict[str, Tensor]
 NAME_ENCODING = ("utf-32-le", "surrogatepass")
 
 
-def task_bytes(task: Task, examples: Examples | None, backbone: Backbone) -> bytes:
+_DTYPES = {"int64": "I64", "float32": "F32", "int32": "I32", "float16": "F16"}  # in a file's order
+
+
+def task_content(task: Task, examples: Examples | None, backbone: Backbone) -> TaskContent:
+    """The file holds no path of this machine: a local backbone goes by its folder's name."""
+    record = asdict(BackboneRecord.of(backbone.checkpoint))
+    if record["revision"] is None:
+        record["id"] = Path(record["id"]).name
     header: Header = {
         "format": FORMAT,
-        "backbone": asdict(BackboneRecord.of(backbone.checkpoint)),
-        "preprocessing": asdict(backbone.preprocessing),
+        "backbone": record,
+        "preprocessing": asdict(task.preprocessing),
         "method": task.method,
         "classes": task.classes.names,
         "descriptions": task.classes.descriptions,
@@ -51,7 +59,28 @@ def task_bytes(task: Task, examples: Examples | None, backbone: Backbone) -> byt
         _put_examples(examples, header, tensors)
     arrays = {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
     header["checksums"] = checksums(header, arrays)
-    return save(arrays, {HEADER_KEY: json.dumps(header)})
+    sources = None if examples is None else sources_bytes(examples.origins)
+    return TaskContent(_pieces(header, arrays), header["checksums"].get("examples", ""), sources)
+
+
+def _pieces(header: Header, arrays: Arrays) -> list[bytes | memoryview]:
+    """The safetensors file, as views of the arrays.
+
+    The library would either copy gigabytes of examples twice, or write a temporary file of its
+    own, which a kill leaves behind.
+    """
+    names = sorted(arrays, key=lambda name: ([*_DTYPES].index(arrays[name].dtype.name), name))
+    table: Header = {"__metadata__": {HEADER_KEY: json.dumps(header)}}
+    end = 0
+    for name in names:
+        array = arrays[name]
+        start, end = end, end + array.nbytes
+        kind = _DTYPES[array.dtype.name]
+        table[name] = {"dtype": kind, "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    views = (arrays[name].reshape(-1).view(np.uint8).data for name in names)
+    return [len(text).to_bytes(8, "little"), text, *views]
 
 
 def _put_common(task: Task, header: Header, tensors: Tensors) -> None:
@@ -92,6 +121,7 @@ def _put_paper_task(task: PaperTask, header: Header, tensors: Tensors) -> None:
         "text_weights": task.text_weights,
     }
     tensors |= {"gate.mean": gate.mean, "gate.whitening": gate.whitening, "head.texts": task.texts}
+    tensors |= {"sketches": task.sketches, "sides": task.sides}
 
 
 def _put_ridge_task(task: RidgeTask, header: Header, tensors: Tensors) -> None:
@@ -134,10 +164,13 @@ def _put_ridge_task(task: RidgeTask, header: Header, tensors: Tensors) -> None:
 def _put_examples(examples: Examples, header: Header, tensors: Tensors) -> None:
     header |= {"examples": len(examples), "seed": examples.seed}
     header["parts"] = {part.name: part._asdict() for part in sorted(examples.features.parts)}
-    names = json.dumps(examples.names, ensure_ascii=False).encode(*NAME_ENCODING)
+    listed = [[origin.name for origin in its] for its in examples.origins]
+    names = json.dumps(listed, ensure_ascii=False).encode(*NAME_ENCODING)
     stored = {
         "targets": examples.targets.int() if examples.classes.multi_label else examples.targets,
+        "unsaid": examples.unsaid.int(),
         "digests": examples.digests,
+        "sketches": examples.sketches,
         "groups": examples.groups,
         "given_groups": examples.given_groups,
         "sizes": examples.sizes,

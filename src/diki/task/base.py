@@ -9,6 +9,7 @@ from torch import Tensor
 
 from diki.backbone.branch import Branch
 from diki.backbone.model import Backbone
+from diki.data.preprocessing import Preprocessing
 from diki.encode.features import Features, Part, Shares
 from diki.task.classes import Classes
 from diki.task.head import Member
@@ -16,7 +17,6 @@ from diki.task.novelty import Novelty
 from diki.task.shapes import Shapes
 from diki.task.track_record import TrackRecord
 
-MAX_DIGESTS = 65_536
 TRUST = 0.2  # the best score of an unknown image is then 0.6 among two classes, and 0.28 among ten
 
 
@@ -57,7 +57,8 @@ class Task(ABC):
     method: str
     classes: Classes
     images: int
-    digests: Tensor  # of the images that it learned from, up to `MAX_DIGESTS`
+    digests: Tensor  # of the images that it learned from
+    preprocessing: Preprocessing
     branch: Branch | None
     novelty: Novelty
     track_record: TrackRecord | None

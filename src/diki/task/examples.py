@@ -7,10 +7,14 @@ from torch import Tensor
 
 from diki.backbone.branch import Branch
 from diki.data.labels import DEFAULT_TEMPLATE
+from diki.data.origins import Origins
+from diki.data.preprocessing import Preprocessing
+from diki.data.sketches import SKETCH
 from diki.encode.features import Features
+from diki.errors import DikiError
 from diki.task.classes import Classes
 
-MAX_EXAMPLES = 20_000
+MAX_EXAMPLES = 200_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,50 +28,71 @@ class Tuning:
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Row r of each of the first seven fields is one image."""
+    """Row r of each of the fields down to `origins` is one image."""
 
     features: Features  # in fp16, as they are stored, so that a refit sees what the first fit saw
     targets: Tensor  # its class, or a bool for each tag
+    unsaid: Tensor  # true for a tag that came after the image; it has no columns for classes
     digests: Tensor  # hashes of the pixels; negative where those are not known
+    sketches: Tensor  # to know it again after it was saved anew; zeros where it has none
     groups: Tensor  # those that are left out together share a number
     given_groups: Tensor  # the `group_number` that the user gave it, or 0
     sizes: Tensor  # its width and height; zeros where those are not known
-    names: tuple[tuple[str, ...], ...]  # the paths that it came under, the latest first
+    origins: tuple[Origins, ...]
     classes: Classes
+    preprocessing: Preprocessing
     method: str
     seed: int
     tuning: Tuning | None
     unkept: Tensor  # digests of images that were learned from, and have no row
 
     @classmethod
-    def none(cls, like: Features) -> "Examples":
+    def none(cls, like: Features, preprocessing: Preprocessing) -> "Examples":
         """Those of a task of `ridge` before its first image."""
         rows = torch.empty(0, dtype=torch.long)
-        classes = Classes((), (), DEFAULT_TEMPLATE, like.embedding[:0])
-        sizes = rows.view(0, 2)
-        return cls(like[:0], rows, rows, rows, rows, sizes, (), classes, "ridge", 0, None, rows)
+        return cls(
+            features=like[:0],
+            targets=rows,
+            unsaid=torch.empty(0, 0, dtype=torch.bool),
+            digests=rows,
+            sketches=torch.empty(0, SKETCH, dtype=torch.float16),
+            groups=rows,
+            given_groups=rows,
+            sizes=rows.view(0, 2),
+            origins=(),
+            classes=Classes((), (), DEFAULT_TEMPLATE, like.embedding[:0]),
+            preprocessing=preprocessing,
+            method="ridge",
+            seed=0,
+            tuning=None,
+            unkept=rows,
+        )
 
     def __len__(self) -> int:
         return len(self.targets)
 
-    def take(self, rows: Tensor) -> "Examples":
+    def take(self, rows: Tensor | slice) -> "Examples":
+        """A slice shares their memory."""
         return replace(
             self,
             features=self.features[rows],
             targets=self.targets[rows],
+            unsaid=self.unsaid[rows],
             digests=self.digests[rows],
+            sketches=self.sketches[rows],
             groups=self.groups[rows],
             given_groups=self.given_groups[rows],
             sizes=self.sizes[rows],
-            names=tuple(self.names[row] for row in rows.tolist()),
+            origins=tuple(self.origins[row] for row in torch.arange(len(self))[rows].tolist()),
         )
 
-    def trimmed(self) -> "Examples":
-        """At most `MAX_EXAMPLES`, evenly by class."""
-        kept = in_turns(strata(self.targets))[:MAX_EXAMPLES]
-        unkept = torch.cat([self.unkept, self.digests]).unique()
-        unkept = unkept[(unkept >= 0) & ~torch.isin(unkept, self.digests[kept])]
-        return replace(self.take(kept), unkept=unkept)
+
+def check_count(images: int) -> None:
+    if images > MAX_EXAMPLES:
+        raise DikiError(
+            f"The task would have {images:,} images, and the limit is {MAX_EXAMPLES:,}, so nothing "
+            "was written. Give fewer, as `learn --shots` does, or split them into several tasks."
+        )
 
 
 def strata(targets: Tensor) -> Tensor:

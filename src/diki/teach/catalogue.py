@@ -1,36 +1,46 @@
-"""One task's folder of pictures, with a SQLite file for all that its task file does not hold."""
+"""One task's folder of pictures, with a SQLite file for all that its task file does not hold.
+
+Each row ends in a checksum of its other values, since SQLite would not notice a flipped bit.
+"""
 
 import json
+import re
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 
+from diki.data.origins import Origin, Origins
+from diki.data.preprocessing import Preprocessing
 from diki.encode.features import Features, Part
 from diki.errors import DamagedBankError
-from diki.store.atomic import DRAFT_PREFIX, write_whole
+from diki.store.atomic import draft_path, sweep, write_whole
+from diki.store.format2 import origin_of
 
 CATALOGUE = "catalogue.sqlite"
-_FORMAT = 1
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE pictures (id TEXT PRIMARY KEY, file TEXT, bytes INTEGER, facts TEXT, error TEXT);
-CREATE TABLE thumbnails (id TEXT PRIMARY KEY, jpeg BLOB);
-CREATE TABLE features (id TEXT PRIMARY KEY, parts TEXT, branch TEXT, halves BLOB);
-CREATE TABLE pending (id TEXT PRIMARY KEY, label TEXT);
-CREATE TABLE confirmed (id TEXT PRIMARY KEY, label TEXT);
-CREATE TABLE classes (name TEXT PRIMARY KEY, description TEXT);
-CREATE TABLE steps (number INTEGER PRIMARY KEY AUTOINCREMENT, reverse TEXT);
-CREATE TABLE flags (name TEXT PRIMARY KEY);
-PRAGMA user_version = {_FORMAT};
-COMMIT;
-"""
+_FORMAT = 2
+_TABLES = {  # the first column is the key
+    "pictures": "id TEXT PRIMARY KEY, file TEXT, bytes INTEGER, facts TEXT, error TEXT",
+    "thumbnails": "id TEXT PRIMARY KEY, jpeg BLOB",
+    "features": "id TEXT PRIMARY KEY, parts TEXT, branch TEXT, halves BLOB",
+    "pending": "id TEXT PRIMARY KEY, label TEXT",
+    "confirmed": "id TEXT PRIMARY KEY, label TEXT",
+    "classes": "name TEXT PRIMARY KEY, description TEXT",
+    "steps": "number INTEGER PRIMARY KEY AUTOINCREMENT, reverse TEXT",
+    "flags": "name TEXT PRIMARY KEY",
+    "settings": "name TEXT PRIMARY KEY, value TEXT",
+}
 _BY_PICTURE = ("pictures", "thumbnails", "features", "confirmed")
+_OUR_FILE = re.compile(r"[0-9a-f]{16}(\.\w+)?")
+
+Row = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -39,10 +49,11 @@ class Picture:
 
     id: str
     file: str | None  # in the catalogue's folder
-    bytes: int
-    names: tuple[str, ...]  # that it came under, as a task's examples have them
+    file_size: int
+    origins: Origins
     size: tuple[int, int]
     group: int = 0
+    sketch: bytes = b""  # in fp16
     error: str | None = None  # why it cannot be learned from
 
 
@@ -62,104 +73,121 @@ class Entry:
     encoding: Encoding | None = None
 
 
+def picture_files(folder: Path) -> list[Path]:
+    """Those that are named as uploads are. Any other file is someone else's."""
+    return sorted(file for file in folder.glob("*") if _OUR_FILE.fullmatch(file.name))
+
+
 class Catalogue:
     """Pictures and features are mirrored in memory. One process has it open at a time."""
 
-    def __init__(self, folder: Path):
-        self.folder = folder
+    def __init__(self, folder: Path, model: Preprocessing):
+        """`model` is the backbone's own preprocessing, which catalogue 1 took for granted."""
+        self.folder, self._file = folder, folder / CATALOGUE
         self.lock = threading.RLock()
         self.version = 0  # it rises with every change
+        self._if_failed: list[Callable[[], object]] = []
+        self._if_done: list[Callable[[], object]] = []
+        self.pictures: dict[str, Picture] = {}
         with self._explaining():
             folder.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(
-                folder / CATALOGUE, isolation_level=None, check_same_thread=False
-            )
-            self._db.execute("PRAGMA secure_delete = ON")
-            (found,) = self._db.execute("PRAGMA user_version").fetchone()
-            if found > _FORMAT:
-                raise DamagedBankError(f"{folder / CATALOGUE} is of a later diki. Upgrade diki.")
-            if not found:
-                self._db.executescript(_SCHEMA)
-            self._load()
-        for draft in folder.glob(f"{DRAFT_PREFIX}*"):
-            draft.unlink()
-        # A row is written before its file and deleted after it, so a kill leaves only such rows.
-        pictures = self.pictures.values()
-        self.delete([p.id for p in pictures if p.file and not (folder / p.file).is_file()])
+            self._db = sqlite3.connect(self._file, isolation_level=None, check_same_thread=False)
+        try:
+            with self.parsing():
+                self._prepare(model)
+                self._load()
+            sweep(folder)
+            pictures = self.pictures.values()
+            self.delete([p.id for p in pictures if p.file and not (folder / p.file).is_file()])
+        except DamagedBankError:
+            self._db.close()
+            raise
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """All of it reaches the disk, or none."""
+        """All of it reaches the disk, or none, the pictures' files included."""
         with self.lock, self._explaining():
             if self._db.in_transaction:
                 yield
                 return
-            changes = self._db.total_changes
+            version = self.version
+            self._if_failed, self._if_done = [], []
             self._db.execute("BEGIN")
             try:
                 yield
                 self._db.commit()
             except BaseException:
+                _run(reversed(self._if_failed))
                 self._db.rollback()
-                if changes != self._db.total_changes:
+                if version != self.version:
                     self.version += 1
                     self._load()
                 raise
+            _run(self._if_done)
 
-    def rows(self, query: str, *values: Any) -> list[Any]:
-        with self.lock, self._explaining():
-            return self._db.execute(query, values).fetchall()
+    def if_failed(self, restore: Callable[[], object]) -> None:
+        """Call it in a transaction, for what is changed along with the rows."""
+        self._if_failed.append(restore)
 
-    def write(self, statement: str, rows: Iterable[tuple[Any, ...]]) -> None:
+    def rows(self, table: str, key: object = None) -> list[Row]:
+        """All of them, or that of one key."""
+        where, values = ("", ()) if key is None else (f"WHERE {_key(table)} = ?", (key,))
+        with self.lock, self.parsing():
+            query = f"SELECT * FROM {table} {where} ORDER BY rowid"
+            found = self._db.execute(query, values).fetchall()
+            if any(row[-1] != _checksum(row[:-1]) for row in found):
+                raise ValueError(f"a row of its table {table!r} does not match its checksum")
+        return [row[:-1] for row in found]
+
+    def table(self, name: str) -> dict[Any, Any]:
+        """One of two columns."""
+        return {row[0]: row[1] for row in self.rows(name)}
+
+    def put(self, table: str, values: Mapping[Any, Any]) -> None:
+        """Into one of two columns."""
+        self._put(table, values.items())
+
+    def remove(self, table: str, keys: Iterable[object]) -> None:
         with self.transaction():
-            self._db.executemany(statement, rows)
             self.version += 1
+            self._db.executemany(f"DELETE FROM {table} WHERE {_key(table)} = ?", zip(keys))
 
-    def put(self, table: str, values: Mapping[str, str | None]) -> None:
-        """Into `pending`, `confirmed` or `classes`."""
-        self.write(f"INSERT OR REPLACE INTO {table} VALUES (?, ?)", values.items())
-
-    def table(self, name: str) -> dict[str, Any]:
-        return dict(self.rows(f"SELECT * FROM {name} ORDER BY rowid"))
-
-    def remove_classes(self, classes: Iterable[str]) -> None:
-        """From `classes`. One that has pictures is a class all the same."""
-        self.write("DELETE FROM classes WHERE name = ?", zip(classes))
+    def next_step(self) -> int:
+        """A number that no step has had."""
+        with self.lock, self.parsing():
+            return int(dict(self._db.execute("SELECT * FROM sqlite_sequence")).get("steps", 0)) + 1
 
     def has_flag(self, name: str) -> bool:
-        return bool(self.rows("SELECT name FROM flags WHERE name = ?", name))
+        return bool(self.rows("flags", name))
 
     def set_flag(self, name: str, is_set: bool) -> None:
-        how = "REPLACE INTO flags VALUES (?)" if is_set else "DELETE FROM flags WHERE name = ?"
-        self.write(how, [(name,)])
+        if is_set:
+            self._put("flags", [(name,)])
+        else:
+            self.remove("flags", [name])
+
+    def set_preprocessing(self, preprocessing: Preprocessing) -> None:
+        with self.transaction():
+            self.put("settings", {"preprocessing": json.dumps(asdict(preprocessing))})
+            self.preprocessing: Preprocessing | None = preprocessing
 
     def add(self, entries: Iterable[Entry]) -> None:
-        """Their rows. `write_files` comes once those are on the disk."""
         with self.transaction():
             for entry in entries:
                 self.put_picture(entry.picture)
                 if entry.thumbnail:
-                    thumbnail = (entry.picture.id, entry.thumbnail)
-                    self.write("REPLACE INTO thumbnails VALUES (?, ?)", [thumbnail])
+                    self.put("thumbnails", {entry.picture.id: entry.thumbnail})
                 if entry.encoding:
                     self.put_encoding(entry.picture.id, entry.encoding)
-
-    def write_files(self, entries: Iterable[Entry]) -> None:
-        """If one fails, the pictures that have no file are no longer listed."""
-        files = {e.picture.id: (e.picture.file, e.content) for e in entries}
-        try:
-            for identity, (file, content) in list(files.items()):
-                if file and content:
-                    write_whole(self.folder / file, content)
-                del files[identity]
-        finally:
-            self.delete(files)
+                if entry.picture.file and entry.content:
+                    file = self.folder / entry.picture.file
+                    self._set_aside(file)
+                    self.if_failed(file.unlink)
+                    write_whole(file, entry.content)
 
     def put_picture(self, picture: Picture) -> None:
-        facts = json.dumps([picture.names, picture.size, picture.group])
-        row = (picture.id, picture.file, picture.bytes, facts, picture.error)
         with self.transaction():
-            self.write("REPLACE INTO pictures VALUES (?, ?, ?, ?, ?)", [row])
+            self._put("pictures", [_row_of(picture)])
             self.pictures[picture.id] = picture
 
     def put_encoding(self, identity: str, encoding: Encoding) -> None:
@@ -167,13 +195,12 @@ class Catalogue:
         layout = json.dumps([(*part, width) for part, width in widths.items()])
         halves = encoding.features.matrix(widths).half().numpy().astype("<f2").tobytes()
         with self.transaction():
-            row = (identity, layout, encoding.branch, halves)
-            self.write("REPLACE INTO features VALUES (?, ?, ?, ?)", [row])
+            self._put("features", [(identity, layout, encoding.branch, halves)])
             self.encodings[identity] = encoding
 
     def thumbnail(self, identity: str) -> bytes | None:
-        found = self.rows("SELECT jpeg FROM thumbnails WHERE id = ?", identity)
-        return found[0][0] if found else None
+        found = self.rows("thumbnails", identity)
+        return found[0][1] if found else None
 
     def entry(self, identity: str) -> Entry:
         picture = self.pictures[identity]
@@ -182,49 +209,153 @@ class Catalogue:
             content = file.read_bytes() if file and file.is_file() else None
         return Entry(picture, content, self.thumbnail(identity), self.encodings.get(identity))
 
+    def unlisted(self) -> list[Path]:
+        """The pictures that have no row, as when the catalogue was lost."""
+        listed = {picture.file for picture in list(self.pictures.values())}
+        return [file for file in picture_files(self.folder) if file.name not in listed]
+
+    def unlist(self, identities: Iterable[str]) -> None:
+        """Their files stay."""
+        with self.transaction():
+            for identity in identities:
+                for table in _BY_PICTURE:
+                    self.remove(table, [identity])
+                self.encodings.pop(identity, None)
+                self.pictures.pop(identity, None)
+
     def delete(self, identities: Iterable[str]) -> None:
         with self.transaction():
             for identity in identities:
-                self.encodings.pop(identity, None)
-                if (picture := self.pictures.pop(identity, None)) and picture.file:
-                    (self.folder / picture.file).unlink(missing_ok=True)
-                for table in _BY_PICTURE:
-                    self.write(f"DELETE FROM {table} WHERE id = ?", [(identity,)])
+                if (picture := self.pictures.get(identity)) and picture.file:
+                    self._set_aside(self.folder / picture.file)
+                self.unlist([identity])
 
     def close(self) -> None:
         with self.lock:
             self._db.close()
 
     def destroy(self) -> None:
-        """Files that it does not list are someone else's, and stay."""
-        self.delete(list(self.pictures))
+        """It needs no free space."""
         self.close()
-        (self.folder / CATALOGUE).unlink()
+        with self._explaining():
+            sweep(self.folder)
+            for file in (*picture_files(self.folder), self._file):
+                file.unlink(missing_ok=True)
         with suppress(OSError):
             self.folder.rmdir()
 
+    @contextmanager
+    def parsing(self) -> Iterator[None]:
+        """Whatever is amiss in the rows is reported as damage to the file."""
+        with self._explaining(ValueError, TypeError, LookupError, RuntimeError, MemoryError):
+            yield
+
+    def _put(self, table: str, rows: Iterable[Row]) -> None:
+        marks = ", ".join("?" * (_TABLES[table].count(",") + 2))
+        with self.transaction():
+            self.version += 1
+            signed = ((*row, _checksum(row)) for row in rows)
+            self._db.executemany(f"REPLACE INTO {table} VALUES ({marks})", signed)
+
+    def _set_aside(self, file: Path) -> None:
+        """It is deleted once the transaction is done."""
+        if file.is_file():
+            aside = file.replace(draft_path(file))
+            self.if_failed(partial(aside.replace, file))
+            self._if_done.append(aside.unlink)
+            aside.touch()  # or it would be swept as a draft of long ago
+
+    def _prepare(self, model: Preprocessing) -> None:
+        self._db.execute("PRAGMA secure_delete = ON")
+        (found,) = self._db.execute("PRAGMA user_version").fetchone()
+        if found > _FORMAT:
+            raise DamagedBankError(f"{self._file} is of a later diki, or damaged. Upgrade diki.")
+        if (verdict := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise ValueError(" ".join(verdict.split()))
+        if found == _FORMAT:
+            return
+        self._db.execute("BEGIN")  # whoever calls closes the file if this fails, which undoes it
+        old = _upgraded(self._db) if found else {}
+        for table, columns in _TABLES.items():
+            if table in old:
+                self._db.execute(f"ALTER TABLE {table} ADD COLUMN checksum INTEGER")
+                self._db.execute(f"DELETE FROM {table}")
+            else:
+                self._db.execute(f"CREATE TABLE {table} ({columns}, checksum INTEGER)")
+            self._put(table, old.get(table, ()))
+        if old.get("pictures"):
+            self.set_preprocessing(replace(model, verbatim=True))
+        self._db.execute(f"PRAGMA user_version = {_FORMAT}")
+        self._db.commit()
+
     def _load(self) -> None:
-        self.pictures: dict[str, Picture] = {}
-        for identity, file, size, facts, error in self.rows(
-            "SELECT * FROM pictures ORDER BY rowid"
-        ):
-            names, sides, group = json.loads(facts)
-            file = file and Path(file).name  # whoever wrote the catalogue, it names no other folder
-            picture = Picture(identity, file, size, tuple(names), tuple(sides), group, error)
-            self.pictures[identity] = picture
-        rows = self.rows("SELECT * FROM features")
-        self.encodings = {identity: _encoding(*rest) for identity, *rest in rows}
+        self.pictures = {row[0]: _picture(*row) for row in self.rows("pictures")}
+        self.encodings = {identity: _encoding(*rest) for identity, *rest in self.rows("features")}
+        saved = self.table("settings").get("preprocessing")
+        self.preprocessing = Preprocessing.of(json.loads(saved)) if saved else None
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining(self, *more: type[Exception]) -> Iterator[None]:
+        kinds: tuple[type[Exception], ...] = (sqlite3.Error, OSError, *more)
         try:
             yield
-        except (sqlite3.Error, OSError) as error:
+        except kinds as error:
             raise DamagedBankError(
-                f"Cannot use {self.folder / CATALOGUE} ({error}). Check that its disk has free "
-                "space and may be written to. If it is damaged, move it away and drop the pictures "
-                "beside it on the inbox; the task keeps its labels."
+                f"Cannot use {self._file} ({error}). Check that its disk has free space and may be "
+                "written to. If it is damaged or gone, move it away and start the server again: "
+                "the pictures come back, with the labels that the task has learned."
             ) from error
+
+
+def _upgraded(db: sqlite3.Connection) -> dict[str, list[Row]]:
+    """The rows of catalogue 1, which had whole paths for names, and no checksums.
+
+    Features that are not of unit length are damaged, and are left to be computed again.
+    """
+    tables = {
+        table: db.execute(f"SELECT * FROM {table} ORDER BY rowid").fetchall()
+        for table in _TABLES.keys() - {"settings"}
+    }
+    for at, (identity, file, size, facts, error) in enumerate(tables["pictures"]):
+        names, sides, group = json.loads(facts)
+        origins = tuple(origin_of(name, ()) for name in names)
+        picture = Picture(identity, file, size, origins, sides, group, error=error)
+        tables["pictures"][at] = _row_of(picture)
+
+    def is_whole(row: Row) -> bool:
+        parts = _encoding(*row[1:]).features.parts.values()
+        return all(abs(float(values.float().norm()) - 1) < 1e-3 for values in parts)
+
+    return tables | {"features": list(filter(is_whole, tables["features"]))}
+
+
+def _run(actions: Iterable[Callable[[], object]]) -> None:
+    for action in actions:
+        with suppress(OSError):
+            action()
+
+
+def _key(table: str) -> str:
+    return _TABLES[table].split()[0]
+
+
+def _checksum(row: Row) -> int:
+    values = [xxhash.xxh3_64_intdigest(it) if isinstance(it, bytes) else it for it in row]
+    return xxhash.xxh3_64_intdigest(json.dumps(values).encode()) >> 1
+
+
+def _row_of(picture: Picture) -> Row:
+    facts = json.dumps([picture.origins, picture.size, picture.group, picture.sketch.hex()])
+    return picture.id, picture.file, picture.file_size, facts, picture.error
+
+
+def _picture(identity: str, file: str | None, size: int, facts: str, error: str | None) -> Picture:
+    origins, (width, height), group, sketch = json.loads(facts)
+    file = file and Path(file).name  # whoever wrote the catalogue, it names no other folder
+    origins = tuple(Origin(*each) for each in origins)
+    return Picture(
+        identity, file, size, origins, (width, height), group, bytes.fromhex(sketch), error
+    )
 
 
 def _encoding(layout: str, branch: str | None, halves: bytes) -> Encoding:

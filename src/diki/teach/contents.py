@@ -1,7 +1,7 @@
 """What a task holds as its teacher sees it: what is learned, with what is pending laid over it."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePath
 
@@ -9,13 +9,14 @@ import numpy as np
 
 from diki.data.batches import Decoded
 from diki.data.labels import distinct_labels, label_key, tidy_label
+from diki.data.origins import Origins
 from diki.data.preprocessing import Preprocessing
 from diki.errors import NotFoundError, UsageError
 from diki.review.neighbours import picture_of
 from diki.teach.catalogue import Catalogue, Encoding, Picture
+from diki.teach.history import History, Place
+from diki.teach.relisting import list_anew, list_lost
 from diki.teach.task_file import Snapshot, TaskFile
-
-Place = str | None  # a class's name, or None for the inbox
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class Contents:
     version: int  # the catalogue's
     folder: Path
     stored: Snapshot
+    preprocessing: Preprocessing  # under which the pictures have their ids and features
     pictures: dict[str, Picture]
     encodings: dict[str, Encoding]
     pending: dict[str, Place]  # None: it is to be no example
@@ -93,25 +95,25 @@ class Contents:
             return (identity, label_key(place)) in self.stored.labelled
         return self.places.get(identity, False) == (place and self.spelling(place))
 
-    def names(self, identity: str) -> tuple[str, ...]:
+    def origins(self, identity: str) -> Origins:
         if picture := self.pictures.get(identity):
-            return picture.names
+            return picture.origins
         row, examples = self.stored.rows.get(identity), self.stored.examples
-        return examples.names[row] if examples and row is not None else ()
+        return examples.origins[row] if examples and row is not None else ()
 
     def name(self, identity: str) -> str:
         """What its file was called, as text that can be shown."""
-        name = PurePath(next(iter(self.names(identity)), "")).name
+        name = PurePath(next((it.name for it in self.origins(identity)), "")).name
         return name.encode(errors="replace").decode()
 
     def file(self, identity: str) -> str | None:
         """Its upload, or else the file that it was learned from, which may have changed or gone."""
         if (picture := self.pictures.get(identity)) and picture.file:
             return str(self.folder.absolute() / picture.file)
-        return next(iter(self.names(identity)), None)
+        return next((origin.path for origin in self.origins(identity)), None)
 
-    def read(self, identity: str, preprocessing: Preprocessing) -> Decoded:
-        if picture := picture_of(self.file(identity), identity, preprocessing):
+    def read(self, identity: str) -> Decoded:
+        if picture := picture_of(self.file(identity), identity, self.preprocessing):
             return Decoded(None, np.array(picture), None)
         return Decoded(None, None, "Its file is gone or has changed. Add the picture again.")
 
@@ -119,8 +121,9 @@ class Contents:
 class CurrentContents:
     """Call it for the task's contents as they are now."""
 
-    def __init__(self, catalogue: Catalogue, file: TaskFile):
-        self.catalogue, self.file = catalogue, file
+    def __init__(self, catalogue: Catalogue, file: TaskFile, whole_picture: Preprocessing):
+        self.catalogue, self.file, self._whole_picture = catalogue, file, whole_picture
+        self.history = History(catalogue)
         self._last: Contents | None = None
 
     def __call__(self) -> Contents:
@@ -129,10 +132,13 @@ class CurrentContents:
             stored, last = self.file.read(), self._last
             if last and (last.version, last.stored.version) == (catalogue.version, stored.version):
                 return last
+            if last is None or last.stored.version != stored.version:
+                self._follow(stored, is_first=last is None)
             self._last = Contents(
                 catalogue.version,
                 catalogue.folder,
                 stored,
+                self._preprocessing(stored),
                 dict(catalogue.pictures),
                 dict(catalogue.encodings),
                 catalogue.table("pending"),
@@ -145,3 +151,17 @@ class CurrentContents:
         if contents.stored.refusal:
             raise UsageError(contents.stored.refusal)
         return contents
+
+    def _preprocessing(self, stored: Snapshot) -> Preprocessing:
+        """The task's. Its levels may still be with pictures that it has not learned."""
+        own = self.catalogue.preprocessing or self._whole_picture
+        its = stored.task.preprocessing if stored.task else own
+        return its if its.levels or its.verbatim else replace(its, levels=own.levels)
+
+    def _follow(self, stored: Snapshot, *, is_first: bool) -> None:
+        """Bring the catalogue into line with the task's file, and with the files beside it."""
+        catalogue, wanted = self.catalogue, self._preprocessing(stored)
+        if catalogue.preprocessing not in (None, wanted, replace(wanted, levels=None)):
+            list_anew(catalogue, self.history, wanted)
+        if is_first:
+            list_lost(catalogue, wanted)

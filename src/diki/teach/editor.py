@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from diki.data.labels import DEFAULT_TEMPLATE, distinct_labels, label_key, tidy_label
+from diki.data.preprocessing import Preprocessing
 from diki.errors import ConflictError, IrreversibleError
 from diki.teach.catalogue import Encoding, Entry, Picture
-from diki.teach.contents import Contents, CurrentContents, Place
-from diki.teach.history import History, Step, can_hold
+from diki.teach.contents import Contents, CurrentContents
+from diki.teach.history import Place, Step, can_hold
 from diki.teach.learner import Learner
 
 Move = tuple[str, Place, Place]  # a picture's id, where it was seen, and where it is to go
@@ -28,7 +29,7 @@ class Done:
 class Editor:
     def __init__(self, current: CurrentContents, learner: Learner):
         self._current, self._catalogue, self._learner = current, current.catalogue, learner
-        self.history = History(self._catalogue)
+        self.history = current.history
 
     def add_class(self, name: str) -> Done:
         with self._catalogue.transaction():
@@ -42,26 +43,36 @@ class Editor:
             return self._done(step)
 
     def add(
-        self, entries: Sequence[Entry], label: Place, joining: int | None = None, *, new: bool
+        self,
+        entries: Sequence[Entry],
+        preprocessing: Preprocessing,
+        label: Place,
+        joining: int | None = None,
+        *,
+        new: bool,
     ) -> Done:
-        """A picture that the task has takes the label. Given to the inbox, it stays where it is."""
-        with self._catalogue.lock:
+        """A picture that the task has takes the label. Given to the inbox, it stays where it is.
+
+        `preprocessing` is that under which the entries were read.
+        """
+        with self._catalogue.transaction():
             contents = self._current.teachable()
+            if contents.preprocessing not in (preprocessing, replace(preprocessing, levels=None)):
+                raise ConflictError("The task has changed how it reads pictures. Send these again.")
             to, by_id = self._meant(contents, label, new), {it.picture.id: it for it in entries}
             known = contents.places.keys() | contents.stored.unpaired
             step = Step(f"to {_called(to)}", "Added")
             step.added = [(each, to) for each in by_id if each not in known]
             moves = [(each, contents.places[each], to) for each in by_id if each in contents.places]
             lacking = [it for each, it in by_id.items() if not _has_file(contents, each)]
-            with self._catalogue.transaction():
-                self._catalogue.delete(entry.picture.id for entry in lacking)  # any damaged file
-                self._catalogue.add(lacking)
-                if to and entries:
-                    step.moved, step.new_classes = self._move(contents, moves, [to])
-                    self._catalogue.put("pending", dict.fromkeys(by_id, to))
-                done = self._done(step, joining=joining)
-            self._catalogue.write_files(lacking)
-            return done
+            self._catalogue.delete(entry.picture.id for entry in lacking)  # any damaged file
+            self._catalogue.add(lacking)
+            if to and entries:
+                step.moved, step.new_classes = self._move(contents, moves, [to])
+                self._catalogue.put("pending", dict.fromkeys(by_id, to))
+            if entries:
+                self._catalogue.set_preprocessing(preprocessing)
+            return self._done(step, joining=joining)
 
     def move(self, moves: Sequence[Move], *, new: bool) -> Done:
         with self._catalogue.transaction():
@@ -116,12 +127,14 @@ class Editor:
                 new = tidy_label(new)
                 step = Step(f"Renamed “{old}” to “{new}”")
             step.renamed = old, new
-            self._rename(old, new)
-            return self._done(step)
+            with self._catalogue.transaction():  # which fails, if it must, before the task's file
+                done = self._done(step)
+                self._rename(old, new)
+            return done
 
     def undo(self, number: int, *, for_good: bool) -> Done:
         """Undoing an upload is a deletion, and so a step that can be undone in turn."""
-        with self._catalogue.lock:
+        with self._catalogue.transaction():
             step, entries = self.history.get(number)
             if step.old_classes or not step.renamed:
                 return self._reverse(number, step, entries, for_good)
@@ -129,8 +142,9 @@ class Editor:
             contents, (old, new) = self._current.teachable(), step.renamed
             if label_key(old) in contents.classes.keys() - {label_key(new)}:
                 raise ConflictError(f"There is another class “{old}” now. Rename that one first.")
-            self._rename(contents.known_class(new), old)
-            self.history.remove(number)
+            with self._catalogue.transaction():
+                self.history.remove(number)
+                self._rename(contents.known_class(new), old)
         return Done(None, f"Undone: {step}")
 
     def _reverse(self, number: int, step: Step, entries: list[Entry], for_good: bool) -> Done:
@@ -140,15 +154,13 @@ class Editor:
         back = {each: now(at) for each, at in step.deleted if each not in contents.places}
         entries = [entry for entry in entries if entry.picture.id in back]
         deletion = self._delete(contents, Step("", "Deleted", deleted=added), for_good)
-        with self._catalogue.transaction():
-            self._move(self._current(), moves, [*back.values()])
-            self._catalogue.put("classes", step.old_classes)
-            self._catalogue.add(entries)
-            self._catalogue.put("pending", back)
-            self._catalogue.write("DELETE FROM confirmed WHERE id = ?", zip(step.confirmed))
-            self._catalogue.remove_classes(filter(None, map(now, step.new_classes)))
-            self.history.remove(number)
-        self._catalogue.write_files(entries)
+        self._move(self._current(), moves, [*back.values()])
+        self._catalogue.put("classes", step.old_classes)
+        self._catalogue.add(entries)
+        self._catalogue.put("pending", back)
+        self._catalogue.remove("confirmed", step.confirmed)
+        self._catalogue.remove("classes", filter(None, map(now, step.new_classes)))
+        self.history.remove(number)
         skipped = step.pictures - len(step.confirmed) - len(moves) - len(added) - len(back)
         return Done(deletion.step, f"Undone: {step}", skipped)
 
@@ -184,12 +196,12 @@ class Editor:
         held = [self._entry(contents, each) for each in identities] if can_undo else []
         with self._catalogue.transaction():
             self._declare(contents, [at for _, at in step.deleted])
-            self._catalogue.remove_classes(step.old_classes)
+            self._catalogue.remove("classes", step.old_classes)
             self._catalogue.put("pending", dict.fromkeys(identities))
             done = self._done(step) if can_undo else Done(None, f"{step} for good")
-        self._catalogue.delete(identities)
-        if done.step:
-            self.history.hold(done.step, held)
+            self._catalogue.delete(identities)
+            if done.step:
+                self.history.hold(done.step, held)
         return done
 
     def _entry(self, contents: Contents, identity: str) -> Entry:
@@ -205,7 +217,7 @@ class Editor:
                 renamed = [each for each, it in labels if it and label_key(it) == label_key(old)]
                 self._catalogue.put(table, dict.fromkeys(renamed, new))
             description = self._catalogue.table("classes").get(old, old)
-            self._catalogue.remove_classes([old])
+            self._catalogue.remove("classes", [old])
             if label_key(new) not in self._current().classes:
                 self._catalogue.put("classes", {new: new if description == old else description})
 
@@ -253,5 +265,6 @@ def _entry_of_example(contents: Contents, identity: str) -> Entry:
     assert examples
     width, height = examples.sizes[row].tolist()
     group = int(examples.given_groups[row])
-    picture = Picture(identity, None, 0, examples.names[row], (width, height), group)
+    sketch = examples.sketches[row].numpy().tobytes()
+    picture = Picture(identity, None, 0, examples.origins[row], (width, height), group, sketch)
     return Entry(picture, encoding=Encoding(examples.features[[row]], contents.stored.branch))

@@ -5,13 +5,15 @@ step can be undone in any order, and no one's later work is lost by it.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 
 from diki.data.labels import label_key
 from diki.errors import NotFoundError
 from diki.teach.catalogue import Catalogue, Entry, Picture
-from diki.teach.contents import Place
+
+Place = str | None  # a class's name, or None for the inbox
 
 STEPS = 30
 HELD_BYTES = 256 * 2**20
@@ -50,7 +52,7 @@ class Step:
 
 
 def can_hold(pictures: Iterable[Picture]) -> bool:
-    return sum(picture.bytes for picture in pictures) <= HELD_BYTES
+    return sum(picture.file_size for picture in pictures) <= HELD_BYTES
 
 
 class History:
@@ -59,10 +61,9 @@ class History:
     def __init__(self, catalogue: Catalogue):
         self._catalogue = catalogue
         self._held: dict[int, list[Entry]] = {}
-        self._steps = {
-            number: Step(**json.loads(text))
-            for number, text in catalogue.rows("SELECT * FROM steps ORDER BY number")
-        }
+        with catalogue.parsing():
+            saved = catalogue.table("steps").items()
+            self._steps = {number: Step(**json.loads(text)) for number, text in saved}
         for number in [number for number, step in self._steps.items() if step.deleted]:
             self.remove(number)
 
@@ -72,14 +73,13 @@ class History:
 
     def record(self, step: Step, joining: int | None = None) -> int:
         """With `joining`, it becomes part of that step, as the pieces of one upload do."""
-        with self._catalogue.transaction():
+        with self._transaction():
             if (earlier := self._steps.get(joining or 0)) and earlier.verb == step.verb:
                 step.take_in(earlier)
             else:
                 joining = None
-            saved = json.dumps(asdict(step))
-            self._catalogue.write("REPLACE INTO steps VALUES (?, ?)", [(joining, saved)])
-            number: int = self._catalogue.rows("SELECT last_insert_rowid()")[0][0]
+            number = joining or self._catalogue.next_step()
+            self._catalogue.put("steps", {number: json.dumps(asdict(step))})
             self._steps[number] = step
             for old in list(self._steps)[:-STEPS]:
                 self.remove(old)
@@ -95,9 +95,10 @@ class History:
 
     def hold(self, number: int, entries: list[Entry]) -> None:
         """The oldest deletions make room, and can then no longer be undone."""
-        self._held[number] = entries
-        while not can_hold(entry.picture for its in self._held.values() for entry in its):
-            self.remove(min(self._held))
+        with self._transaction():
+            self._held[number] = entries
+            while not can_hold(entry.picture for its in self._held.values() for entry in its):
+                self.remove(min(self._held))
 
     def get(self, number: int) -> tuple[Step, list[Entry]]:
         if number not in self._steps:
@@ -105,7 +106,23 @@ class History:
         return self._steps[number], self._held.get(number, [])
 
     def remove(self, number: int) -> None:
-        with self._catalogue.transaction():
-            self._catalogue.write("DELETE FROM steps WHERE number = ?", [(number,)])
+        with self._transaction():
+            self._catalogue.remove("steps", [number])
             self._steps.pop(number, None)
             self._held.pop(number, None)
+
+    def clear(self) -> None:
+        for number in self.steps():
+            self.remove(number)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        """What is in memory goes back too, if the catalogue does."""
+        with self._catalogue.transaction():
+            steps, held = dict(self._steps), dict(self._held)
+
+            def restore() -> None:
+                self._steps, self._held = steps, held
+
+            self._catalogue.if_failed(restore)
+            yield

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from diki.data.labels import label_key
+from diki.data.origins import Origin
+from diki.data.sketches import SKETCH
 from diki.encode.batching import each_result
 from diki.encode.encoder import Encoder
 from diki.encode.features import ADAPTED, Features
@@ -18,7 +21,8 @@ from diki.fit.new_images import recognised
 from diki.fit.relabelling import Relabelling
 from diki.task.examples import Examples, example_digest, example_id
 from diki.teach.catalogue import Encoding
-from diki.teach.contents import Contents, CurrentContents, Place
+from diki.teach.contents import Contents, CurrentContents
+from diki.teach.history import Place
 from diki.teach.task_file import Snapshot
 
 UNLEARNED = "unlearned"  # the flag of a task that was made by hand and has no file now
@@ -70,8 +74,7 @@ class Learner:
             features = encoder.features(pixels, branch).to(torch.float16)
             return [features[[at]] for at in range(len(rows))]
 
-        preprocessing = encoder.backbone.preprocessing
-        images = enumerate(contents.read(each, preprocessing) for each in identities)
+        images = enumerate(map(contents.read, identities))
         results = list(each_result(work, images, encoder.backbone.hardware))
         with self._catalogue.transaction():
             for identity, (image, features) in zip(identities, results, strict=True):
@@ -124,7 +127,9 @@ class Learner:
         if before is None:
             encodings = [contents.encodings[each].features for each in labelled]
             parts = [p for p in encodings[0].parts if all(p in each.parts for each in encodings)]
-            before = Examples.none(encodings[0].only(p for p in parts if p != ADAPTED))
+            like = encodings[0].only(part for part in parts if part != ADAPTED)
+            before = Examples.none(like, contents.preprocessing)
+        before = replace(before, preprocessing=contents.preprocessing)
         encoded = {example_digest(each) for each in labelled if each in contents.encodings}
         before = recognised(before, encoded, features_of)
         rows = [_row(contents, each, label) for each, label in labelled.items()]
@@ -136,11 +141,12 @@ class Learner:
     def _settle(self, done: dict[str, Place]) -> None:
         """A picture that was moved again meanwhile stays pending."""
         with self._catalogue.transaction():
-            self._catalogue.write("DELETE FROM pending WHERE id = ? AND label IS ?", done.items())
+            unmoved = done.items() & self._catalogue.table("pending").items()
+            self._catalogue.remove("pending", [each for each, _ in unmoved])
             contents = self._current()
             learned = contents.stored.labels
             staying = {learned[each] for each in learned.keys() - contents.pending.keys()}
-            self._catalogue.remove_classes(staying)
+            self._catalogue.remove("classes", staying)
             if contents.stored.task:
                 self._catalogue.set_flag(UNLEARNED, False)
 
@@ -174,11 +180,14 @@ def _row(contents: Contents, identity: str, label: str) -> Row:
     """What it leaves out, an example that the task has keeps."""
     known, labels = example_digest(identity), frozenset([label_key(label)])
     if picture := contents.pictures.get(identity):
-        upload = filter(None, [picture.file and contents.file(identity)])
-        return Row(known, labels, (*upload, *picture.names), picture.group, [*picture.size])
-    assert contents.stored.examples
-    size = contents.stored.examples.sizes[contents.stored.rows[identity]]
-    return Row(known, labels, (), 0, size.tolist())
+        upload = [Origin(picture.file, str(contents.folder.absolute()))] if picture.file else []
+        sketch = np.frombuffer(picture.sketch or bytes(2 * SKETCH), np.float16)
+        return Row(
+            known, labels, (*upload, *picture.origins), picture.group, [*picture.size], sketch
+        )
+    examples, row = contents.stored.examples, contents.stored.rows[identity]
+    assert examples
+    return Row(known, labels, (), 0, examples.sizes[row].tolist(), examples.sketches[row].numpy())
 
 
 def _kept_features(contents: Contents, digests: Sequence[int], like: Examples) -> Features:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from diki.bank import Bank, backbone_of, store_examples
@@ -29,7 +29,6 @@ class Snapshot:
     task: Task | None = None
     examples: Examples | None = None
     refusal: str | None = None  # why it cannot be taught by hand
-    losses: list[str] = field(default_factory=list)  # what its first change would cost
     outcome: Outcome | None = None
 
     @cached_property
@@ -86,10 +85,15 @@ class TaskFile:
                     refusal = _TAGS if task.classes.multi_label else _NO_EXAMPLES
                     self._snapshot = Snapshot(version, task, refusal=refusal)
                 else:
-                    task, examples, losses = read_whole(file, self._backbone)
-                    self._snapshot = Snapshot(version, task, examples, losses=losses)
+                    task, examples, _, why = read_whole(file, self._backbone)
+                    self._snapshot = Snapshot(version, task, None if why else examples, why)
                 return self._snapshot
         return Snapshot()
+
+    def for_sharing(self) -> bytes:
+        """In the newest format, which holds no path, whatever format it is stored in."""
+        content = read_whole(self._folder.file(self.name), self._backbone).content(self._backbone)
+        return b"".join(content.pieces)
 
     def outcome(self) -> Outcome | None:
         """What learning it reported. The file does not keep that, so it may be worked out again."""

@@ -107,7 +107,7 @@ class Training:
 
     def _train(self) -> None:
         def read(digest: int) -> Decoded:
-            return self._current().read(example_id(digest), self._encoder.backbone.preprocessing)
+            return self._current().read(example_id(digest))
 
         def change(stored: Snapshot) -> Examples | None:
             self._progress("Finishing", 0, 0)

@@ -9,7 +9,7 @@ from PIL import Image
 
 from diki.answer.question import Question
 from diki.answer.stream import answer_decoded, prediction_of
-from diki.data.batches import Decoded, digest
+from diki.data.batches import decode, digest
 from diki.defaults import TOP
 from diki.encode.encoder import Encoder
 from diki.encode.features import ADAPTED, Features, head_shares
@@ -24,7 +24,8 @@ from diki.review.patches import map_of_label
 from diki.review.pile import alike, guesses, strangers
 from diki.task.examples import example_digest, example_id
 from diki.task.ridge_task import RidgeTask
-from diki.teach.contents import Contents, CurrentContents, Place
+from diki.teach.contents import Contents, CurrentContents
+from diki.teach.history import Place
 from diki.teach.uploads import LARGE, THUMBNAIL, jpeg
 
 Json = dict[str, Any]
@@ -48,8 +49,8 @@ class Views:
             if not large and (thumbnail := self._current.catalogue.thumbnail(identity)):
                 return thumbnail
             file = contents.file(identity)
-            if file and not contents.read(identity, self._backbone.preprocessing).error:
-                return jpeg(file, LARGE if large else THUMBNAIL)
+            if file and not contents.read(identity).error:
+                return jpeg(file, LARGE if large else THUMBNAIL, contents.preprocessing)
         raise NotFoundError("That picture is not here.")
 
     def assessment(self) -> Json:
@@ -95,12 +96,13 @@ class Views:
         pictures = [_listed(contents, each) | order.get(each, {}) for each in order | encodings]
         return {"pictures": pictures, "groups": groups}
 
-    def answer(self, image: Decoded, *, with_map: bool) -> Json:
+    def answer(self, content: bytes, max_pixels: int, *, with_map: bool) -> Json:
         """The prediction, with the nearest examples and the class that the picture has here."""
         contents, name = self._current(), self._current.file.name
         if (task := contents.stored.task) is None:
             raise UsageError("This task has learned nothing yet. Add pictures to a class first.")
         question = Question(self._backbone, {name: task}, named=True)
+        image = decode(content, task.preprocessing, max_pixels=max_pixels)
         ((_, found),) = answer_decoded(self._encoder, question, [image], lambda warning: None)
         prediction = prediction_of(question, image, found, TOP)
         if found is None or image.pixels is None:

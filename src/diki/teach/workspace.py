@@ -5,29 +5,31 @@ import threading
 import time
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from diki.bank import Bank, remember_recent
-from diki.data.labels import label_key
+from diki.data.labels import folded
+from diki.data.preprocessing import Preprocessing
 from diki.defaults import QUOTA_GB
 from diki.encode.encoder import Encoder
 from diki.errors import ConflictError, DamagedBankError, DikiError, NotFoundError, QuotaError
 from diki.store.folder import BankFolder
 from diki.store.names import checked_name
-from diki.task.examples import MAX_EXAMPLES
-from diki.teach.catalogue import CATALOGUE, Catalogue, Entry
-from diki.teach.contents import CurrentContents, Place
+from diki.teach.catalogue import CATALOGUE, Catalogue, Entry, picture_files
+from diki.teach.contents import CurrentContents
 from diki.teach.editor import Done, Editor
+from diki.teach.history import Place
 from diki.teach.learner import UNLEARNED, Learner
 from diki.teach.task_file import TaskFile
 from diki.teach.training import Training
 from diki.teach.views import Views
 
 logger = logging.getLogger("diki")
+MAX_PICTURES = 20_000  # in one task, with its inbox
 _RETRY_SECONDS = 5
 _COVERS = 6
 
@@ -35,8 +37,12 @@ _COVERS = 6
 class OpenTask:
     def __init__(self, bank: Bank, name: str, encoder: Encoder, turn: threading.Lock):
         self.name = name
-        self.catalogue = Catalogue(BankFolder(bank.path).pictures / name)
-        self.contents = CurrentContents(self.catalogue, TaskFile(bank, name))
+        self.catalogue = Catalogue(
+            BankFolder(bank.path).pictures / name, encoder.backbone.preprocessing
+        )
+        self.contents = CurrentContents(
+            self.catalogue, TaskFile(bank, name), encoder.backbone.whole_picture
+        )
         self.learner = Learner(self.contents, encoder)
         self.editor = Editor(self.contents, self.learner)
         self.training = Training(self.contents, self.learner, encoder, turn)
@@ -45,8 +51,11 @@ class OpenTask:
         self._opened = time.time_ns()
 
     def has_work_of_its_own(self) -> bool:
-        """Then it is a task even without a file."""
-        return bool(self.catalogue.pictures) or self.catalogue.has_flag(UNLEARNED)
+        """Then it is a task even without a file. So is one whose catalogue cannot tell."""
+        catalogue = self.catalogue
+        with suppress(DamagedBankError):
+            return bool(catalogue.pictures or catalogue.has_flag(UNLEARNED) or catalogue.unlisted())
+        return True
 
     def state(self) -> dict[str, Any]:
         """It waits for no learning, so a page can ask again and again."""
@@ -61,7 +70,6 @@ class OpenTask:
             "version": f"{self._opened:x}-{contents.version}",
             "learned": f"{hash(stored.version) % 2**64:x}" if stored.task else None,
             "refusal": stored.refusal,
-            "warnings": stored.losses,
             "problem": self.problem,
             "classes": [
                 {"name": name, "pictures": count, "latest": covers[name][:_COVERS]}
@@ -83,6 +91,7 @@ class Workspace:
         self._folder = BankFolder(bank.path)
         self._encoder = remember_recent(bank)
         self._open: dict[str, OpenTask] = {}
+        self._unopened: set[str] = set()  # whose catalogue is damaged
         self._lock = threading.RLock()  # for the set of tasks, and the quota
         self._working = threading.Lock()  # so that no task is deleted under the learner
         self._turn = threading.Lock()  # one training at a time
@@ -101,11 +110,14 @@ class Workspace:
             ) from None
         thread = threading.Thread(target=self._learn, name="diki-learner")
         try:
-            for file in sorted(self._folder.pictures.glob(f"*/{CATALOGUE}")):
+            for folder in sorted(self._folder.pictures.glob("*/")):
+                name = unicodedata.normalize("NFC", folder.name)
                 try:
-                    self._opened(unicodedata.normalize("NFC", file.parent.name)).training.resume()
+                    if (folder / CATALOGUE).exists() or picture_files(folder):
+                        self._opened(name).training.resume()
                 except DamagedBankError as error:  # the other tasks can still be taught
                     logger.warning("%s", error)
+                    self._unopened.add(name)
             thread.start()
             yield self
         finally:
@@ -121,7 +133,7 @@ class Workspace:
 
     def names(self) -> list[str]:
         own = [name for name, task in list(self._open.items()) if task.has_work_of_its_own()]
-        return sorted({*self._folder.files(), *own}, key=label_key)
+        return sorted({*self._folder.files(), *own, *self._unopened}, key=folded)
 
     def task(self, name: str) -> OpenTask:
         if (name := unicodedata.normalize("NFC", name)) not in self.names():
@@ -132,9 +144,9 @@ class Workspace:
         name = checked_name(name.strip())
         with self._lock:
             for taken in self.names():
-                if label_key(taken) == label_key(name):
+                if folded(taken) == folded(name):
                     raise ConflictError(f"There is already a task “{taken}”.")
-            for old in [each for each in self._open if label_key(each) == label_key(name)]:
+            for old in [each for each in self._open if folded(each) == folded(name)]:
                 with self._working:  # a task that was removed elsewhere has left its history
                     self._open.pop(old).catalogue.destroy()
             task = self._opened(name)
@@ -155,29 +167,27 @@ class Workspace:
         self,
         task: OpenTask,
         entries: Sequence[Entry],
+        preprocessing: Preprocessing,
         label: Place,
         joining: int | None,
         *,
         new: bool = False,
     ) -> Done:
         with self._lock:
-            contents = task.contents.teachable()
-            by_id = {entry.picture.id: entry.picture for entry in entries}
-            if len(contents.places.keys() | by_id.keys()) > MAX_EXAMPLES:
-                raise QuotaError(f"A task holds at most {MAX_EXAMPLES:,} pictures. Delete some.")
-            kept = {each for each, picture in contents.pictures.items() if picture.file}
-            more = sum(picture.bytes for each, picture in by_id.items() if each not in kept)
-            if more and self.used() + more > self.quota:
-                raise QuotaError(
-                    f"The bank's pictures would be over their quota of {self.quota / 10**9:g} GB. "
-                    "Delete some, or start the server with a larger --quota."
-                )
-            return task.editor.add(entries, label, joining, new=new)
+            self._check_room(task, entries)
+            return task.editor.add(entries, preprocessing, label, joining, new=new)
+
+    def undo(self, task: OpenTask, step: int, *, for_good: bool) -> Done:
+        """Deleted pictures come back only if there is still room for them."""
+        _, entries = task.editor.history.get(step)
+        with self._lock if entries else nullcontext():
+            self._check_room(task, entries)
+            return task.editor.undo(step, for_good=for_good)
 
     def used(self) -> int:
         """The bytes of all uploads."""
         pictures = [list(task.catalogue.pictures.values()) for task in list(self._open.values())]
-        return sum(picture.bytes for its in pictures for picture in its)
+        return sum(picture.file_size for its in pictures for picture in its)
 
     def learn(self, task: OpenTask, identities: Sequence[str], *, wait: bool) -> None:
         """What is pending. With `wait`, those pictures are learned when it returns."""
@@ -195,12 +205,30 @@ class Workspace:
             raise ConflictError(f"{behind:,} pictures are still being learned. Wait for them.")
         self.learn(task, (), wait=True)
 
+    def _check_room(self, task: OpenTask, entries: Sequence[Entry]) -> None:
+        contents = task.contents.teachable()
+        by_id = {entry.picture.id: entry.picture for entry in entries}
+        new = by_id.keys() - contents.places.keys()
+        if new and len(contents.places) + len(new) > MAX_PICTURES:
+            raise QuotaError(
+                f"A task that is taught here holds at most {MAX_PICTURES:,} pictures. Delete some, "
+                "or add more with `diki update`."
+            )
+        kept = {each for each, picture in contents.pictures.items() if picture.file}
+        more = sum(picture.file_size for each, picture in by_id.items() if each not in kept)
+        if more and self.used() + more > self.quota:
+            raise QuotaError(
+                f"The bank's pictures would be over their quota of {self.quota / 10**9:g} GB. "
+                "Delete some, or start the server with a larger --quota."
+            )
+
     def _opened(self, name: str) -> OpenTask:
         if task := self._open.get(name):
             return task
         with self._lock:
             if name not in self._open:
                 self._open[name] = OpenTask(self.bank, name, self._encoder, self._turn)
+                self._unopened.discard(name)
             return self._open[name]
 
     def _learn(self) -> None:

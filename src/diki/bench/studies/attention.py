@@ -83,7 +83,7 @@ def _looks(
         frozen_labels = diki.zero_shot(images, candidates).argmax(1).tolist()
         prefix_labels = prefix.scores(images, candidates).argmax(1).tolist()
     rows = prefix_of(prompts, "image")
-    for row, found in enumerate(answer(question, images)):
+    for row, found in enumerate(answer(question, lambda _: images)):
         pixels, frozen, label = images.pixels([row])[0], frozen_labels[row], prefix_labels[row]
         looks = {
             _FROZEN: (attention_map(backbone.image, pixels, question.texts[frozen]), frozen),

@@ -154,11 +154,11 @@ export class Answers {
 const subject = (answer) => JSON.stringify([answer.task, answer.label]);
 
 function verdict(answer) {
-  const isUnknown = answer.task !== null && !answer.familiar;
+  const isUnknown = answer.label === null || (answer.task !== null && !answer.familiar);
   const label = answer.labels ? answer.labels.join(", ") || "No tag" : answer.label;
   const others = answer.top.slice(1, 3).filter(({ score }) => score >= 0.05);
   const detail = isUnknown
-    ? [`It is not like anything that was taught. Best guess: ${label}`]
+    ? [`It is not like anything that was taught${label === null ? "" : `. Best guess: ${label}`}`]
     : [`${percent(answer.score)} sure`, others.map((it) => `${it.label} ${percent(it.score)}`)];
   const source = answer.task === null ? "from the labels' words alone" : `task ${answer.task}`;
   return [

@@ -22,7 +22,7 @@ from diki.errors import UsageError
 from diki.fit.learn import learn_task
 from diki.fit.settings import Settings
 from diki.store.reading import read_task
-from diki.store.writing import task_bytes
+from diki.store.writing import task_content
 from diki.task.base import Task
 
 T = TypeVar("T", bound=Task)  # the kind that `method` learns
@@ -110,9 +110,14 @@ class Banked(Method, Generic[T]):
 
         def learned() -> bytes:
             outcome = learn_task(
-                setup.encoder, task.train, task.val, settings, progress=setup.progress
+                setup.encoder,
+                task.train,
+                task.val,
+                settings,
+                preprocessing=self.backbone.preprocessing,
+                progress=setup.progress,
             )
-            return task_bytes(outcome.task, None, self.backbone)
+            return b"".join(task_content(outcome.task, None, self.backbone).pieces)
 
         self.frozen_features(task)  # the run is charged for these apart from the learning
         key = [asdict(settings), task.prompts, task.images.key, task.val and set_key(task.val)]
@@ -138,5 +143,5 @@ class Banked(Method, Generic[T]):
         return _Question(self.backbone, self.tasks, candidates)
 
     def scores(self, images: Images, candidates: Candidates) -> Tensor:
-        answers = answer(self.question(candidates), images)
+        answers = answer(self.question(candidates), lambda _: images)
         return torch.stack([found.probabilities for found in answers])

@@ -204,6 +204,7 @@ function caption(picture) {
   const { label, score, error } = picture;
   if (error) return h("span.caption.bad.clip", { title: error }, "Cannot be read");
   if (label === undefined) return h("span.caption.note.clip", "No guess yet");
+  if (label === null) return h("span.caption.warn.clip", "Unknown");
   const isUnknown = !fitsAClass(picture);
   const title = isUnknown ? `Unlike the examples. Best guess: ${label}` : label;
   return h(

@@ -49,7 +49,7 @@ function draw() {
     document.title = `${state.name} · diki`;
   }
   drawTabs(name === "class" ? "classes" : name, allowed);
-  const notices = [state.refusal, state.problem, ...state.warnings].filter(Boolean);
+  const notices = [state.refusal, state.problem].filter(Boolean);
   redraw(byId("notices"), notices, () => notices.map((text) => h("p.banner", text)));
   drawActivity();
   drawSummary();

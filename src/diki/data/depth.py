@@ -1,0 +1,149 @@
+"""Deep images, of 16 or 32 bits or of floats, brought to 8 bits under one linear scale.
+
+A task chooses the values that become black and white from its training images, and keeps them, so
+that brightness stays comparable between its images. Any other deep image is scaled by itself.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+Levels = tuple[float, float]  # the values that become black and white
+
+_FULL_SCALES = (255, 4095, 65535)  # 8, 12 and 16 bits
+_SLACK = 0.1  # of a scale; filtering overshoots a float range a little
+_HEADROOM = 0.25  # of a stretched range, left on either side for later images
+_NARROW_SET = 1 / 4  # a set that uses less of its full scale is stretched
+_NARROW_IMAGE = 1 / 64  # one image only if nothing would show, since it may just be a dull one
+_STRIP_PIXELS = 2**21  # converted at a time, so that no wider copy of a whole picture exists
+_SAMPLE_SIDE = 256
+
+
+class Extent(NamedTuple):
+    """The range of an image's values, without its hot and dead pixels."""
+
+    low: float
+    high: float
+    is_float: bool
+
+
+class Scaler:
+    """Brings the bands of one image to 8 bits, and notes what it found on the way."""
+
+    def __init__(self, levels: Levels | None = None, verbatim: bool = False):
+        self.levels, self.verbatim = levels, verbatim
+        self.extent: Extent | None = None  # None for an image of 8 bits
+        self.misfit: str | None = None  # why the levels do not suit the image
+
+    def __call__(self, values: np.ndarray, *, zero_is_blank: bool = False) -> np.ndarray:
+        if values.dtype == np.uint8:
+            return values
+        if self.verbatim:
+            return by_brightest(values)
+        steps = (max(side // _SAMPLE_SIDE, 1) for side in values.shape[:2])
+        sample = _floats(values[tuple(slice(None, None, step) for step in steps)], zero_is_blank)
+        sample = sample[~np.isnan(sample)]
+        self.extent = _extent(values, sample, zero_is_blank)
+        if self.levels and _is_off_scale(sample, self.extent, self.levels):
+            self.misfit = (
+                f"its values, {self.extent.low:g} to {self.extent.high:g}, do not fit the task's "
+                f"scale of {self.levels[0]:g} to {self.levels[1]:g}; save it in the units of the "
+                "task's other images, or learn the task anew with enough images like it"
+            )
+        return _scaled(values, self.levels or _levels(self.extent, _NARROW_IMAGE))
+
+
+def levels_of_set(extents_by_class: Iterable[Sequence[Extent]]) -> Levels:
+    """One scale that holds nine in ten images of every class, so that no stray frame sets it."""
+    lows, highs, are_floats = [], [], list[bool]()
+    for extents in extents_by_class:
+        low, high, is_float = zip(*extents, strict=True)
+        lows.append(float(np.quantile(low, 0.1, method="nearest")))
+        highs.append(float(np.quantile(high, 0.9, method="nearest")))
+        are_floats += is_float
+    return _levels(Extent(min(lows), max(highs), any(are_floats)), _NARROW_SET)
+
+
+def by_brightest(values: np.ndarray) -> np.ndarray:
+    """Scale by the very extremes: for transparency, and for a task that reads `verbatim`."""
+    if values.dtype == np.uint8:
+        return values
+    if values.dtype == np.uint16 and values.shape[2:] > (1,) and values.max() > _FULL_SCALES[1]:
+        # As Pillow reads colour of a full 16 bits. Stored tasks know their images by those pixels.
+        return np.right_shift(values, 8, out=np.empty(values.shape, np.uint8), casting="unsafe")
+    extremes = [float(each) for _, strip in _strips(values) for each in (strip.min(), strip.max())]
+    extent = Extent(min(extremes), max(extremes), values.dtype.kind == "f")
+    white = _full_scale(extent)
+    return _scaled(values, (0, white) if white else (extent.low, extent.high))
+
+
+def row_strips(height: int, width: int, multiple: int = 1) -> list[slice]:
+    step = max(_STRIP_PIXELS // width // multiple, 1) * multiple
+    return [slice(top, min(top + step, height)) for top in range(0, height, step)]
+
+
+def _levels(extent: Extent, narrow: float) -> Levels:
+    """The full scale makes an image equal to its twin of 8 bits, so it is used if it can be."""
+    low, high, _ = extent
+    white = _full_scale(extent)
+    if white and (low == high or high - low >= narrow * white):
+        return 0.0, float(white)
+    room = _HEADROOM * ((high - low) or abs(high))
+    return max(low - room, 0.0) if low >= 0 else low - room, high + room
+
+
+def _full_scale(extent: Extent) -> int | None:
+    """The first of 1 (floats only), 255, 4095 and 65535 that holds the values."""
+    slack = _SLACK * extent.is_float
+    for white in (1, *_FULL_SCALES) if extent.is_float else _FULL_SCALES:
+        if -slack * white <= extent.low and extent.high <= (1 + slack) * white:
+            return white
+    return None
+
+
+def _extent(values: np.ndarray, sample: np.ndarray, zero_is_blank: bool) -> Extent:
+    """A value counts if a hundredth of the pixels reach it, or any square of three by three."""
+    low, high = 0.0, 0.0
+    if len(sample):
+        low = np.quantile(sample, 0.01, method="higher")
+        high = max(np.quantile(sample, 0.99, method="lower"), low)
+    for rows in row_strips(len(values), values[0].size):
+        strip = _floats(values[rows.start : rows.stop + 2], zero_is_blank)
+        low = np.fmin.reduce(_over_squares(np.maximum, strip), axis=None, initial=low)
+        high = np.fmax.reduce(_over_squares(np.minimum, strip), axis=None, initial=high)
+    return Extent(float(low), float(high), values.dtype.kind == "f")
+
+
+def _over_squares(pick: np.ufunc, x: np.ndarray) -> np.ndarray:
+    x = pick(pick(x[:-2], x[1:-1]), x[2:])
+    return np.asarray(pick(pick(x[:, :-2], x[:, 1:-1]), x[:, 2:]))
+
+
+def _is_off_scale(sample: np.ndarray, extent: Extent, levels: Levels) -> bool:
+    """Most of the image lies beyond the scale, or it holds shares where the task has counts."""
+    black, white = levels
+    beyond = np.abs(sample - (black + white) / 2) > (0.5 + _SLACK) * (white - black)
+    holds_shares = extent.high > 0 and _full_scale(extent) == 1
+    return 2 * int(beyond.sum()) > len(sample) or (holds_shares and white >= _FULL_SCALES[0])
+
+
+def _scaled(values: np.ndarray, levels: Levels) -> np.ndarray:
+    black, white = levels
+    scaled = np.empty(values.shape, np.uint8)
+    for rows, strip in _strips(values):
+        scaled[rows] = ((strip - black) * (255 / (white - black or 1))).round().clip(0, 255)
+    return scaled
+
+
+def _strips(values: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    for rows in row_strips(len(values), values[0].size):
+        yield rows, np.nan_to_num(values[rows].astype(np.float32), posinf=0, neginf=0)
+
+
+def _floats(values: np.ndarray, zero_is_blank: bool) -> np.ndarray:
+    """With NaN wherever nothing was measured."""
+    floats = values.astype(np.float32)
+    if values.dtype.kind == "f" or zero_is_blank:
+        floats[np.isinf(floats) | (zero_is_blank & (floats == 0))] = np.nan
+    return floats
