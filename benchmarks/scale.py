@@ -22,8 +22,9 @@ from recording import alone, record
 from diki import Bank
 from diki.backbone.hardware import Hardware
 from diki.bench.machine import peak_memory_mb
+from diki.task.examples import MAX_EXAMPLES
 
-CHECKS = ["diki-plus", "diki", "update", "suggest", "predict", "large"]
+CHECKS = ["diki-plus", "diki", "update", "limit", "suggest", "predict", "large"]
 CLASSES = 1000
 SIDE = 64
 LARGE = [("RGB", 17_000), ("I;16", 17_000), ("RGBA", 7100)]
@@ -74,6 +75,22 @@ def update(work, examples):
         "seconds": median(seconds),
         "first_prediction_seconds": time.perf_counter() - started,
         "task_mb": (bank.path / "tasks/mosaics.safetensors").stat().st_size / 2**20,
+    }
+
+
+def limit(work, action):
+    """A task of nearly the most examples that one may have, and an update that fills it."""
+    bank, mosaics = Bank.open(work / "wide", **HARDWARE), Mosaics(MAX_EXAMPLES, classes=10)
+    if action == "learn":
+        pairs = [mosaics[row] for row in range(MAX_EXAMPLES - 20)]
+        report = bank.learn(pairs, task="full", method="ridge", replace=True)
+    else:
+        report = bank.update("full", [mosaics[row] for row in range(MAX_EXAMPLES)[-20:]])
+    return {
+        "examples": report.images,
+        "seconds": report.seconds,
+        "peak_memory_mb": peak_memory_mb(Hardware.choose(**HARDWARE)),
+        "task_mb": (bank.path / "tasks/full.safetensors").stat().st_size / 2**20,
     }
 
 
@@ -146,6 +163,8 @@ def main():
             figures = large(given.work)
         elif name == "update":
             figures = {size: alone(update, given.work, size) for size in (1000, 10_000, 19_900)}
+        elif name == "limit":
+            figures = {action: alone(limit, given.work, action) for action in ("learn", "update")}
         elif name == "suggest":
             figures = {images: alone(suggest, given.work, images) for images in sizes}
         else:

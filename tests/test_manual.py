@@ -113,7 +113,7 @@ def test_an_export_answers_in_an_environment_without_torch(cli, tmp_path):
 
 
 def test_every_link_between_pages_leads_to_a_file_and_a_heading():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")):
         for link in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text("utf-8")):
             name, _, anchor = link.partition("#")
             target = page.parent / (name or page.name)

@@ -12,7 +12,7 @@ from diki import DikiError
 GOOD = [(tiny.picture((220, 30, 30), seed), "good") for seed in range(16)]
 FLAWED = [tiny.picture((220, 30, 30), seed) for seed in range(50, 62)]
 for image in FLAWED:
-    image.paste((60, 140, 30), (0, 0, 40, 20))
+    image.paste((250, 150, 20), (0, 0, 40, 20))
 
 
 @pytest.fixture

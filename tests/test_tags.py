@@ -206,10 +206,11 @@ def test_a_new_tag_is_not_taken_as_absent_from_earlier_images(empty_bank):
         return [(image, [tag for tag in tags if tag != "water"]) for image, tags in tagged]
 
     empty_bank.learn(without_water(scenes(12)), task="land", multi_label=True)
+    earlier = {suspect.id for suspect in empty_bank.audit("land", top=96)}
     empty_bank.update("land", scenes(2, seed=1))
     report = empty_bank.update("land", rename={"grass": "lawn"})  # what was not said stays so
     assert report.tags.per_tag["water"].images == 8 and report.tags.per_tag["water"].precision == 1
-    assert not any(it.suggested == f"{it.label};water" for it in empty_bank.audit("land"))
+    assert earlier.isdisjoint(suspect.id for suspect in empty_bank.audit("land"))
     test = scenes(12)[:16] + scenes(4, seed=2)
     found = empty_bank.predict([image for image, _ in test], task="land")
     assert ["water" in each.labels for each in found] == ["water" in tags for _, tags in test]
