@@ -125,3 +125,12 @@ def test_another_image_of_a_taught_group_is_not_counted(empty_bank):
     empty_bank.learn(grouped(tiny.pairs("warm"))[:25], task="t", method="ridge")
     result = empty_bank.evaluate(grouped(tiny.pairs("warm", seed=1)))
     assert (result.images, result.training_images) == (5, 25)
+
+
+@pytest.mark.parametrize("options", [{"method": "diki", "epochs": 1}, {"multi_label": True}])
+def test_a_near_copy_with_another_label_is_a_new_image_to_every_kind_of_task(empty_bank, options):
+    has_tags = "multi_label" in options
+    train = [(image, [name][: name == "b"] if has_tags else name) for image, name in TRAIN]
+    empty_bank.learn(train, task="t", **options)
+    result = empty_bank.evaluate([(image, "b") for image, name in COPIES if name == "a"], task="t")
+    assert (result.images, result.training_images) == (12, 0)

@@ -36,7 +36,7 @@ def in_each_form(photos, form):
     files = sorted(photos.glob("*/*"))
     if form == "table":
         rows = ["path,label", *(f"{file},{file.parent.name}" for file in files)]
-        (table := photos.parents[1] / "tables/t.csv").parent.mkdir()
+        table = photos.parents[1] / "t.csv"
         table.write_text("\n".join(rows))
         return table
     if form == "zip":
@@ -165,3 +165,15 @@ def test_a_killed_sort_leaves_no_copy_under_its_real_name(bank, photos, tmp_path
     arguments = ("predict", bank.path, photos, "--sort-into", tmp_path / "out")
     assert run_until(int(signal.SIGKILL), "os.fsync", *arguments).returncode == -signal.SIGKILL
     assert [*tmp_path.glob("out/.diki-draft-*")] and not [*tmp_path.glob("out/*/*")]
+
+
+def test_each_task_keeps_its_own_folders_even_while_it_is_damaged(empty_bank, photos, tmp_path):
+    empty_bank.learn(photos, task="one", method="ridge")
+    file = empty_bank.path / "tasks/one.safetensors"
+    content = file.read_bytes()
+    file.write_bytes(content[:100])
+    empty_bank.learn(shutil.copytree(photos, tmp_path / "twin"), task="two", method="ridge")
+    file.write_bytes(content)
+    assert empty_bank.audit("one", top=1)[0].image.startswith(str(photos))
+    empty_bank.remove("two")
+    assert not files_with(empty_bank, "twin")

@@ -1,5 +1,6 @@
 """Classes that the user kept apart stay apart, and every image of a zip arrives."""
 
+import os
 import shutil
 import zipfile
 
@@ -85,6 +86,13 @@ def test_names_without_a_mark_are_read_as_windows_and_macos_write_them(tmp_path,
     assert counts(file) == {"grün café": 1, "other": 1}
 
 
-def test_names_in_another_code_page_are_refused(tmp_path):
+@pytest.mark.parametrize(("name", "page"), [("划痕", "gbk"), ("кот", "cp866"), ("café", "cp1252")])
+def test_names_in_another_code_page_are_refused(tmp_path, name, page):
     with pytest.raises(DikiError, match="neither UTF-8 nor CP437"):
-        counts(with_raw_name(tmp_path / "a.zip", "划痕".encode("gbk")))
+        counts(with_raw_name(tmp_path / "a.zip", name.encode(page)))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="a name cannot hold a colon")
+def test_a_colon_in_a_zips_class_names_no_drive(tmp_path):
+    members = zip(["A:ok/a.png", "B:ok/a.png", "C:/bad/a.png"], map(png, IMAGES), strict=False)
+    assert counts(zipped(tmp_path / "a.zip", members)) == {"A:ok": 1, "B:ok": 1, "bad": 1}

@@ -276,3 +276,16 @@ def test_with_bgr_arrays_are_read_as_opencv_gives_them(bank, tmp_path):
     assert bank.update("t", tiny.pairs("plants")).changes.added == 0
     assert opencv.evaluate(pairs, task="t").training_images == 20
     assert opencv.update("t", forget=pairs[0][0]).changes.removed == 1
+
+
+def test_a_class_that_the_scale_would_clip_away_is_refused(empty_bank):
+    flat = [(tiny.thermal("spot", n).crop((0, 34, 40, 40)), "ok") for n in range(6)]
+    empty_bank.learn(flat, task="t", method="ridge")
+    with pytest.raises(DikiError, match="do not fit the task's scale"):
+        empty_bank.update("t", tiny.thermal_pairs())
+
+
+def test_the_scale_holds_a_frame_that_is_only_warmer_than_the_rest(empty_bank):
+    warmer = tiny.thermal("spot", 0, background=29_760)
+    report = empty_bank.learn([(warmer, "spot"), *tiny.thermal_pairs(20)], task="t", method="ridge")
+    assert report.images == 41 and seen(empty_bank, warmer).max() < 255

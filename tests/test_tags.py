@@ -218,7 +218,7 @@ def test_a_new_tag_is_not_taken_as_absent_from_earlier_images(empty_bank):
 
 def test_a_new_tag_needs_images_that_are_known_to_lack_it(tagging, cli, tmp_path):
     sunny = [(image, ["sun"]) for image in tiny.images("warm")]
-    with pytest.raises(DikiError, match=r"known to lack the new tags 'sun'.*--absent-before"):
+    with pytest.raises(DikiError, match=r"known to lack the tags 'sun'.*--absent-before"):
         tagging.update("land", sunny)
     with pytest.raises(DikiError, match="no tag 'son'"):
         tagging.update("land", sunny, absent_before="son")
@@ -249,3 +249,12 @@ def test_the_commands_learn_predict_sort_and_update_tags(cli, empty_bank, tmp_pa
     changes = cli("update", bank, "t", test, "--json").json["changes"]
     assert changes["relabelled"] == 0 and changes["added"] == len(list(out.glob("unknown/*")))
     assert cli("learn", bank, train, "--multi-label", "--method", "diki").code == 2
+
+
+def test_a_tag_keeps_its_counterexamples_through_a_merge_and_a_forget(tagging):
+    others = scenes(1, seed=5)[:4]
+    tagging.update("land", [*others, *((image, ["sun"]) for image in tiny.images("warm"))])
+    with pytest.raises(DikiError, match="known to lack the tags 'sun'"):
+        tagging.update("land", forget=others[0][0])
+    tagging.update("land", rename={"sun": "grass"})
+    assert not tiny.stored(tagging, "land")[1]["examples.unsaid"].any()

@@ -4,6 +4,7 @@ import errno
 import os
 import sqlite3
 from contextlib import closing, contextmanager
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -150,7 +151,11 @@ def test_damaged_features_never_enter_the_task_and_all_tasks_answer(bank, stoppe
         assert "catalogue.sqlite" in Teacher(client, "mine").add(COLD[:2], "ice", 503)["detail"]
         assert Teacher(client, "cold").add(COLD[:1], "blue")["step"]
         assert client.post("/predict", files={"images": png(COLD[0])}).json()[0]["label"] == "blue"
-    assert (bank.path / "tasks/mine.safetensors").read_bytes() == before
+        assert (bank.path / "tasks/mine.safetensors").read_bytes() == before
+        sizes = [file.stat().st_size for file in bank.path.glob("pictures/*/*.png")]
+        assert client.get("/teach/tasks").json()["used"] == sum(sizes)
+        Teacher(client, "mine").call("DELETE")
+        assert not stopped.exists() and "mine" not in client.get("/teach/tasks").json()["tasks"]
 
 
 def test_deep_uploads_share_one_scale_and_follow_a_task_that_is_learned_anew(bank):
@@ -163,6 +168,26 @@ def test_deep_uploads_share_one_scale_and_follow_a_task_that_is_learned_anew(ban
 
         warmer = [(tiny.thermal("spot", n, background=29_490), "warm") for n in range(4)]
         bank.learn(tiny.thermal_pairs()[:6] + warmer, task="mine", method="ridge", replace=True)
+        teacher.post("/classes", 409, name="spot")  # which must not take the new listing back
         assert (teacher.counts(), len(teacher.ids())) == ({"spot": 6, "warm": 4}, 6)
         teacher.move(teacher.ids(), None, "streak")
         assert bank.update("mine", tiny.thermal_pairs()).changes.added == 0
+
+
+def test_a_merge_on_a_full_disk_merges_nothing(teacher, bank, workspace, monkeypatch):
+    before = everything(teacher, bank)
+    with full_disk("catalogue", workspace):
+        teacher.post("/classes/rename", 503, name="red", to="pink", merge=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "diki.store.folder.draft", Mock(side_effect=OSError(errno.ENOSPC, "No space"))
+        )
+        teacher.post("/classes/rename", 422, name="red", to="pink", merge=True)
+    assert everything(teacher, bank) == before
+
+
+def test_a_scale_goes_with_the_upload_that_set_it(teacher, bank):
+    teacher.undo(teacher.add([tiny.thermal("spot", 0, background=1000)]))
+    teacher.add([image for image, _ in tiny.thermal_pairs()], "heat")
+    assert teacher.counts()["heat"] == 12
+    assert tiny.stored(bank, "mine")[0]["preprocessing"]["levels"] == [29_410, 29_710]

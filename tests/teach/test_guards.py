@@ -104,9 +104,9 @@ def test_names_stay_text_and_never_become_paths(client, bank):
     assert teacher.counts() == dict.fromkeys(ODD, 1)
     assert teacher.get("/pictures", label="<b>x")[0]["image"] == "<b>x.html"
     made = {path.name for path in set(bank.path.parent.rglob("*")) - before}
-    assert {name for name in made if not re.fullmatch(r"[0-9a-f]{16}|[0-9a-f]{32}\.json", name)} - {
-        ".diki-lock"
-    } == {
+    assert {
+        name for name in made if not re.fullmatch(r"[0-9a-f]{16}|[0-9a-f-]{41}\.json", name)
+    } - {".diki-lock"} == {
         "pictures",
         "50% #1 猫",
         "50% #1 猫.safetensors",

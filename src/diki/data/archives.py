@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import TypeVar
 
 from diki.data.folders import is_clutter
@@ -29,7 +29,9 @@ MAX_BYTES = 4 * 10**9  # unpacked
 MAX_FILES = 200_000
 _PREFIX, _LOCK = "diki-zip-", "in-use"
 _UTF8 = 0x800
-_BOX_DRAWING = re.compile("[\u2500-\u25ff]")
+_DRIVE = re.compile(r"^[A-Za-z]:/")
+# CP437's bytes that are no Latin letter or usual sign. Other code pages keep their letters there.
+_NOT_IN_NAMES = re.compile(rb"[^\x00-\xa8\xe1\xe6\xf1\xf8\xfd]")
 
 
 def zip_readers(file: Path, reading: Reading) -> Readers:
@@ -106,8 +108,10 @@ def _unpack(archive: zipfile.ZipFile, root: Path) -> None:
     repeated = []
     for member in archive.infolist():
         name = _name_of(member).replace("\\", "/")  # as Windows PowerShell writes it
-        parts = PureWindowsPath(name).parts[bool(PureWindowsPath(name).anchor) :]
+        parts = _DRIVE.sub("", name).split("/")
         target = root.joinpath(*(part for part in parts if part != ".."))
+        if not target.is_relative_to(root):  # on Windows, a part with a colon names a drive
+            raise ValueError(f"this system cannot name a file {name!r}")
         content = member.CRC, member.file_size
         if name.endswith("/"):
             target.mkdir(parents=True, exist_ok=True)
@@ -140,8 +144,9 @@ def _name_of(member: zipfile.ZipInfo) -> str:
     """A name that is not marked as UTF-8 is in CP437 by the standard, but in UTF-8 from macOS."""
     if member.flag_bits & _UTF8:
         return member.filename
+    stored = member.filename.encode("cp437")
     with suppress(UnicodeError):
-        return member.filename.encode("cp437").decode()
-    if _BOX_DRAWING.search(member.filename):  # which is how other code pages look in that one
+        return stored.decode()
+    if _NOT_IN_NAMES.search(stored):
         raise ValueError("its names are neither UTF-8 nor CP437")
     return member.filename

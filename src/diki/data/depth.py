@@ -4,7 +4,7 @@ A task chooses the values that become black and white from its training images, 
 that brightness stays comparable between its images. Any other deep image is scaled by itself.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ Levels = tuple[float, float]  # the values that become black and white
 _FULL_SCALES = (255, 4095, 65535)  # 8, 12 and 16 bits
 _SLACK = 0.1  # of a scale; filtering overshoots a float range a little
 _HEADROOM = 0.25  # of a stretched range, left on either side for later images
+_STRAY = 8  # times the range of nine in ten of each class, by which a stray image lies outside it
 _NARROW_SET = 1 / 4  # a set that uses less of its full scale is stretched
 _NARROW_IMAGE = 1 / 64  # one image only if nothing would show, since it may just be a dull one
 _STRIP_PIXELS = 2**21  # converted at a time, so that no wider copy of a whole picture exists
@@ -49,20 +50,27 @@ class Scaler:
             self.misfit = (
                 f"its values, {self.extent.low:g} to {self.extent.high:g}, do not fit the task's "
                 f"scale of {self.levels[0]:g} to {self.levels[1]:g}; save it in the units of the "
-                "task's other images, or learn the task anew with enough images like it"
+                "task's other images or, if it is in those, teach a new task all kinds at once"
             )
         return _scaled(values, self.levels or _levels(self.extent, _NARROW_IMAGE))
 
 
-def levels_of_set(extents_by_class: Iterable[Sequence[Extent]]) -> Levels:
-    """One scale that holds nine in ten images of every class, so that no stray frame sets it."""
-    lows, highs, are_floats = [], [], list[bool]()
-    for extents in extents_by_class:
-        low, high, is_float = zip(*extents, strict=True)
-        lows.append(float(np.quantile(low, 0.1, method="nearest")))
-        highs.append(float(np.quantile(high, 0.9, method="nearest")))
-        are_floats += is_float
-    return _levels(Extent(min(lows), max(highs), any(are_floats)), _NARROW_SET)
+def levels_of_set(extents_by_class: Collection[Sequence[Extent]]) -> Levels:
+    """One scale that holds every image, but for a stray one that would flatten all the others."""
+    low = min(
+        np.quantile([it.low for it in its], 0.1, method="nearest") for its in extents_by_class
+    )
+    high = max(
+        np.quantile([it.high for it in its], 0.9, method="nearest") for its in extents_by_class
+    )
+    reach = _STRAY * (high - low)
+    extents = [extent for its in extents_by_class for extent in its]
+    held = Extent(
+        min(it.low for it in extents if it.low >= low - reach),
+        max(it.high for it in extents if it.high <= high + reach),
+        any(it.is_float for it in extents),
+    )
+    return _levels(held, _NARROW_SET)
 
 
 def by_brightest(values: np.ndarray) -> np.ndarray:
@@ -121,11 +129,16 @@ def _over_squares(pick: np.ufunc, x: np.ndarray) -> np.ndarray:
 
 
 def _is_off_scale(sample: np.ndarray, extent: Extent, levels: Levels) -> bool:
-    """Most of the image lies beyond the scale, or it holds shares where the task has counts."""
+    """Most of the image lies beyond the scale, or some of it by the scale's own width.
+
+    Or it holds shares, from 0 to 1, where the task has counts.
+    """
     black, white = levels
-    beyond = np.abs(sample - (black + white) / 2) > (0.5 + _SLACK) * (white - black)
-    holds_shares = extent.high > 0 and _full_scale(extent) == 1
-    return 2 * int(beyond.sum()) > len(sample) or (holds_shares and white >= _FULL_SCALES[0])
+    width = white - black
+    beyond = np.abs(sample - (black + white) / 2) > (0.5 + _SLACK) * width
+    is_far = extent.low < black - width or extent.high > white + width
+    holds_shares = extent.high > 0 and _full_scale(extent) == 1 and white >= _FULL_SCALES[0]
+    return 2 * int(beyond.sum()) > len(sample) or is_far or holds_shares
 
 
 def _scaled(values: np.ndarray, levels: Levels) -> np.ndarray:

@@ -41,7 +41,7 @@ class LabelledSet:
     descriptions: Mapping[str, str] = field(default_factory=dict)  # by `label_key`
     groups: Sequence[str] = ()  # the patient, part or video of each image, if the user gave any
     multi_label: bool = False  # or else each image has exactly one label
-    folder: str | None = None  # the absolute path of the folder or zip that it lies in
+    folder: str | None = None  # the absolute path of its folder or zip; empty if it has none
 
     @classmethod
     def of(

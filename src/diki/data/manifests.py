@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from diki.data.columns import Listing, headers_for, read_columns, without_unlabelled
@@ -34,8 +35,11 @@ def _read_sets(file: Path, reading: Reading) -> dict[str, LabelledSet]:
     LabelledSet.of(str(file), [], listing.labels)  # refuses too many classes before any is sought
     splits = [split or file.stem for split in listing.splits]
     paths = locate(listing.images, splits, str(file), file.parent, reading)
+    # Where a table gives whole paths, its own folder may lie far above the images.
+    is_elsewhere = reading.image_folder or any(map(os.path.isabs, listing.images))
+    folder = "" if is_elsewhere else None
     return {
-        split: _labelled(table, listing, paths, rows, reading)
+        split: replace(_labelled(table, listing, paths, rows, reading), folder=folder)
         for split, rows in listing.rows_by_split().items()
     }
 

@@ -8,6 +8,7 @@ the root mean square of their difference in grey levels.
 
 import hashlib
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +29,14 @@ _OF_CROWD = 0.15, 0.35  # of the distance to the fifth nearest: a fixed camera's
 _CROWD = 5
 _OF_CONTRAST = 0.5  # two flat pictures are near each other without being one
 _CHUNK = 2**24  # distances at a time
+
+
+class Sketched(NamedTuple):
+    """Training images, with a row for each in every field."""
+
+    sketches: Tensor
+    sides: Tensor  # the shorter one, in pixels
+    targets: Tensor
 
 
 def sketch(pixels: np.ndarray) -> Tensor:

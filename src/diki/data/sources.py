@@ -61,7 +61,7 @@ class Parts:
         if self._reading.bgr:
             given = data.images
             data = replace(data, images=LazyImages(lambda r: from_bgr(given[r]), range(len(data))))
-        return replace(data, folder=data.folder or self._folder)
+        return replace(data, folder=self._folder) if data.folder is None else data
 
     def _readers_of(self, data: Data) -> Readers:
         reading = self._reading

@@ -121,21 +121,15 @@ class Edit:
         if not old.multi_label:
             return torch.zeros(len(rows), 0, dtype=torch.bool)
         absent = set(map(label_key, self._absent_before))
-        needed = [(old.positions.keys() & it.sources or {*it.sources}) - absent for it in merges]
         by_said = {
-            said: [said is not None and not its <= said for its in needed]
+            said: [said is not None and (said | absent).isdisjoint(it.sources) for it in merges]
             for said in {row.said for row in rows}
         }
         unsaid = torch.tensor([by_said[row.said] for row in rows]) & ~targets
-        lacking, having = (~unsaid & ~targets).sum(0), targets.sum(0)
-        is_one_sided = unsaid.any(0) & (lacking < having.clamp(max=LEAST_TO_HOLD_OUT))
-        if one_sided := [
-            merged.name
-            for merged, it_is in zip(merges, is_one_sided.tolist(), strict=True)
-            if it_is and old.positions.keys().isdisjoint(merged.sources)
-        ]:
+        is_one_sided = unsaid.any(0) & ((~unsaid & ~targets).sum(0) < LEAST_TO_HOLD_OUT)
+        if one_sided := [it.name for it in compress(merges, is_one_sided.tolist())]:
             raise DikiError(
-                f"Too few images are known to lack the new tags {listed(one_sided)}, so nothing "
+                f"Too few images would be known to lack the tags {listed(one_sided)}, so nothing "
                 f"was changed. Also give {LEAST_TO_HOLD_OUT} images without them; earlier ones "
                 "will do. If no earlier image shows a tag, say so with --absent-before TAG."
             )

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from diki.data.sketches import Sketched
 from diki.encode.features import EMBEDDING
 from diki.encode.passes import adapted_pass
 from diki.fit.gate import draw_anchors
@@ -77,8 +78,11 @@ def learn_paper(
         text_weights=TEXT_WEIGHTS,
         texts=branched_texts(backbone, kept, TEXT_WEIGHTS, classes.prompts, classes.texts),
         inverse_temperature=backbone.scale,
-        sketches=data.decoded.sketches[split.all],
-        sides=data.decoded.sizes[split.all].amin(1),
+        sketched=Sketched(
+            data.decoded.sketches[split.all],
+            data.decoded.sizes[split.all].amin(1),
+            data.targets[split.all],
+        ),
     )
     held, accuracy, targets = split.held_out, None, data.targets[split.all]
     origins = [data.decoded.origins[row] for row in split.all.tolist()]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from diki.backbone.branch import Branch
 from diki.backbone.model import Backbone
+from diki.data.sketches import Sketched
 from diki.encode.features import ADAPTED, EMBEDDING, Features, Part
 from diki.paper.gaussian import Gaussian
 from diki.task.base import Match, Task
@@ -23,8 +24,7 @@ class PaperTask(Task):
     text_weights: tuple[float, ...]  # evenly spaced from 0 to 1
     texts: Tensor  # through the text branch at each of those: (weights, classes, features)
     inverse_temperature: float
-    sketches: Tensor  # of the images that it learned from, since it has no examples to hold them
-    sides: Tensor  # the shorter one of each of those images
+    sketched: Sketched  # the images that it learned from, since it has no examples to say
 
     @property
     def parts(self) -> set[Part]:

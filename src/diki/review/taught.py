@@ -14,7 +14,7 @@ from diki.data.decoded_set import as_labels
 from diki.data.groups import originals
 from diki.data.labels import label_key
 from diki.data.origins import Origins
-from diki.data.sketches import originals_of, sketch
+from diki.data.sketches import Sketched, originals_of, sketch
 from diki.fit.derive import derive
 from diki.paper.task import PaperTask
 from diki.store.reading import Whole
@@ -51,12 +51,10 @@ class Taught:
             return found
         sketches = torch.stack([trace.sketches for trace in traces])
         sides = torch.tensor([trace.side for trace in traces])
-        rows = originals_of(sketches, sides, *self._sketches()).tolist()
+        rows = originals_of(sketches, sides, self._sketched.sketches, self._sketched.sides).tolist()
         for at, (trace, row) in enumerate(zip(traces, rows, strict=True)):
-            if row >= 0 and self._examples is None:
-                found.setdefault(at, None)
-            elif row >= 0 and self._examples and self._labels[row] <= trace.labels:
-                found.setdefault(at, int(self._examples.digests[row]))
+            if row >= 0 and self._has_labels(row, trace.labels):
+                found.setdefault(at, int(self._examples.digests[row]) if self._examples else None)
             elif not self._ties.isdisjoint(_ties(trace.group, trace.origins, trace.labels)):
                 found.setdefault(at, None)
         return found
@@ -74,8 +72,15 @@ class Taught:
     @cached_property
     def _labels(self) -> list[frozenset[str]]:
         keys = [label_key(name) for name in self.task.classes.names]
-        labels = as_labels(self._examples.targets) if self._examples else []
-        return [frozenset(keys[at] for at in its) for its in labels]
+        return [frozenset(keys[at] for at in its) for its in as_labels(self._sketched.targets)]
+
+    def _has_labels(self, row: int, labels: frozenset[str]) -> bool:
+        """As far as the task knows them, and knows them of that example."""
+        known = self.task.classes.positions
+        unsaid = self._examples.unsaid[row].nonzero()[:, 0].tolist() if self._examples else []
+        return self._labels[row] == {
+            key for key in labels if key in known and known[key] not in unsaid
+        }
 
     @cached_property
     def _ties(self) -> set[object]:
@@ -84,11 +89,12 @@ class Taught:
         rows = zip(examples.given_groups.tolist(), examples.origins, self._labels, strict=True)
         return {tie for row in rows for tie in _ties(*row)}
 
-    def _sketches(self) -> tuple[Tensor, Tensor]:
-        """With the shorter sides. An example that has none gets one if its file is in its place."""
+    @cached_property
+    def _sketched(self) -> Sketched:
+        """An example that has none gets one if its file is in its place."""
         if not (examples := self._examples):
             assert isinstance(self.task, PaperTask)
-            return self.task.sketches, self.task.sides
+            return self.task.sketched
         sketches, sides = examples.sketches.clone(), examples.sizes.amin(1)
         lacking = (~sketches.any(1)).nonzero()[:, 0].tolist()
         paths = {row: it.path for row in lacking for it in examples.origins[row][:1]}
@@ -97,7 +103,7 @@ class Taught:
         for row, image in zip(paths, images, strict=True):
             if image.pixels is not None and digest(image.pixels) == examples.digests[row]:
                 sketches[row], sides[row] = sketch(image.pixels), min(image.size)
-        return sketches, sides
+        return Sketched(sketches, sides, examples.targets)
 
 
 def _ties(group: int, origins: Origins, labels: frozenset[str]) -> list[object]:

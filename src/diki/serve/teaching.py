@@ -31,7 +31,10 @@ async def _workspace(request: Request) -> Workspace:
 Space = Annotated[Workspace, Depends(_workspace)]
 
 
-def _task(space: Space, task: Annotated[str, InPath(description="The task's name.")]) -> OpenTask:
+TaskName = Annotated[str, InPath(description="The task's name.")]
+
+
+def _task(space: Space, task: TaskName) -> OpenTask:
     return space.task(task)
 
 
@@ -80,9 +83,9 @@ def task_state(task: Task) -> Json:
 
 
 @router.delete("/tasks/{task}", status_code=204, response_class=Response)
-def delete_task(space: Space, task: Task) -> None:
+def delete_task(space: Space, task: TaskName) -> None:
     """Delete the task and its uploaded pictures. This cannot be undone."""
-    space.delete(task.name)
+    space.delete(task)
 
 
 @router.get("/tasks/{task}/assessment")

@@ -50,11 +50,12 @@ def read_contents(
 
 
 def examples_checksum(file: Path) -> str | None:
-    """From the header alone. None if the task has no examples, or cannot be read."""
+    """From the header alone. It is "0" without examples, and None if it cannot be read."""
     with suppress(DamagedBankError, FileNotFoundError), naming_damage(file):
         with safe_open(file, "numpy") as opened:
             header = json.loads(opened.metadata()[HEADER_KEY])
-        return str(header["checksums"]["examples"])
+        checksum = header.get("checksums", {}).get("examples", "0")
+        return f"{int(checksum, 16):x}"
     return None
 
 

@@ -23,7 +23,7 @@ from diki.store.contents import (
     read_contents,
 )
 from diki.store.format2 import Header
-from diki.store.sources import SOURCES, sources_file
+from diki.store.sources import SOURCES, record_for, records_of
 
 if TYPE_CHECKING:
     from diki.backbone.checkpoint import Checkpoint
@@ -169,7 +169,7 @@ class BankFolder:
         old = self.files().get(unicodedata.normalize("NFC", name))
         target = old.resolve() if old else self._tasks / f"{name}{_SUFFIX}"
         with draft(target, content.pieces, folder=None if old else self.path) as drafted:
-            record = sources_file(self.path, content.checksum or "0")
+            record = record_for(self.path, name, content.checksum)
             with draft(record, content.sources or b"", like=drafted, folder=self.path) as sources:
                 self._create(backbone)
                 if content.sources:
@@ -217,12 +217,12 @@ class BankFolder:
             )
 
     def _prune_sources(self) -> None:
-        if records := list((self.path / SOURCES).glob("*.json")):
-            wanted = set(map(examples_checksum, self.files().values()))
+        if records := set((self.path / SOURCES).glob("*.json")):
+            for name, file in self.files().items():
+                records -= {*records_of(self.path, name, examples_checksum(file))}
             for record in records:
-                if record.stem not in wanted:
-                    with suppress(OSError):  # the task is written, and the next write tries again
-                        record.unlink()
+                with suppress(OSError):  # the task is written, and the next write tries again
+                    record.unlink()
 
     def _require(self) -> None:
         if not self.exists():

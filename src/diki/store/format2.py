@@ -84,7 +84,8 @@ def _expected_shapes(header: Header, shapes: dict[str, Any]) -> dict[str, Shape]
             expected["record.judged"] = (classes,)
     if header["gate"]["kind"] == "gaussian":
         if header["format"] > 2:
-            expected |= {"sketches": ("sketches", "sketch"), "sides": ("sketches",)}
+            expected |= {f"sketched.{name}": ("sketched",) for name in ("sides", "targets")}
+            expected["sketched.sketches"] = ("sketched", "sketch")
         return expected | {
             "gate.mean": ("features",),
             "gate.whitening": ("features", "features"),

@@ -16,7 +16,7 @@ from diki.backbone.model import Backbone
 from diki.data.decoded_set import as_labels
 from diki.data.origins import Origins
 from diki.data.preprocessing import Preprocessing
-from diki.data.sketches import SKETCH
+from diki.data.sketches import SKETCH, Sketched
 from diki.encode.features import Features, Part
 from diki.errors import DamagedBankError, DikiError
 from diki.fit.novelty import novelty_of_gaussian
@@ -26,7 +26,7 @@ from diki.paper.task import PaperTask
 from diki.store.contents import naming_damage, read_contents
 from diki.store.folder import BackboneRecord, TaskContent, check_backbone
 from diki.store.format2 import EXAMPLES, RECORD, origin_of
-from diki.store.sources import sources_file, with_folders
+from diki.store.sources import records_of, with_folders
 from diki.store.writing import NAME_ENCODING, task_content
 from diki.task.base import Rules, Task
 from diki.task.classes import Classes
@@ -121,8 +121,11 @@ class _Stored:
             text_weights=tuple(head["text_weights"]),
             texts=self._tensor("head.texts"),
             inverse_temperature=float(head["inverse_temperature"]),
-            sketches=self._or_zeros("sketches", 0, SKETCH).half(),
-            sides=self._or_zeros("sides", 0),
+            sketched=Sketched(
+                self._or_zeros("sketched.sketches", 0, SKETCH).half(),
+                self._or_zeros("sketched.sides", 0),
+                self._or_zeros("sketched.targets", 0),
+            ),
         )
 
     def ridge_task(self) -> RidgeTask:
@@ -199,7 +202,9 @@ class _Stored:
         names = json.loads(self._arrays[f"{EXAMPLES}names"].tobytes().decode(*NAME_ENCODING))
         if self.header["format"] > 2:
             checksum = self.header["checksums"]["examples"]
-            return with_folders(names, sources_file(self._file.parent.parent, checksum))
+            return with_folders(
+                names, records_of(self._file.parent.parent, self._file.stem, checksum)
+            )
         return tuple(
             tuple(origin_of(path, (self._classes.names[at] for at in labels)) for path in paths)
             for paths, labels in zip(names, as_labels(targets), strict=True)

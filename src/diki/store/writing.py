@@ -60,7 +60,7 @@ def task_content(task: Task, examples: Examples | None, backbone: Backbone) -> T
     arrays = {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
     header["checksums"] = checksums(header, arrays)
     sources = None if examples is None else sources_bytes(examples.origins)
-    return TaskContent(_pieces(header, arrays), header["checksums"].get("examples", ""), sources)
+    return TaskContent(_pieces(header, arrays), header["checksums"].get("examples", "0"), sources)
 
 
 def _pieces(header: Header, arrays: Arrays) -> list[bytes | memoryview]:
@@ -121,7 +121,7 @@ def _put_paper_task(task: PaperTask, header: Header, tensors: Tensors) -> None:
         "text_weights": task.text_weights,
     }
     tensors |= {"gate.mean": gate.mean, "gate.whitening": gate.whitening, "head.texts": task.texts}
-    tensors |= {"sketches": task.sketches, "sides": task.sides}
+    tensors |= {f"sketched.{name}": values for name, values in task.sketched._asdict().items()}
 
 
 def _put_ridge_task(task: RidgeTask, header: Header, tensors: Tensors) -> None:

@@ -20,7 +20,7 @@ import xxhash
 from diki.data.origins import Origin, Origins
 from diki.data.preprocessing import Preprocessing
 from diki.encode.features import Features, Part
-from diki.errors import DamagedBankError
+from diki.errors import DamagedBankError, DikiError
 from diki.store.atomic import draft_path, sweep, write_whole
 from diki.store.format2 import origin_of
 
@@ -54,6 +54,7 @@ class Picture:
     size: tuple[int, int]
     group: int = 0
     sketch: bytes = b""  # in fp16
+    is_deep: bool = False
     error: str | None = None  # why it cannot be learned from
 
 
@@ -76,6 +77,20 @@ class Entry:
 def picture_files(folder: Path) -> list[Path]:
     """Those that are named as uploads are. Any other file is someone else's."""
     return sorted(file for file in folder.glob("*") if _OUR_FILE.fullmatch(file.name))
+
+
+def destroy(folder: Path) -> None:
+    """Delete a catalogue with its pictures. It needs no free space, and may be damaged."""
+    sweep(folder)
+    try:
+        for file in (*picture_files(folder), folder / CATALOGUE):
+            file.unlink(missing_ok=True)
+    except OSError as error:
+        raise DikiError(
+            f"Cannot delete {file} ({error.strerror}). Check its permissions."
+        ) from error
+    with suppress(OSError):
+        folder.rmdir()
 
 
 class Catalogue:
@@ -235,14 +250,8 @@ class Catalogue:
             self._db.close()
 
     def destroy(self) -> None:
-        """It needs no free space."""
         self.close()
-        with self._explaining():
-            sweep(self.folder)
-            for file in (*picture_files(self.folder), self._file):
-                file.unlink(missing_ok=True)
-        with suppress(OSError):
-            self.folder.rmdir()
+        destroy(self.folder)
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
@@ -345,16 +354,18 @@ def _checksum(row: Row) -> int:
 
 
 def _row_of(picture: Picture) -> Row:
-    facts = json.dumps([picture.origins, picture.size, picture.group, picture.sketch.hex()])
+    facts = json.dumps(
+        [picture.origins, picture.size, picture.group, picture.sketch.hex(), picture.is_deep]
+    )
     return picture.id, picture.file, picture.file_size, facts, picture.error
 
 
 def _picture(identity: str, file: str | None, size: int, facts: str, error: str | None) -> Picture:
-    origins, (width, height), group, sketch = json.loads(facts)
+    origins, (width, height), group, sketch, is_deep = json.loads(facts)
     file = file and Path(file).name  # whoever wrote the catalogue, it names no other folder
     origins = tuple(Origin(*each) for each in origins)
     return Picture(
-        identity, file, size, origins, (width, height), group, bytes.fromhex(sketch), error
+        identity, file, size, origins, (width, height), group, bytes.fromhex(sketch), is_deep, error
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -124,6 +124,7 @@ class CurrentContents:
     def __init__(self, catalogue: Catalogue, file: TaskFile, whole_picture: Preprocessing):
         self.catalogue, self.file, self._whole_picture = catalogue, file, whole_picture
         self.history = History(catalogue)
+        self._has_looked = False  # for pictures that have no row
         self._last: Contents | None = None
 
     def __call__(self) -> Contents:
@@ -132,8 +133,7 @@ class CurrentContents:
             stored, last = self.file.read(), self._last
             if last and (last.version, last.stored.version) == (catalogue.version, stored.version):
                 return last
-            if last is None or last.stored.version != stored.version:
-                self._follow(stored, is_first=last is None)
+            self._follow(stored)
             self._last = Contents(
                 catalogue.version,
                 catalogue.folder,
@@ -152,16 +152,25 @@ class CurrentContents:
             raise UsageError(contents.stored.refusal)
         return contents
 
+    def _listed_under(self) -> Preprocessing | None:
+        """The catalogue's levels lapse with its last deep picture."""
+        saved = self.catalogue.preprocessing
+        has_deep = any(picture.is_deep for picture in self.catalogue.pictures.values())
+        return saved if has_deep or saved is None else replace(saved, levels=None)
+
     def _preprocessing(self, stored: Snapshot) -> Preprocessing:
         """The task's. Its levels may still be with pictures that it has not learned."""
-        own = self.catalogue.preprocessing or self._whole_picture
+        own = self._listed_under() or self._whole_picture
         its = stored.task.preprocessing if stored.task else own
         return its if its.levels or its.verbatim else replace(its, levels=own.levels)
 
-    def _follow(self, stored: Snapshot, *, is_first: bool) -> None:
+    def _follow(self, stored: Snapshot) -> None:
         """Bring the catalogue into line with the task's file, and with the files beside it."""
         catalogue, wanted = self.catalogue, self._preprocessing(stored)
-        if catalogue.preprocessing not in (None, wanted, replace(wanted, levels=None)):
+        if self._listed_under() not in (None, wanted, replace(wanted, levels=None)):
             list_anew(catalogue, self.history, wanted)
-        if is_first:
-            list_lost(catalogue, wanted)
+        if not self._has_looked:
+            with catalogue.transaction():  # which may be that of an action that is then refused
+                catalogue.if_failed(partial(setattr, self, "_has_looked", False))
+                self._has_looked = True
+                list_lost(catalogue, wanted)

@@ -10,7 +10,7 @@ from functools import cache, partial
 
 from diki.data.labels import DEFAULT_TEMPLATE, distinct_labels, label_key, tidy_label
 from diki.data.preprocessing import Preprocessing
-from diki.errors import ConflictError, IrreversibleError
+from diki.errors import ConflictError, DikiError, IrreversibleError
 from diki.teach.catalogue import Encoding, Entry, Picture
 from diki.teach.contents import Contents, CurrentContents
 from diki.teach.history import Place, Step, can_hold
@@ -71,7 +71,7 @@ class Editor:
                 step.moved, step.new_classes = self._move(contents, moves, [to])
                 self._catalogue.put("pending", dict.fromkeys(by_id, to))
             if entries:
-                self._catalogue.set_preprocessing(preprocessing)
+                self._read_under(preprocessing)
             return self._done(step, joining=joining)
 
     def move(self, moves: Sequence[Move], *, new: bool) -> Done:
@@ -127,9 +127,13 @@ class Editor:
                 new = tidy_label(new)
                 step = Step(f"Renamed “{old}” to “{new}”")
             step.renamed = old, new
-            with self._catalogue.transaction():  # which fails, if it must, before the task's file
-                done = self._done(step)
-                self._rename(old, new)
+            done = self._done(step)  # first, so that no merge is ever without its undo
+            try:
+                self._learner.rename(old, new)
+            except DikiError:
+                self.history.remove(done.step or 0)
+                raise
+            self._relabel(old, new)
             return done
 
     def undo(self, number: int, *, for_good: bool) -> Done:
@@ -142,9 +146,14 @@ class Editor:
             contents, (old, new) = self._current.teachable(), step.renamed
             if label_key(old) in contents.classes.keys() - {label_key(new)}:
                 raise ConflictError(f"There is another class “{old}” now. Rename that one first.")
-            with self._catalogue.transaction():
-                self.history.remove(number)
-                self._rename(contents.known_class(new), old)
+            new = contents.known_class(new)
+            self.history.remove(number)
+            try:
+                self._learner.rename(new, old)
+            except DikiError:
+                self.history.record(step)
+                raise
+            self._relabel(new, old)
         return Done(None, f"Undone: {step}")
 
     def _reverse(self, number: int, step: Step, entries: list[Entry], for_good: bool) -> Done:
@@ -163,6 +172,15 @@ class Editor:
         self.history.remove(number)
         skipped = step.pictures - len(step.confirmed) - len(moves) - len(added) - len(back)
         return Done(deletion.step, f"Undone: {step}", skipped)
+
+    def _read_under(self, preprocessing: Preprocessing) -> None:
+        """Deleted pictures that are held under other levels could not come back as they were."""
+        saved = self._catalogue.preprocessing
+        if saved and saved.levels and preprocessing.levels is None:
+            return
+        if saved and saved.levels not in (None, preprocessing.levels):
+            self.history.clear()
+        self._catalogue.set_preprocessing(preprocessing)
 
     def _meant(self, contents: Contents, label: Place, new: bool) -> Place:
         """Whoever names a class that was just renamed means what it became, unless it is `new`."""
@@ -209,8 +227,8 @@ class Editor:
             return self._catalogue.entry(identity)
         return _entry_of_example(contents, identity)
 
-    def _rename(self, old: str, new: str) -> None:
-        self._learner.rename(old, new)
+    def _relabel(self, old: str, new: str) -> None:
+        """In the catalogue, once the class has its new name in the task's file."""
         with self._catalogue.transaction():
             for table in ("pending", "confirmed"):
                 labels = self._catalogue.table(table).items()

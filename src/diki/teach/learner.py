@@ -128,8 +128,9 @@ class Learner:
             encodings = [contents.encodings[each].features for each in labelled]
             parts = [p for p in encodings[0].parts if all(p in each.parts for each in encodings)]
             like = encodings[0].only(part for part in parts if part != ADAPTED)
-            before = Examples.none(like, contents.preprocessing)
-        before = replace(before, preprocessing=contents.preprocessing)
+            before = Examples.none(like, replace(contents.preprocessing, levels=None))
+        if any(contents.pictures[it].is_deep for it in labelled if it in contents.pictures):
+            before = replace(before, preprocessing=contents.preprocessing)
         encoded = {example_digest(each) for each in labelled if each in contents.encodings}
         before = recognised(before, encoded, features_of)
         rows = [_row(contents, each, label) for each, label in labelled.items()]

@@ -43,7 +43,15 @@ def _entry(name: str, content: bytes, image: Decoded, preprocessing: Preprocessi
     file = identity + (PurePath(name).suffix.lower() if has_image_suffix(name) else "")
     origins = (Origin(f"upload/{name}"),)  # so that `--forget` and the search for copies can use it
     sketched = sketch(image.pixels).numpy().tobytes()
-    picture = Picture(identity, file, len(content), origins, image.size, sketch=sketched)
+    picture = Picture(
+        identity,
+        file,
+        len(content),
+        origins,
+        image.size,
+        sketch=sketched,
+        is_deep=bool(image.extent),
+    )
     return Entry(picture, content, jpeg(content, THUMBNAIL, preprocessing))
 
 

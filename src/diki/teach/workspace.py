@@ -19,7 +19,7 @@ from diki.encode.encoder import Encoder
 from diki.errors import ConflictError, DamagedBankError, DikiError, NotFoundError, QuotaError
 from diki.store.folder import BankFolder
 from diki.store.names import checked_name
-from diki.teach.catalogue import CATALOGUE, Catalogue, Entry, picture_files
+from diki.teach.catalogue import CATALOGUE, Catalogue, Entry, destroy, picture_files
 from diki.teach.contents import CurrentContents
 from diki.teach.editor import Done, Editor
 from diki.teach.history import Place
@@ -136,9 +136,12 @@ class Workspace:
         return sorted({*self._folder.files(), *own, *self._unopened}, key=folded)
 
     def task(self, name: str) -> OpenTask:
+        return self._opened(self._known(name))
+
+    def _known(self, name: str) -> str:
         if (name := unicodedata.normalize("NFC", name)) not in self.names():
             raise NotFoundError(f"There is no task {name!r}. It may have been deleted.")
-        return self._opened(name)
+        return name
 
     def create(self, name: str) -> OpenTask:
         name = checked_name(name.strip())
@@ -155,13 +158,17 @@ class Workspace:
 
     def delete(self, name: str) -> None:
         """With its pictures, for good."""
-        task = self.task(name)
-        task.training.cancel()
-        task.training.stop()
-        with self._lock, self._working, task.learner.solving:
-            if task.name in self._folder.files():
-                self.bank.remove(task.name)
-            self._open.pop(task.name).catalogue.destroy()
+        name = self._known(name)
+        task = self._open.get(name)
+        if task:
+            task.training.stop()
+        with self._lock, self._working, task.learner.solving if task else nullcontext():
+            if name in self._folder.files():
+                self.bank.remove(name)
+            if task := self._open.pop(name, None):
+                task.catalogue.close()
+            destroy(self._folder.pictures / name)
+            self._unopened.discard(name)
 
     def add(
         self,
@@ -187,7 +194,9 @@ class Workspace:
     def used(self) -> int:
         """The bytes of all uploads."""
         pictures = [list(task.catalogue.pictures.values()) for task in list(self._open.values())]
-        return sum(picture.file_size for its in pictures for picture in its)
+        folders = (self._folder.pictures / name for name in list(self._unopened))
+        unlisted = sum(file.stat().st_size for folder in folders for file in picture_files(folder))
+        return unlisted + sum(picture.file_size for its in pictures for picture in its)
 
     def learn(self, task: OpenTask, identities: Sequence[str], *, wait: bool) -> None:
         """What is pending. With `wait`, those pictures are learned when it returns."""
