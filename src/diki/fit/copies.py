@@ -52,14 +52,20 @@ def find_copies(features: Features, shares: Shares, targets: Tensor) -> Copies:
     order = torch.arange(len(targets))
     if len(order) > _WINDOW:  # copies lie close along any direction, so windows will do
         direction = _main_direction(residuals(order[:: len(order) // _WINDOW]))
-        order = torch.cat([residuals(rows) @ direction for rows in order.split(_WINDOW)]).argsort()
+        places = torch.empty(len(order))
+        for rows in order.split(_WINDOW):
+            places[rows] = residuals(rows) @ direction
+        order = places.argsort()
     order = order[targets[order].argsort(stable=True)]
-    within, across = [], []
+    # Lists of numbers, since small tensors between each window's large ones fragment the heap.
+    within: list[list[int]] = []
+    across: list[list[int]] = []
     for first in range(0, max(len(order) - _WINDOW // 2, 1), _WINDOW // 2):
         rows = order[first : first + _WINDOW]
-        within += [rows[pairs] for pairs in _linked(residuals(rows), targets[rows])]
-        across.append(rows[_twins(features[rows].matrix(shares) * scale, targets[rows])])
-    return Copies(torch.cat(within), torch.cat(across))
+        for pairs in _linked(residuals(rows), targets[rows]):
+            within += rows[pairs].tolist()
+        across += rows[_twins(features[rows].matrix(shares) * scale, targets[rows])].tolist()
+    return Copies(*(torch.tensor(each, dtype=torch.long).view(-1, 2) for each in (within, across)))
 
 
 def _linked(residuals: Tensor, targets: Tensor) -> Iterator[Tensor]:
