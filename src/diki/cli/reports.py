@@ -87,7 +87,7 @@ def _show_worst(found: LearnReport | Evaluation) -> None:
 def _recalls(recall: dict[str, float]) -> str:
     """The lowest first."""
     names = sorted(recall, key=recall.__getitem__)
-    shown = ", ".join(f"{name} {percent(recall[name])}" for name in names[:_RECALLS])
+    shown = ", ".join(f"{name!r} {percent(recall[name])}" for name in names[:_RECALLS])
     more = f", and {len(names) - _RECALLS} more in --json" if len(names) > _RECALLS else ""
     return printable(f"Recall: {shown}{more}.")
 

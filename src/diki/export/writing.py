@@ -50,7 +50,7 @@ def export(
         labels = exported.labels(data, judged.verdicts, progress)
         pairs = list(zip(labels, judged.verdicts, strict=True))
         new = [pair for at, pair in enumerate(pairs) if at not in judged.taught]
-        taught = f"The accuracies leave out {len(judged.taught)} images that the task was taught."
+        taught = f"The accuracies leave out training images: {len(judged.taught)} of {len(pairs)}."
         report = replace(
             report,
             images=len(pairs),

@@ -74,13 +74,13 @@ def evaluate(judged: Judged, data: LabelledSet) -> tuple[Evaluation, list[Verdic
         )
     if stood_in := len(judged.taught) - passed_over:
         warnings.append(
-            f"{stood_in} of these images are training images, or copies of one. Each counts by the "
+            f"Some are training images, or copies of one ({stood_in} in all). Each counts by the "
             "answer that it gets when it is left out, as in the report of `learn`."
         )
     if passed_over:
         warnings.append(
-            f"{passed_over} images are training images, copies of one or in a group with one, and "
-            "are not counted."
+            "Some are training images, copies of one or in a group with one, and are not counted "
+            f"({passed_over} in all)."
         )
     evaluation = _summary(judged, data, verdicts, warnings)
     if judged.classes.multi_label:
