@@ -14,9 +14,10 @@ from unittest.mock import patch
 import torch
 from recording import percent, run_checks, with_mean
 
+from diki.backbone.encoder import EMBEDDING, gate_shares
 from diki.bench.methods.gaussians import gaussian_of, gaussian_state
-from diki.encode.features import EMBEDDING, gate_shares
-from diki.fit import derive, gate, gaussian_gate, head
+from diki.model import examples, gate, ridge
+from diki.model.tuned import TunedMember
 
 TASKS = ["blood", "pcb", "plankton", "seedlings", "solar"]
 CHECKS = ["features", "penalty", "small_classes", "neighbour_gate", "gaussian_gate", "branch_share"]
@@ -29,15 +30,15 @@ class Checks:
 
     def features(self):
         changes = {
-            "the embedding": patch.object(derive, "head_shares", embedding_alone),
-            "and the mean token": patch.object(derive, "head_shares", gate_shares),
+            "the embedding": patch.object(examples, "head_shares", embedding_alone),
+            "and the mean token": patch.object(examples, "head_shares", gate_shares),
             "all four": AS_IT_IS,
         }
         return under(changes, self.accuracies)
 
     def penalty(self):
-        solves = {value: partial(head.solve_member, penalty=value) for value in (0.02, 0.2, 2)}
-        changes = {value: patch.object(head, "solve_member", new) for value, new in solves.items()}
+        solves = {value: partial(ridge.solve_for, penalty=value) for value in (0.02, 0.2, 2)}
+        changes = {value: patch.object(ridge, "solve_for", new) for value, new in solves.items()}
         return under(changes, self.accuracies)
 
     def small_classes(self):
@@ -56,7 +57,7 @@ class Checks:
                     found["small" if label in small else "large"].append(100 * its.accuracy)
             return {size: mean(values) for size, values in found.items()}
 
-        return under({"no boost": patch.object(head, "_PLENTY", 1), "boost": AS_IT_IS}, recalls)
+        return under({"no boost": patch.object(ridge, "_PLENTY", 1), "boost": AS_IT_IS}, recalls)
 
     def neighbour_gate(self):
         def familiar(task, asked):
@@ -68,7 +69,7 @@ class Checks:
             return own_and_foreign(familiar)
 
         changes = {f"{n} neighbours": patch.object(gate, "_NEIGHBOURS", n) for n in (1, 3, 8)}
-        changes["the embedding"] = patch.object(derive, "gate_shares", embedding_alone)
+        changes["the embedding"] = patch("diki.model.task.gate_shares", embedding_alone)
         return under(changes, shares)
 
     def gaussian_gate(self):
@@ -78,15 +79,15 @@ class Checks:
         )
 
         def fitted(embeddings, shrinkage):
-            with patch.object(gaussian_gate, "_SHRINKAGE", shrinkage):
-                return gaussian_gate.fit_gaussian_gate(embeddings, torch.arange(len(embeddings)))
+            with patch.object(gate, "_SHRINKAGE", shrinkage):
+                return gate.GaussianGate.fit(embeddings, torch.arange(len(embeddings)))
 
         def shares(fit):
             gates = {task: fit(train[task]) for task in TASKS}
 
             def familiar(task, asked):
                 weights = gates[task].weight(gates[task].log_density(pool[asked]))
-                return percent(weights >= gates[task].open)
+                return percent(weights >= gates[task].familiar_weight)
 
             return own_and_foreign(familiar)
 
@@ -106,8 +107,8 @@ class Checks:
                 self.bank.update(task, self.pairs(task, "train")[:1])
             return self.scored()
 
-        shares = {"none": 0.0, "a third": 1 / 3, "half": 0.5, "all": 1.0}
-        changes = {name: patch.object(head, "_ADAPTED_WEIGHT", new) for name, new in shares.items()}
+        shares = {"none": 0.0, "a third": 1.0, "half": 2.0, "all": 1e9}  # against the ridge's 2
+        changes = {name: patch.object(TunedMember, "votes", new) for name, new in shares.items()}
         return under(changes, refitted)
 
     def accuracies(self):

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from peers import median_seconds, normalised, reference, reference_features
 from PIL import Image
 
+from diki.backbone.encoder import frozen_pass
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
-from diki.data.batches import batched, decode
-from diki.encode.passes import frozen_pass
+from diki.data.images import batched, decode
 
 CALIBRATION_IMAGES = 32
 

@@ -6,10 +6,9 @@ from statistics import median
 import torch
 import torch.nn.functional as F
 
+from diki.backbone.encoder import adapted_pass, frozen_pass
 from diki.backbone.linear import Linear, can_pack
-from diki.encode.passes import adapted_pass, frozen_pass
-from diki.fit.settings import Settings
-from diki.fit.training import train
+from diki.model.training import Settings, train
 
 GFLOP_FORWARD = 35
 GFLOP_TRAINING = 72

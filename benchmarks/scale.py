@@ -22,7 +22,7 @@ from recording import alone, record
 from diki import Bank
 from diki.backbone.hardware import Hardware
 from diki.bench.machine import peak_memory_mb
-from diki.task.examples import MAX_EXAMPLES
+from diki.model.examples import MAX_EXAMPLES
 
 CHECKS = ["diki-plus", "diki", "update", "limit", "suggest", "predict", "large"]
 CLASSES = 1000

@@ -30,11 +30,11 @@ from recording import alone, record
 
 from diki import Bank
 from diki.backbone.checkpoint import Checkpoint
+from diki.backbone.encoder import frozen_pass
 from diki.backbone.families import load_image_tower
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
 from diki.defaults import BACKBONE
-from diki.encode.passes import frozen_pass
 
 CHECKS = ["one_pass", "training_step", "learn_ridge", "learn", "from_files", "start"]
 CHECKS += ["many_tasks", "serve", "backbones"]

@@ -5,15 +5,18 @@ import sys
 import tempfile
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import tiny
 import torch
+from huggingface_hub import constants
 from tiny import FP32
 
 from diki import Bank
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
 from diki.cli import main
+from diki.data.images import decode, digest
 from diki.defaults import BACKBONE
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and stall on a busy machine
@@ -79,6 +82,33 @@ def taught_once(tmp_path_factory, siglip, data):
 def bank(tmp_path, taught_once):
     """A bank of its own for each test, with `warm` (diki-plus) and `cold` (ridge)."""
     return Bank.open(shutil.copytree(taught_once, tmp_path / "taught"), **FP32)
+
+
+@pytest.fixture
+def stored_backbone(monkeypatch):
+    """The hub's cache holds only the tiny model that the banks in `formats/` were made on."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tiny.FORMATS / "hub"))
+
+
+@pytest.fixture
+def format_2(tmp_path, stored_backbone):
+    """Opens a bank of format 2 whose task `cold` has whole paths, to its images in some folder."""
+
+    def with_images_in(folder):
+        bank = Bank.open(shutil.copytree(tiny.FORMATS / "bank-2", tmp_path / "old"), **FP32)
+        view = Backbone.load(tiny.stored(bank, "cold")[0]["backbone"]["id"]).preprocessing
+        files = tiny.write_folders(folder, tiny.pairs("cold", 8)).glob("*/*")
+        paths = {digest(decode(file, view).pixels): str(file) for file in files}
+
+        def named(header, arrays):
+            names = json.dumps([[paths[each]] for each in arrays["examples.digests"].tolist()])
+            arrays["examples.names"] = np.frombuffer(names.encode("utf-32-le"), "<i4")
+            arrays["examples.sizes"] = np.full((len(paths), 2), 40)
+
+        tiny.rewrite(bank, "cold", named)
+        return bank
+
+    return with_images_in
 
 
 class Run(NamedTuple):

@@ -11,7 +11,7 @@ import httpx
 import uvicorn
 
 from diki.serve.app import create_app
-from diki.teach.workspace import Workspace
+from diki.serve.teach.workspace import Workspace
 
 
 @contextmanager

@@ -74,7 +74,7 @@ def test_fp16_survives_an_empty_share_and_a_strided_sum(tmp_path):
             import torch
             from diki import parallel
             from diki.backbone.hardware import Hardware
-            from diki.fit.training import train
+            from diki.model.training import train
             hardware = Hardware.choose("cpu", "fp16")
             with parallel.joined(hardware.device):
                 x = torch.ones(2, 3).T.requires_grad_()

@@ -1,8 +1,8 @@
 """Tiny real models, saved as `transformers` saves them, and drawn images to teach them."""
 
 import json
-import shutil
 import string
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,12 @@ from PIL import Image, ImageDraw
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from diki.backbone.encoder import EMBEDDING, Features
 from diki.backbone.int8 import can_quantise
-from diki.store.format2 import checksums
+from diki.model.examples import Classes, Examples
+from diki.store.contents import checksums
 
+FORMATS = Path(__file__).parent / "formats"
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the real images are not here")
 
@@ -173,18 +176,16 @@ def rewrite(bank, task, edit, *, sign=True):
     save_file(arrays, file, {"diki": json.dumps(header)})
 
 
-def as_format_2(bank, task, folder):
-    """Store the task as format 2 did, with whole paths into that folder and no sketches."""
-
-    def edit(header, arrays):
-        header["format"] = 2
-        names = json.loads(arrays["examples.names"].tobytes())
-        paths = json.dumps([[str(folder / name) for name in its] for its in names])
-        arrays["examples.names"] = np.frombuffer(paths.encode("utf-32-le"), "<i4")
-        del arrays["examples.sketches"], arrays["examples.unsaid"]
-
-    rewrite(bank, task, edit)
-    shutil.rmtree(bank.path / "sources")
+def examples_of(embeddings, targets, texts=None, **known):
+    """Examples with those features and classes, for the components that need no backbone."""
+    count = int(targets.max()) + 1
+    texts = torch.zeros(count, embeddings.shape[1]) if texts is None else texts
+    classes = replace(Classes.named(map(str, range(count))), texts=texts)
+    known = {
+        "features": Features({EMBEDDING: embeddings}),
+        "digests": torch.arange(len(targets)),
+    } | known
+    return Examples.of(classes, None, [(target,) for target in targets.tolist()], **known)
 
 
 def stored(bank, task):

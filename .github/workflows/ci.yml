@@ -37,9 +37,9 @@ jobs:
           # The other tests use links, signals, permissions or file names that Windows lacks.
           - os: windows-latest
             tests: >-
-              -m "not real" tests/test_device.py tests/test_backbone.py tests/test_doubts.py
-              tests/test_faults.py tests/test_hardware.py tests/test_images.py
-              tests/test_learning.py tests/test_promises.py tests/test_serve.py
+              -m "not real" tests/test_device.py tests/test_bank.py tests/backbone/test_towers.py
+              tests/backbone/test_hardware.py tests/cli/test_faults.py tests/data/test_images.py
+              tests/model/test_learning.py tests/model/test_warnings.py tests/serve/test_app.py
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     steps:

@@ -12,33 +12,33 @@ import numpy as np
 from torch import Tensor
 
 from diki import parallel
-from diki.answer.acceptance import Acceptance
-from diki.answer.question import Question
-from diki.answer.stream import answer_stream, array_of, prediction_of, probabilities_of
+from diki.backbone.cache import FeatureCache, RecentFeatures
+from diki.backbone.encoder import Encoder, each_result
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
-from diki.data.batches import decode_all
 from diki.data.descriptions import describe
 from diki.data.folders import as_many, each_image
-from diki.data.images import ImageSource, from_bgr
-from diki.data.labelled import LabelledSet
+from diki.data.images import ImageSource, Preprocessing, decode_all, from_bgr
+from diki.data.labelled import LabelledSet, Reading
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
-from diki.data.preprocessing import Preprocessing
-from diki.data.reading import Reading, Warnings
 from diki.data.sources import Data, Parts, default_name, read_labelled, with_groups
 from diki.defaults import BACKBONE, METHOD, NEIGHBOURS, SUGGESTIONS, TOP
-from diki.encode.batching import each_result
-from diki.encode.cache import FeatureCache
-from diki.encode.encoder import Encoder
-from diki.encode.recent import RecentFeatures
 from diki.errors import DikiError, UsageError, listed, needs_extra
-from diki.fit.derive import derive
-from diki.fit.learn import learn_task
-from diki.fit.outcome import Accuracy, Outcome
-from diki.fit.relabelling import Relabelling
-from diki.fit.settings import Settings
-from diki.fit.update import Update
-from diki.progress import Progress, silent
+from diki.model.examples import Examples
+from diki.model.learn import learn_task
+from diki.model.predictions import (
+    Acceptance,
+    answer_stream,
+    array_of,
+    prediction_of,
+    probabilities_of,
+)
+from diki.model.question import Question
+from diki.model.task import Fitted, Task, fit_task
+from diki.model.training import Settings
+from diki.model.trust import Accuracy
+from diki.model.update import Renaming, Update
+from diki.reporting import Progress, Warnings, silent
 from diki.results import (
     Changes,
     Evaluation,
@@ -51,18 +51,13 @@ from diki.results import (
     TaskInfo,
     by_class,
 )
-from diki.review.audit import audit
-from diki.review.evaluation import evaluate, judge
-from diki.review.suggestion import suggest
+from diki.review.audit import audit, audit_page
+from diki.review.evaluate import evaluate, evaluation_page, judge
+from diki.review.suggest import suggest
 from diki.store.atomic import check_writable, write_whole
 from diki.store.backbones import backbone_for, recorded_backbone
-from diki.store.folder import BackboneRecord, BankFolder, version_of
-from diki.store.names import checked_name
-from diki.store.reading import Whole, read_whole
-from diki.store.task_cache import TaskCache
-from diki.store.writing import task_content
-from diki.task.base import Task
-from diki.task.examples import Examples
+from diki.store.folder import BackboneRecord, BankFolder, checked_name, version_of
+from diki.store.task_file import StoredTask, TaskCache, read_stored, task_content
 
 PathLike = str | os.PathLike[str]
 Images = ImageSource | Iterable[ImageSource]
@@ -199,7 +194,7 @@ class Bank:
         train = train if shots is None else train.sample(shots, seed)
 
         with self._backbone.hardware.explaining_memory():
-            outcome = learn_task(
+            fitted = learn_task(
                 self._encoder,
                 train,
                 held_out,
@@ -207,16 +202,10 @@ class Bank:
                 skip_unreadable=skip_unreadable,
                 progress=progress,
             )
-        content = task_content(outcome.task, outcome.examples, self._backbone)
+        content = task_content(fitted.task, fitted.examples, self._backbone)
         parallel.once(lambda: self._folder.write(name, content, self._record, replace=replace))
-        return _report(
-            name,
-            outcome.task,
-            outcome.accuracy,
-            said.adding(outcome.warnings),
-            started,
-            self.device,
-        )
+        warnings = said.adding(fitted.warnings)
+        return _report(name, fitted.task, fitted.accuracy, warnings, started, self.device)
 
     def update(
         self,
@@ -244,7 +233,7 @@ class Bank:
         """
         started = time.perf_counter()
         version, stored = version_of(self._folder.file(task)), self._stored(task)
-        classes = stored.kept(task).classes
+        classes = stored.with_features.classes
         self._folder.check_writable()
         said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
         taught = frozenset(classes.positions)
@@ -252,7 +241,7 @@ class Bank:
         update = Update(
             self._encoder,
             None if data is None else read_labelled(data, "train", reading=reading),
-            relabelling=Relabelling(rename or {}, drop),
+            renaming=Renaming(rename, drop),
             forget=() if forget is None else map(self._in_rgb, as_many(forget)),
             descriptions=descriptions,
             absent_before=[absent_before]
@@ -262,20 +251,20 @@ class Bank:
             progress=progress,
         )
         # This is the slow part, which keeps no other writer waiting.
-        edited = None if stored.obstacle else update.applied(stored.kept(task))
+        changed = None if stored.refit_refusal else update.applied(stored.with_features)
         del stored  # a large task fits in memory twice, and need not fit three times
         with self._folder.locked():
-            if edited is None or version != version_of(self._folder.file(task)):
+            if changed is None or version != version_of(self._folder.file(task)):
                 stored = self._stored(task)
-                if stored.obstacle:
+                if stored.refit_refusal:
                     renamed, changes = self._rename(task, stored, update)
                     return _report(task, renamed, None, [*said], started, self.device, changes)
-                edited = update.applied(stored.kept(task))
+                changed = update.applied(stored.with_features)
                 del stored
-            outcome = store_examples(self, task, edited.examples)
-        warnings = said.adding([*edited.warnings, *outcome.warnings])
+            fitted = store_examples(self, task, changed.examples)
+        warnings = said.adding([*changed.warnings, *fitted.warnings])
         return _report(
-            task, outcome.task, outcome.accuracy, warnings, started, self.device, edited.changes
+            task, fitted.task, fitted.accuracy, warnings, started, self.device, changed.changes
         )
 
     def predict(
@@ -373,8 +362,6 @@ class Bank:
         evaluation, verdicts = evaluate(judged, test)
         evaluation = replace(evaluation, warnings=said.adding(evaluation.warnings))
         if report is not None:
-            from diki.review.evaluation_page import evaluation_page
-
             write_whole(report, evaluation_page(evaluation, verdicts, test, task, judged.view))
         return evaluation
 
@@ -389,11 +376,9 @@ class Bank:
         _check_top(top, "suspects")
         report = None if report is None else _output(report, ".html", ".htm")
         stored = self._stored(task)
-        found, examples = stored.task, stored.kept(task)
+        found, examples = stored.task, stored.with_features
         suspects = audit(found, examples, top)
         if report is not None:
-            from diki.review.audit_page import audit_page
-
             write_whole(report, audit_page(task, suspects, examples, found))
         return list(suspects.values())
 
@@ -409,7 +394,7 @@ class Bank:
         top = SUGGESTIONS if top is None else top
         _check_top(top, "suggestions")
         stored = self._stored(task)
-        found, examples = stored.task, stored.kept(task)
+        found, examples = stored.task, stored.with_features
         question = Question(self._backbone, {task: found}, named=True)
         pile: Iterable[ImageSource] = self._each(images)
         if isinstance(as_many(images), list | tuple):  # it has an end, which progress can show
@@ -431,13 +416,13 @@ class Bank:
 
         `out` names a PNG to draw.
         """
-        from diki.review.explanation import draw, explain  # matplotlib would slow every cold start
+        from diki.review.explain import draw, explain  # matplotlib would slow every cold start
 
         _check_top(top, "top labels")
         out = None if out is None else _output(out, ".png")
         question = self._ask(task, labels, template)
         given = self._each(images)
-        found = explain(self._encoder, question, given, self._examples, neighbours, top)
+        found = explain(self._encoder, question, given, self._stored, neighbours, top)
         if out is not None:
             write_whole(out, draw(found, question))
         return found
@@ -467,7 +452,7 @@ class Bank:
         with needs_extra("export"):
             import onnxscript  # noqa: F401 (torch exports through it)
 
-            from diki.export.writing import export
+            from diki.export.export import export
         said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
         report = export(
             self._encoder,
@@ -481,20 +466,17 @@ class Bank:
         )
         return replace(report, warnings=said.adding(report.warnings))
 
-    def _examples(self, task: str) -> Examples:
-        return self._stored(task).kept(task)
+    def _stored(self, task: str) -> StoredTask:
+        return read_stored(self._folder.file(task), self._backbone)
 
-    def _stored(self, task: str) -> Whole:
-        return read_whole(self._folder.file(task), self._backbone)
-
-    def _rename(self, task: str, stored: Whole, update: Update) -> tuple[Task, Changes]:
-        """All that can be done to a task that cannot be fitted again. Call it under the lock."""
+    def _rename(self, task: str, stored: StoredTask, update: Update) -> tuple[Task, Changes]:
+        """Rename the classes of a task that cannot be fitted again. Call it under the lock."""
         if (renamed := update.renamed(stored.task.classes)) is None:
-            raise DikiError(f"{stored.obstacle} Nothing was changed.")
+            raise DikiError(f"{stored.refit_refusal} Nothing was changed.")
         classes, changes = renamed
-        stored = stored._replace(task=replace(stored.task, classes=classes))
-        self._folder.put(task, stored.content(self._backbone), self._record)
-        return stored.task, changes
+        after = replace(stored.task, classes=classes)
+        self._folder.put(task, task_content(after, stored.examples, self._backbone), self._record)
+        return after, changes
 
     def _each(self, images: Images) -> Iterator[ImageSource]:
         return map(self._in_rgb, each_image(images))
@@ -572,18 +554,18 @@ def backbone_of(bank: Bank) -> Backbone:
 
 
 def remember_recent(bank: Bank) -> Encoder:
-    """From now on it spares an image that was just asked about a second pass, in any method."""
+    """Make the bank remember the features of the last few images that it was asked about."""
     bank._encoder = Encoder(bank._backbone, RecentFeatures())
     return bank._encoder
 
 
-def store_examples(bank: Bank, task: str, examples: Examples) -> Outcome:
-    """Make the task of them, in place of the one of that name. Call it under the folder's lock."""
+def store_examples(bank: Bank, task: str, examples: Examples) -> Fitted:
+    """Fit a task to the examples, and store it under that name. Call it under the folder's lock."""
     with bank._backbone.hardware.explaining_memory():
-        outcome = derive(examples, bank._backbone)
-    content = task_content(outcome.task, outcome.examples, bank._backbone)
+        fitted = fit_task(examples, bank._backbone)
+    content = task_content(fitted.task, fitted.examples, bank._backbone)
     bank._folder.put(task, content, bank._record)
-    return outcome
+    return fitted
 
 
 def _question(
@@ -639,7 +621,7 @@ def _check_top(top: int | None, what: str) -> None:
 
 
 def _output(file: PathLike, *suffixes: str) -> Path:
-    """Checked before the work is done, and so that a slip cannot overwrite a table or a task."""
+    """Check an output's name before the work, so that a slip cannot overwrite a table or a task."""
     if Path(file).suffix.lower() not in suffixes:
         raise UsageError(f"Cannot write to {file}. Give a name that ends in {suffixes[0]}.")
     return Path(file).expanduser()

@@ -10,8 +10,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from diki.answer.question import Question
-from diki.answer.stream import probabilities_of
+from diki.backbone.cache import FeatureCache
+from diki.backbone.encoder import Encoder
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
 from diki.data.images import ImageSource, from_bgr
@@ -19,15 +19,13 @@ from diki.data.labelled import LabelledSet
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
 from diki.data.pairs import group_text
 from diki.defaults import BACKBONE
-from diki.encode.cache import FeatureCache
-from diki.encode.encoder import Encoder
 from diki.errors import UsageError, listed
-from diki.fit.derive import derive
-from diki.fit.learn import learn_task
-from diki.fit.outcome import Outcome
-from diki.fit.relabelling import Relabelling
-from diki.fit.settings import Settings
-from diki.fit.update import Update
+from diki.model.learn import learn_task
+from diki.model.predictions import probabilities_of
+from diki.model.question import Question
+from diki.model.task import Fitted, fit_task
+from diki.model.training import Settings
+from diki.model.update import Update
 from diki.store.folder import BackboneRecord
 
 __all__ = ["DikiClassifier"]
@@ -80,18 +78,17 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
         """`Bank.update`. New classes may come at any time, so `classes` is never needed."""
         named = [] if classes is None else [classes]
         if not hasattr(self, "classes_"):
-            return self.fit(X, y, groups)._keep(self._outcome, self.classes_, *named)
-        if self._outcome.examples is None:
+            return self.fit(X, y, groups)._keep(self._fitted, self.classes_, *named)
+        if not self._fitted.examples.features.parts:
             raise UsageError("The method diki cannot be taught more. Use ridge or diki-plus.")
         (data, new), encoder = _labelled(self._images(X), y, groups), self._fitted_encoder()
-        unchanged = Relabelling({}, None)
-        update = Update(encoder, data, relabelling=unchanged, descriptions=data.descriptions)
-        outcome = derive(update.applied(self._outcome.examples).examples, encoder.backbone)
-        return self._keep(outcome, self.classes_, new, *named)
+        update = Update(encoder, data, descriptions=data.descriptions)
+        fitted = fit_task(update.applied(self._fitted.examples).examples, encoder.backbone)
+        return self._keep(fitted, self.classes_, new, *named)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """A column for each of `classes_`. One that has had no image yet gets 0."""
-        encoder, task = self._fitted_encoder(), self._outcome.task
+        encoder, task = self._fitted_encoder(), self._fitted.task
         if len(self.classes_) == 1:
             raise UsageError(
                 "This classifier knows one class, which it would give to every image. Teach it "
@@ -107,7 +104,7 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
         best = self.predict_proba(X).argmax(1)
         return np.asarray(self.classes_[best])
 
-    def _keep(self, outcome: Outcome, *classes: Any) -> Self:
+    def _keep(self, fitted: Fitted, *classes: Any) -> Self:
         merged = unique_labels(*classes)
         if len({label_key(str(each)) for each in merged}) < len(merged):
             raise UsageError(
@@ -115,7 +112,7 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
                 "case or spaces, and would be learned as one. Rename them."
             )
         self.classes_: np.ndarray = merged
-        self._outcome = outcome
+        self._fitted = fitted
         return self
 
     def _images(self, X: Any) -> list[ImageSource]:

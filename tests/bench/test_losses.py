@@ -17,7 +17,7 @@ from diki.bench.methods.finetune.tunable import distillation
 from diki.bench.methods.prompts.components import mixed_rows, new_components
 from diki.bench.registry import choose
 from diki.data.sources import read_labelled
-from diki.fit import tuning, two_towers
+from diki.model import paper, tuned
 
 
 def soft_cross_entropy(teacher, student):
@@ -61,7 +61,7 @@ def first_loss(monkeypatch):
             raise Measured(total / len(rows))
 
         with monkeypatch.context() as patch:
-            for module in (finetune, incremental, tuning, two_towers):
+            for module in (finetune, incremental, tuned, paper):
                 patch.setattr(module, "train", train)
             for module in (finetune, incremental):
                 patch.setattr(module, "crop_and_flip", lambda pixels, *_, **__: pixels)

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import diki
+from diki.backbone import encoder
 from diki.bench import cache
 from diki.bench.cache import set_key
 from diki.bench.methods.bank.banked import StudySettings
@@ -18,8 +19,7 @@ from diki.bench.metrics import summarise
 from diki.bench.protocol import built_in_protocols, load_protocol
 from diki.bench.registry import METHODS, choose
 from diki.data.sources import read_labelled
-from diki.encode import passes
-from diki.fit import head
+from diki.model import ridge
 
 
 def test_the_metrics_of_a_matrix_worked_out_on_paper():
@@ -74,7 +74,7 @@ def test_a_finished_run_is_not_passed_off_as_one_with_other_settings(bench_cli, 
 
 def test_frozen_methods_encode_no_image_twice_in_the_same_way(new_bench, monkeypatch):
     encoded = Counter()
-    frozen_pass, adapted_passes = passes.frozen_pass, passes.adapted_passes
+    frozen_pass, adapted_passes = encoder.frozen_pass, encoder.adapted_passes
 
     def frozen(tower, pixels, parts):
         encoded["frozen"] += len(pixels)
@@ -84,8 +84,8 @@ def test_frozen_methods_encode_no_image_twice_in_the_same_way(new_bench, monkeyp
         encoded["adapted"] += len(requests)
         return adapted_passes(tower, pixels, requests)
 
-    monkeypatch.setattr(passes, "frozen_pass", frozen)
-    monkeypatch.setattr(passes, "adapted_passes", adapted)
+    monkeypatch.setattr(encoder, "frozen_pass", frozen)
+    monkeypatch.setattr(encoder, "adapted_passes", adapted)
     bench = new_bench()
     for name in ("zero-shot", "rail", "ridge", "diki-plus", "diki-plus-no-lookup"):
         bench.run(choose(name))
@@ -103,8 +103,10 @@ def test_a_run_is_charged_for_the_work_that_it_reuses(new_bench):
 
 def test_after_an_edit_of_diki_no_result_of_the_old_code_is_reported(new_bench, monkeypatch):
     before = new_bench().run(choose("ridge"))
-    monkeypatch.setattr(head, "_worth_of_names", lambda *_: 1e3)  # as zero-shot, whatever it learns
-    monkeypatch.setattr(head, "_NAME_WEIGHT", 1e3)
+    monkeypatch.setattr(
+        ridge, "_worth_of_names", lambda *_: 1e3
+    )  # as zero-shot, whatever it learns
+    monkeypatch.setattr(ridge, "_NAME_WEIGHT", 1e3)
     assert new_bench().run(choose("ridge")) == before
     monkeypatch.setattr(cache, "_own_code_key", lambda root: "edited")
     assert new_bench().run(choose("ridge"))["last"] < before["last"]
@@ -118,7 +120,7 @@ def test_the_code_key_follows_the_source_that_can_change_a_result(tmp_path):
         return cache._own_code_key(root)
 
     assert key("cli/demo.py") == cache._own_code_key(Path(diki.__file__).parent)
-    assert key("fit/solve.py") != cache._own_code_key(Path(diki.__file__).parent)
+    assert key("model/ridge.py") != cache._own_code_key(Path(diki.__file__).parent)
 
 
 def test_sets_that_differ_only_in_their_pixels_share_no_cache(tmp_path):

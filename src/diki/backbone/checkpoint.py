@@ -5,17 +5,20 @@ They are read without `transformers`, whose import alone takes longer than a pre
 
 import json
 import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from diki.backbone import hub
-from diki.backbone.fingerprints import fingerprint_of
-from diki.backbone.weights import SavedWeights
-from diki.errors import DikiError
+from diki.errors import DikiError, is_out_of_memory
 
 # A tokenizer needs all the files of one of these.
 _VOCABULARIES = [["tokenizer.json"], ["spiece.model"], ["tokenizer.model"], ["vocab.txt"]]
@@ -30,6 +33,7 @@ _OTHER_LIBRARY = (
     "Check its name. A model saved only for open_clip or timm cannot be read, so choose a copy "
     "that was saved by transformers."
 )
+_DIGITS = 32
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,7 @@ class Checkpoint:
                 "Save both its model and its processor with save_pretrained."
             ) from error
 
-    def weights(self, dtype: torch.dtype | None = None) -> SavedWeights:
+    def weights(self, dtype: torch.dtype | None = None) -> "SavedWeights":
         return SavedWeights(self._weight_files(), dtype)
 
     @cached_property
@@ -150,3 +154,79 @@ def _download(name: str, revision: str | None) -> Checkpoint:
     for file in _TOKENIZER_FILES + _PROCESSOR_FILES:  # the processor last: it marks a whole copy
         fetch(file)
     return checkpoint
+
+
+class SavedWeights(Mapping[str, Tensor]):
+    """With `dtype`, each comes in that type, so that a whole model is never held in a wider one."""
+
+    def __init__(self, files: Sequence[Path], dtype: torch.dtype | None = None):
+        self._dtype = dtype
+        self._readers: dict[str, tuple[Path, Callable[[], Tensor]]] = {}
+        for file in files:
+            with _naming_faults(file):
+                self._readers |= {name: (file, read) for name, read in _readers(file).items()}
+
+    def __getitem__(self, name: str) -> Tensor:
+        file, read = self._readers[name]
+        with _naming_faults(file):
+            return read().to(self._dtype)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+def _readers(file: Path) -> dict[str, Callable[[], Tensor]]:
+    if file.suffix == ".safetensors":
+        # The pages of a mapped file would stay in memory beside the packed weights.
+        opened = safe_open(file, "pt", backend="pread")
+        return {name: partial(opened.get_tensor, name) for name in opened.offset_keys()}
+    mapped = torch.load(file, "cpu", weights_only=True, mmap=True)
+    return {name: tensor.detach for name, tensor in mapped.items()}
+
+
+@contextmanager
+def _naming_faults(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, RuntimeError, OSError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise DikiError(
+                f"There is not enough memory to load {file}. Free some, or raise the limit."
+            ) from error
+        raise DikiError(f"{file} is damaged ({error}). Fetch it again.") from error
+
+
+def fingerprint_of(files: Sequence[Path]) -> str:
+    """It does not depend on how the weights are split into files.
+
+    Reading them all would take longer than a prediction, so Hugging Face's cache remembers it.
+    """
+    note = None
+    with suppress(OSError, ValueError):  # a cache that cannot be used only costs time
+        note = _note_for(files)
+        if len(known := note.read_text("ascii")) == _DIGITS:
+            return known
+    digest, weights = xxhash.xxh3_128(), SavedWeights(files)
+    for name in sorted(weights):
+        if (tensor := weights[name]).is_floating_point():
+            digest.update(name.encode())
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    if note:
+        with suppress(OSError):
+            note.write_text(digest.hexdigest(), "ascii")
+    return digest.hexdigest()
+
+
+def _note_for(files: Sequence[Path]) -> Path:
+    from huggingface_hub import cached_assets_path
+
+    states = [(file, file.stat()) for file in files]
+    key = [(str(file), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in states]
+    name = xxhash.xxh3_128_hexdigest(ascii(key).encode())
+    return cached_assets_path("diki", "fingerprints") / name

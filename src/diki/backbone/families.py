@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diki.backbone.block import Shape
 from diki.backbone.checkpoint import Checkpoint
 from diki.backbone.linear import ACTIVATIONS
-from diki.backbone.tower import ImageTower, TextTower, Tower
-from diki.data.preprocessing import Preprocessing
+from diki.backbone.tower import ImageTower, Shape, TextTower, Tower
+from diki.data.images import Preprocessing
 from diki.errors import DikiError
 
 T = TypeVar("T", bound=Tower)

@@ -17,9 +17,8 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from diki.backbone.block import Block
 from diki.backbone.linear import ACTIVATIONS, FUSED_GELU, HAS_AVX512, Linear
-from diki.backbone.tower import ImageTower
+from diki.backbone.tower import Block, ImageTower
 
 _STEPS_PER_DEVIATION = 30  # a byte then reaches to 4.2 standard deviations
 _MIDDLE = 128  # the byte that stands for 0 among values of either sign

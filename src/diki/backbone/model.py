@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -23,13 +23,59 @@ from diki.backbone.families import (
 from diki.backbone.hardware import Hardware
 from diki.backbone.int8 import quantise
 from diki.backbone.linear import Linear, can_pack
-from diki.backbone.tokenizer import Tokenizer, Tokens
 from diki.backbone.tower import ImageTower, RowsByBlock, TextTower, Tower
 from diki.errors import DikiError
 
 T = TypeVar("T", bound=Tower)
 _TEXTS_PER_IMAGE = 4  # a text has about a quarter of an image's tokens
 _SCALE_WITHOUT_TEXT = 20.0  # the usual one for a cosine to the mean of a class
+
+
+class Tokens(NamedTuple):
+    ids: Tensor  # (texts, length)
+    ends: Tensor  # (texts,): the position that the tower reads
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint, length: int, causal: bool):
+        from transformers import AutoTokenizer
+        from transformers.utils import logging
+
+        folder = checkpoint.tokenizer_folder()
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()  # it warns of token ids in SigLIP's config that nothing reads
+        try:
+            self.pretrained = AutoTokenizer.from_pretrained(folder)
+        except (OSError, ValueError, TypeError) as error:
+            raise DikiError(
+                f"The backbone {checkpoint.name} has no usable tokenizer ({error}). "
+                "Save its tokenizer beside its weights."
+            ) from error
+        finally:
+            logging.set_verbosity(verbosity)
+        self.length = length
+        self.causal = causal
+        self._lock = threading.Lock()  # a call changes the tokenizer's padding settings
+
+    def __call__(self, texts: Sequence[str]) -> Tokens:
+        """SigLIP was trained on lower case padded to full length, and silently fails without.
+
+        CLIP's tower is causal, so nothing after the longest text's end token matters.
+        """
+        with self._lock:
+            encoded = self.pretrained(
+                [text.lower() for text in texts],
+                padding="longest" if self.causal else "max_length",
+                padding_side="right",
+                truncation=True,
+                max_length=self.length,
+                return_attention_mask=True,
+                return_tensors="pt",
+            )
+        ids = encoded["input_ids"]
+        if self.causal:
+            return Tokens(ids, encoded["attention_mask"].sum(1) - 1)
+        return Tokens(ids, torch.full((len(ids),), self.length - 1))
 
 
 class Backbone:
@@ -122,7 +168,7 @@ class Backbone:
         return self.in_text_batches(encode, tokens)
 
     def in_text_batches(self, encode: Callable[[Tensor, Tensor], Tensor], tokens: Tokens) -> Tensor:
-        return in_batches(encode, _TEXTS_PER_IMAGE * self.hardware.batch_size, *tokens)
+        return with_recomputing(encode, _TEXTS_PER_IMAGE * self.hardware.batch_size, *tokens)
 
     def _frozen(self, tower: T) -> T:
         tower.requires_grad_(False).to(self.hardware.device)
@@ -133,7 +179,7 @@ class Backbone:
         return tower
 
 
-def in_batches(function: Callable[..., Tensor], size: int, *inputs: Tensor) -> Tensor:
+def with_recomputing(function: Callable[..., Tensor], size: int, *inputs: Tensor) -> Tensor:
     """`function` over all rows. Each batch is recomputed on the way back, to keep memory flat."""
     batches = list(zip(*(tensor.split(size) for tensor in inputs), strict=True))
     if len(batches) > 1 and torch.is_grad_enabled():

@@ -13,13 +13,13 @@ from torch import Tensor
 
 import diki
 from diki import parallel
+from diki.backbone.cache import FeatureCache, source_key
 from diki.backbone.model import Backbone
 from diki.backbone.tower import RowsByBlock
 from diki.data.images import path_of
 from diki.data.labelled import LabelledSet
-from diki.encode.cache import FeatureCache, source_key
 
-_CHANGE_NO_RUN = ["cli", "pages", "review", "serve", "teach", "export"]
+_CHANGE_NO_RUN = ["cli", "review", "serve", "export"]
 _CHANGE_NO_RUN += ["bench/report", "bench/studies"]
 
 

@@ -8,16 +8,13 @@ import torch
 from torch import Tensor
 
 from diki import parallel
-from diki.backbone.branch import Branch
+from diki.backbone.encoder import Adaptation, Encoder, Features, Work, stacked
 from diki.backbone.model import Backbone
+from diki.backbone.tower import Branch
 from diki.bench.cache import Cache, key_of, set_key
-from diki.data.batches import decode_all
+from diki.data.images import decode_all
 from diki.data.labelled import LabelledSet
-from diki.encode.batching import Work, stacked
-from diki.encode.encoder import Encoder
-from diki.encode.features import Features
-from diki.encode.passes import Adaptation
-from diki.progress import Progress, silent
+from diki.reporting import Progress, silent
 
 
 class Images:

@@ -10,7 +10,7 @@ from diki.bench.records import filled
 from diki.data.labels import check_template
 from diki.data.tables import read_text
 from diki.errors import UsageError
-from diki.store.names import checked_name
+from diki.store.folder import checked_name
 
 _BUILT_IN = Path(str(files("diki.bench") / "protocols"))
 

@@ -27,7 +27,7 @@ from diki.bench.protocol import Protocol
 from diki.bench.registry import Choice
 from diki.data.labels import DEFAULT_TEMPLATE, distinct_labels
 from diki.errors import DikiError, UsageError
-from diki.progress import Progress, silent
+from diki.reporting import Progress, silent
 from diki.store.atomic import write_whole
 
 logger = logging.getLogger("diki")

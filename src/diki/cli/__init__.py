@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from diki import __version__
-from diki.cli import bank_commands, bench, demo, explain, export, labelling, predict, serve, update
+from diki.cli import answering, bench, demo, learning, reviewing, serve
 from diki.cli.terminal import WarningHandler, show_error
 from diki.errors import DikiError, UsageError, is_out_of_memory
 
@@ -21,16 +21,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    bank_commands.learn,
-    update.update,
-    predict.predict,
-    bank_commands.evaluate,
-    labelling.audit,
-    labelling.suggest,
-    bank_commands.tasks,
-    bank_commands.remove,
-    explain.explain,
-    export.export,
+    learning.learn,
+    learning.update,
+    answering.predict,
+    reviewing.evaluate,
+    reviewing.audit,
+    answering.suggest,
+    learning.tasks,
+    learning.remove,
+    answering.explain,
+    reviewing.export,
     serve.serve,
     demo.demo,
 ):

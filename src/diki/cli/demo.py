@@ -44,15 +44,15 @@ def demo(
 
 
 def _tour(bank: "Bank") -> None:
-    from diki.data import samples
+    from diki.cli import demo_images
 
-    photos = samples.photos()
-    digits, new_digits = samples.digits(6), samples.digits(3, skip=10)
-    washers, new_washers = samples.washers(8, seed=0), samples.washers(4, seed=1)
+    photos = demo_images.photos()
+    digits, new_digits = demo_images.digits(6), demo_images.digits(3, skip=10)
+    washers, new_washers = demo_images.washers(8, seed=0), demo_images.washers(4, seed=1)
     asked = [image for image, _ in new_digits]
     zero_shot = bank.predict(photos.values(), labels=_NEW_LABELS)
 
-    def learn(task: str, train: samples.Pairs, val: samples.Pairs, template: str) -> None:
+    def learn(task: str, train: demo_images.Pairs, val: demo_images.Pairs, template: str) -> None:
         with progress_display() as progress:
             report = bank.learn(train, val=val, task=task, template=template, progress=progress)
         show_report(report)

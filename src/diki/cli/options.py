@@ -1,12 +1,18 @@
-"""Arguments that several commands take."""
+"""The arguments that several commands take, and the bank that they open."""
 
+import gc
+import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from diki.cli.terminal import show_device
+
 _HARDWARE = "[default: the fastest here]"
+if TYPE_CHECKING:
+    from diki.bank import Bank
 
 
 class Format(StrEnum):
@@ -85,3 +91,29 @@ BatchSize = Annotated[
     int | None,
     Option("--batch-size", min=1, help="Images in one pass. It bounds memory, not the result."),
 ]
+
+
+def import_torch() -> None:
+    """Out of the garbage collector's sight, whose searches through it cost a quarter of a start."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        try:
+            import torch  # noqa: F401
+        finally:
+            gc.freeze()
+            gc.enable()
+
+
+def open_bank(
+    path: Path,
+    device: str | None,
+    precision: str | None,
+    batch_size: int | None,
+    cache: Path | None = None,
+) -> "Bank":
+    import_torch()
+    from diki.bank import Bank
+
+    bank = Bank.open(path, device=device, precision=precision, batch_size=batch_size, cache=cache)
+    show_device(bank.device)
+    return bank

@@ -51,8 +51,8 @@ def serve(
             from diki.serve.limits import SHUTDOWN_SECONDS
         from diki.backbone.hardware import Hardware
         from diki.bank import Bank, bank_at
+        from diki.serve.teach.workspace import Workspace
         from diki.store.folder import BankFolder
-        from diki.teach.workspace import Workspace
 
         if teach:
             hardware = Hardware.choose(device, precision, batch_size)

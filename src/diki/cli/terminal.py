@@ -14,7 +14,7 @@ from itertools import chain
 from typing import Any
 
 from diki.data.labels import spreadsheet_text
-from diki.progress import Progress
+from diki.reporting import Progress
 
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LOG_SECONDS = 15

@@ -18,10 +18,9 @@ from typing import TypeVar
 
 from diki.data.folders import is_clutter
 from diki.data.images import Unpacked
-from diki.data.labelled import LabelledSet
+from diki.data.labelled import LabelledSet, Reading
 from diki.data.layouts import Readers, folder_readers
 from diki.data.manifests import SUFFIXES
-from diki.data.reading import Reading
 from diki.errors import DikiError
 
 T = TypeVar("T")

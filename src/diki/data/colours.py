@@ -1,17 +1,172 @@
-"""Any colour space, any bands and any transparency, as 8-bit sRGB."""
+"""Any colour space, any bands, any transparency and any depth, as 8-bit sRGB.
+
+A deep image, of 16 or 32 bits or of floats, is brought to 8 bits under one linear scale. A task
+chooses the values that become black and white from its training images, and keeps them, so that
+brightness stays comparable between its images. Any other deep image is scaled by itself.
+"""
 
 import io
 import itertools
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms
 
-from diki.data.depth import Scaler, by_brightest, row_strips
+Levels = tuple[float, float]  # the values that become black and white
 
+_FULL_SCALES = (255, 4095, 65535)  # 8, 12 and 16 bits
+_SLACK = 0.1  # of a scale; filtering overshoots a float range a little
+_HEADROOM = 0.25  # of a stretched range, left on either side for later images
+_STRAY = 8  # times the range of nine in ten of each class, by which a stray image lies outside it
+_NARROW_SET = 1 / 4  # a set that uses less of its full scale is stretched
+_NARROW_IMAGE = 1 / 64  # one image only if nothing would show, since it may just be a dull one
+_STRIP_PIXELS = 2**21  # converted at a time, so that no wider copy of a whole picture exists
+_SAMPLE_SIDE = 256
 _NEARLY_WHITE = 224
 _MODE_OF_SPACE = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}
+
+
+class Extent(NamedTuple):
+    """The range of an image's values, without its hot and dead pixels."""
+
+    low: float
+    high: float
+    is_float: bool
+
+
+class Scaler:
+    """Brings the bands of one image to 8 bits, and notes what it found on the way."""
+
+    def __init__(self, levels: Levels | None = None, verbatim: bool = False):
+        self.levels, self.verbatim = levels, verbatim
+        self.extent: Extent | None = None  # None for an image of 8 bits
+        self.scale_problem: str | None = None  # why the levels do not suit the image
+
+    def __call__(self, values: np.ndarray, *, zero_is_blank: bool = False) -> np.ndarray:
+        if values.dtype == np.uint8:
+            return values
+        if self.verbatim:
+            return by_brightest(values)
+        steps = (max(side // _SAMPLE_SIDE, 1) for side in values.shape[:2])
+        sample = _floats(values[tuple(slice(None, None, step) for step in steps)], zero_is_blank)
+        sample = sample[~np.isnan(sample)]
+        self.extent = _extent(values, sample, zero_is_blank)
+        if self.levels and _is_off_scale(sample, self.extent, self.levels):
+            self.scale_problem = (
+                f"its values, {self.extent.low:g} to {self.extent.high:g}, do not fit the task's "
+                f"scale of {self.levels[0]:g} to {self.levels[1]:g}; save it in the units of the "
+                "task's other images or, if it is in those, teach a new task all kinds at once"
+            )
+        return _scaled(values, self.levels or _levels(self.extent, _NARROW_IMAGE))
+
+
+def levels_of_set(extents_by_class: Collection[Sequence[Extent]]) -> Levels:
+    """One scale that holds every image, but for a stray one that would flatten all the others."""
+    low = min(
+        np.quantile([it.low for it in its], 0.1, method="nearest") for its in extents_by_class
+    )
+    high = max(
+        np.quantile([it.high for it in its], 0.9, method="nearest") for its in extents_by_class
+    )
+    reach = _STRAY * (high - low)
+    extents = [extent for its in extents_by_class for extent in its]
+    held = Extent(
+        min(it.low for it in extents if it.low >= low - reach),
+        max(it.high for it in extents if it.high <= high + reach),
+        any(it.is_float for it in extents),
+    )
+    return _levels(held, _NARROW_SET)
+
+
+def by_brightest(values: np.ndarray) -> np.ndarray:
+    """Scale by the very extremes: for transparency, and for a task that reads `verbatim`."""
+    if values.dtype == np.uint8:
+        return values
+    if values.dtype == np.uint16 and values.shape[2:] > (1,) and values.max() > _FULL_SCALES[1]:
+        # As Pillow reads colour of a full 16 bits. Stored tasks know their images by those pixels.
+        return np.right_shift(values, 8, out=np.empty(values.shape, np.uint8), casting="unsafe")
+    extremes = [float(each) for _, strip in _strips(values) for each in (strip.min(), strip.max())]
+    extent = Extent(min(extremes), max(extremes), values.dtype.kind == "f")
+    white = _full_scale(extent)
+    return _scaled(values, (0, white) if white else (extent.low, extent.high))
+
+
+def row_strips(height: int, width: int, multiple: int = 1) -> list[slice]:
+    step = max(_STRIP_PIXELS // width // multiple, 1) * multiple
+    return [slice(top, min(top + step, height)) for top in range(0, height, step)]
+
+
+def _levels(extent: Extent, narrow: float) -> Levels:
+    """The full scale makes an image equal to its twin of 8 bits, so it is used if it can be."""
+    low, high, _ = extent
+    white = _full_scale(extent)
+    if white and (low == high or high - low >= narrow * white):
+        return 0.0, float(white)
+    room = _HEADROOM * ((high - low) or abs(high))
+    return max(low - room, 0.0) if low >= 0 else low - room, high + room
+
+
+def _full_scale(extent: Extent) -> int | None:
+    """The first of 1 (floats only), 255, 4095 and 65535 that holds the values."""
+    slack = _SLACK * extent.is_float
+    for white in (1, *_FULL_SCALES) if extent.is_float else _FULL_SCALES:
+        if -slack * white <= extent.low and extent.high <= (1 + slack) * white:
+            return white
+    return None
+
+
+def _extent(values: np.ndarray, sample: np.ndarray, zero_is_blank: bool) -> Extent:
+    """A value counts if a hundredth of the pixels reach it, or any square of three by three."""
+    low, high = 0.0, 0.0
+    if len(sample):
+        low = np.quantile(sample, 0.01, method="higher")
+        high = max(np.quantile(sample, 0.99, method="lower"), low)
+    for rows in row_strips(len(values), values[0].size):
+        strip = _floats(values[rows.start : rows.stop + 2], zero_is_blank)
+        low = np.fmin.reduce(_over_squares(np.maximum, strip), axis=None, initial=low)
+        high = np.fmax.reduce(_over_squares(np.minimum, strip), axis=None, initial=high)
+    return Extent(float(low), float(high), values.dtype.kind == "f")
+
+
+def _over_squares(pick: np.ufunc, x: np.ndarray) -> np.ndarray:
+    x = pick(pick(x[:-2], x[1:-1]), x[2:])
+    return np.asarray(pick(pick(x[:, :-2], x[:, 1:-1]), x[:, 2:]))
+
+
+def _is_off_scale(sample: np.ndarray, extent: Extent, levels: Levels) -> bool:
+    """Most of the image lies beyond the scale, or some of it by the scale's own width.
+
+    Or it holds shares, from 0 to 1, where the task has counts.
+    """
+    black, white = levels
+    width = white - black
+    beyond = np.abs(sample - (black + white) / 2) > (0.5 + _SLACK) * width
+    is_far = extent.low < black - width or extent.high > white + width
+    holds_shares = extent.high > 0 and _full_scale(extent) == 1 and white >= _FULL_SCALES[0]
+    return 2 * int(beyond.sum()) > len(sample) or is_far or holds_shares
+
+
+def _scaled(values: np.ndarray, levels: Levels) -> np.ndarray:
+    black, white = levels
+    scaled = np.empty(values.shape, np.uint8)
+    for rows, strip in _strips(values):
+        scaled[rows] = ((strip - black) * (255 / (white - black or 1))).round().clip(0, 255)
+    return scaled
+
+
+def _strips(values: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    for rows in row_strips(len(values), values[0].size):
+        yield rows, np.nan_to_num(values[rows].astype(np.float32), posinf=0, neginf=0)
+
+
+def _floats(values: np.ndarray, zero_is_blank: bool) -> np.ndarray:
+    """With NaN wherever nothing was measured."""
+    floats = values.astype(np.float32)
+    if values.dtype.kind == "f" or zero_is_blank:
+        floats[np.isinf(floats) | (zero_is_blank & (floats == 0))] = np.nan
+    return floats
 
 
 def as_rgb(picture: Image.Image, scaler: Scaler, profile: bytes | None) -> Image.Image:

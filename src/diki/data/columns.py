@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from diki.data.formats import has_image_suffix
-from diki.data.reading import Reading
+from diki.data.labelled import Reading
 from diki.data.tables import Columns, Table, UnfitTableError, as_seen
 from diki.data.tags import POINTER, are_marks, labels_of, marked_tags
 from diki.errors import DikiError, listed

@@ -8,8 +8,7 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from diki.data.colours import picture_of_bands
-from diki.data.depth import Scaler, by_brightest
+from diki.data.colours import Scaler, by_brightest, picture_of_bands
 from diki.data.formats import RAW
 from diki.errors import UnreadableImageError
 

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from diki.data.folders import files_in, images_below
-from diki.data.labelled import LabelledSet
+from diki.data.labelled import LabelledSet, Reading
 from diki.data.manifests import SUFFIXES, read_manifest
-from diki.data.reading import Reading
 from diki.data.split_names import by_split, split_of
 from diki.data.tables import UnfitTableError
 from diki.errors import DikiError, listed

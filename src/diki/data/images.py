@@ -1,24 +1,33 @@
-"""The one image reader: a file, bytes, an array or a PIL image, as an upright RGB picture."""
+"""The one image reader: a file, bytes, an array or a PIL image, as the pixels that a model reads.
+
+`opened_picture` gives an upright RGB picture, `Preprocessing` makes a square of it, and `decode`
+does both.
+"""
 
 import io
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import IO, NamedTuple, TypeAlias
+from types import MappingProxyType
+from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+import xxhash
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from diki.data.budget import Budget
-from diki.data.colours import as_rgb, shrunk, transform_of
+from diki.data.colours import Extent, Levels, Scaler, as_rgb, shrunk, transform_of
 from diki.data.deep import Unread, is_deep_colour_png, open_deep_png, open_tiff
-from diki.data.depth import Scaler
 from diki.data.formats import HEADER_BYTES, RAW, is_tiff, open_image, unsupported_kind
 from diki.errors import UnreadableImageError, is_out_of_memory
 
+MAX_ASPECT = 20
 ImageSource: TypeAlias = str | os.PathLike[str] | bytes | np.ndarray | Image.Image
 
 MAX_PIXELS = 300_000_000
@@ -29,8 +38,78 @@ PIXELS_IN_FLIGHT = 64_000_000  # in all threads together; a larger image is read
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 # Each thread's allocator keeps freed blocks of up to 32 MiB. Larger ones go back to the system.
 Image.core.set_block_size(max(Image.core.get_block_size(), 64 * 2**20))
-_in_flight = Budget(PIXELS_IN_FLIGHT)
 _loading = threading.Lock()  # a caller's PIL image may be lazy and reach several threads
+T = TypeVar("T")
+_WORKERS = min(os.cpu_count() or 1, 16)
+_OVERSAMPLING = 3  # a JPEG reduced less than this scales to nearly the full decode's pixels
+
+
+class Budget:
+    """A bound on what all threads hold at once. A claim that is larger than it runs alone."""
+
+    def __init__(self, total: int):
+        self._total = total
+        self._claimed = 0
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def claim(self, amount: int) -> Iterator[None]:
+        amount = min(amount, self._total)
+        with self._changed:
+            self._changed.wait_for(lambda: self._claimed + amount <= self._total)
+            self._claimed += amount
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._claimed -= amount
+                self._changed.notify_all()
+
+
+_in_flight = Budget(PIXELS_IN_FLIGHT)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """A backbone has its own, for zero-shot, and each task keeps the one that it learned with."""
+
+    size: int
+    shorter_side: int | None  # CLIP scales to this and crops the centre; None squashes the picture
+    resample: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    levels: Levels | None = None  # for deep images; None until the task has been taught one
+    verbatim: bool = False  # no colour profile, a stack's first page, and each image's own scale
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> "Preprocessing":
+        """From the JSON of its fields."""
+        values: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()
+        }
+        return cls(**values)
+
+    def scaler(self) -> Scaler:
+        return Scaler(self.levels, self.verbatim)
+
+    def square(self, picture: Image.Image) -> np.ndarray:
+        """An RGB picture as uint8 pixels, (size, size, 3). The tower normalises them."""
+        if self.shorter_side is None:
+            return np.array(picture.resize((self.size, self.size), self.resample))
+        shortest = min(picture.size)
+        # Scaled whole, a long thin picture would grow without bound.
+        kept = [min(side, MAX_ASPECT * shortest) for side in picture.size]
+        picture = _centre(picture, *kept)
+        width, height = (int(self.shorter_side * side / shortest) for side in picture.size)
+        picture = picture.resize((width, height), self.resample)
+        return np.array(_centre(picture, self.size, self.size))
+
+
+def _centre(picture: Image.Image, width: int, height: int) -> Image.Image:
+    if picture.size == (width, height):
+        return picture
+    left, top = (picture.width - width) // 2, (picture.height - height) // 2
+    return picture.crop((left, top, left + width, top + height))
 
 
 class Picture(NamedTuple):
@@ -202,3 +281,86 @@ def _explain(error: Exception) -> str:
         return "permission denied; make the file readable"
     cause = str(error).strip() or type(error).__name__
     return f"the image is damaged ({cause}); copy or export it again"
+
+
+class Decoded(NamedTuple):
+    """An image under one preprocessing. If it was read under several, `views` has them all."""
+
+    path: str | None
+    pixels: np.ndarray | None  # uint8, (size, size, 3)
+    error: str | None
+    size: tuple[int, int] = (0, 0)  # of the image as it was stored
+    warning: str | None = None
+    extent: Extent | None = None  # of a deep image's values
+    scale_problem: str | None = None  # why the levels for deep images do not suit it
+    views: Mapping[Preprocessing, "Decoded"] = MappingProxyType({})
+    again: Callable[..., "Decoded"] | None = None  # reads it under others, if that can be done
+
+    def under(self, preprocessing: Preprocessing) -> "Decoded":
+        return self.views[preprocessing]._replace(views=self.views) if self.views else self
+
+    def problem(self, row: int, source: str) -> str:
+        name = self.path or f"image {row} of {source}"
+        return f"{name}: {self.error or self.scale_problem or self.warning}"
+
+
+def digest(pixels: np.ndarray) -> int:
+    """Names a picture whatever its file is called. It fits a signed 64-bit integer."""
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(pixels).data) >> 1
+
+
+def decode(
+    source: ImageSource | Decoded, *preprocessings: Preprocessing, max_pixels: int = MAX_PIXELS
+) -> Decoded:
+    """Under the first of those, and unreadable unless it can be read under all."""
+    if isinstance(source, Decoded):  # the server decodes an upload before it joins a batch
+        is_stale = not source.error and any(each not in source.views for each in preprocessings)
+        return source.again(*preprocessings) if source.again and is_stale else source
+    views: dict[Preprocessing, Decoded] = {}
+    try:
+        for each in sorted(preprocessings, key=lambda each: each.verbatim):
+            if each not in views:
+                views |= _views(source, each, preprocessings, max_pixels)
+    except UnreadableImageError as error:
+        return Decoded(path_of(source), None, str(error))
+    return views[preprocessings[0]]._replace(views=views)
+
+
+def _views(
+    source: ImageSource, first: Preprocessing, wanted: Sequence[Preprocessing], max_pixels: int
+) -> dict[Preprocessing, Decoded]:
+    """Under `first`, and under those of `wanted` that the same reading of the file serves."""
+    path, scaler, at_least = path_of(source), first.scaler(), _OVERSAMPLING * first.size
+    squares: dict[object, np.ndarray] = {}
+    views = {}
+    with opened_picture(source, scaler, at_least=at_least, max_pixels=max_pixels) as picture:
+        for each in wanted:
+            if picture.is_plain or (each.levels, each.verbatim) == (first.levels, first.verbatim):
+                if (shape := (each.size, each.shorter_side)) not in squares:
+                    squares[shape] = each.square(picture.rgb)
+                facts = picture.size, picture.warning, scaler.extent, scaler.scale_problem
+                views[each] = Decoded(path, squares[shape], None, *facts)
+    return views
+
+
+def decode_all(
+    sources: Iterable[ImageSource], *preprocessings: Preprocessing, ahead: int
+) -> Iterator[Decoded]:
+    """In order, and in constant memory however many sources there are."""
+    with ThreadPoolExecutor(_WORKERS) as pool:
+        pending: deque[Future[Decoded]] = deque()
+        try:
+            for source in sources:
+                pending.append(pool.submit(decode, source, *preprocessings))
+                if len(pending) > ahead + _WORKERS:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)  # Ctrl-C waits for no image that has not begun
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from diki.data.reading import Reading
+from diki.data.labelled import Reading
 from diki.data.tables import Table, UnfitTableError, read_text
 from diki.errors import DikiError, listed
 

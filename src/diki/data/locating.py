@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from diki.data.folders import files_below
 from diki.data.formats import kind_of_file
-from diki.data.reading import Reading
+from diki.data.labelled import Reading
 from diki.data.split_names import split_of
 from diki.data.tables import UnfitTableError
 from diki.errors import DikiError, listed

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from diki.data.columns import Listing, headers_for, read_columns, without_unlabelled
 from diki.data.json_tables import read_json, read_json_lines
-from diki.data.labelled import LabelledSet
+from diki.data.labelled import LabelledSet, Reading
 from diki.data.labels import label_key
 from diki.data.locating import locate, on_disk
-from diki.data.reading import Reading
 from diki.data.tables import Columns, Table, read_delimited
 from diki.data.tags import POINTER
 from diki.errors import DikiError

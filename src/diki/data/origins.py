@@ -1,11 +1,19 @@
-"""Where an example came from. Its name goes into the task's file, and its folder never does."""
+"""Where an example came from: its file, and the group that the user or a tool put it in.
+
+The file's name goes into the task's file, and its folder never does.
+"""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from diki.data.labels import label_key
+import xxhash
+
+from diki.data.labels import folded, label_key
+
+_EXPORTED = re.compile(r"(.+)\.rf\.[0-9A-Za-z]+(\.\w+)?")
 
 
 class Origin(NamedTuple):
@@ -14,7 +22,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, path: str, folder: str | None, labels: Iterable[str]) -> "Origin":
-        """Of a file in the set at `folder`, or else as `outside_a_set` has it."""
+        """Name a file from the labelled set at `folder` on, if it lies in that set."""
         file = Path(absolute(path))
         if folder and file.is_relative_to(folder):
             return cls(file.relative_to(folder).as_posix(), folder)
@@ -37,3 +45,24 @@ Origins = tuple[Origin, ...]  # of one picture, the latest first
 
 def absolute(path: str | os.PathLike[str]) -> str:
     return os.path.abspath(path)  # noqa: PTH100 (resolving would follow a link's name away)
+
+
+def group_number(name: str) -> int:
+    """Hash a group's name, since it may be a patient's. An image in no group has 0."""
+    key = folded(name).encode(errors="backslashreplace")
+    return xxhash.xxh3_64_intdigest(key) >> 1 if key else 0
+
+
+def stated_group(number: int, origins: Origins, labels: object, digest: int) -> int:
+    """Give an image's group as far as it is known without features: the user's, a name's or its own."""
+    return number or next(
+        (group_number(f"{labels} {name}") for name in original_names(origins)), digest
+    )
+
+
+def original_names(origins: Origins) -> list[str]:
+    """Roboflow names each augmented copy `NAME.rf.HASH`. These are the NAMEs among `origins`.
+
+    Files of two classes often had one name, such as `001`, so it counts only within a class.
+    """
+    return [found[1] for it in origins if (found := _EXPORTED.fullmatch(PurePath(it.name).name))]

@@ -9,14 +9,12 @@ from typing import Any, TypeAlias
 
 from diki.data.archives import zip_readers
 from diki.data.formats import kind_of_file
-from diki.data.frames import is_frame, read_frame
 from diki.data.images import from_bgr
-from diki.data.labelled import LabelledSet, LazyImages, UnlabelledError
+from diki.data.labelled import LabelledSet, LazyImages, Reading, UnlabelledError
 from diki.data.layouts import Readers, folder_readers, ready
 from diki.data.manifests import read_manifest
 from diki.data.origins import absolute
-from diki.data.pairs import is_dataset, read_dataset, read_pairs
-from diki.data.reading import Reading
+from diki.data.pairs import is_dataset, is_frame, read_dataset, read_frame, read_pairs
 from diki.data.split_names import PLAIN, by_split
 from diki.errors import DikiError, UsageError
 

@@ -74,7 +74,7 @@ def marked_tags(
     return tags, others
 
 
-def doubts_of_classes(classes: Sequence[str]) -> list[str]:
+def report_odd_classes(classes: Sequence[str]) -> list[str]:
     return [*_of_joined_tags(classes), *_of_no_label(classes)]
 
 

@@ -11,15 +11,14 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
+from diki.backbone.encoder import ADAPTED, EMBEDDING, Part, adapted_pass, frozen_pass
 from diki.backbone.families import load_image_tower
 from diki.backbone.linear import ACTIVATIONS, Linear
 from diki.backbone.model import Backbone
 from diki.backbone.tower import ImageTower
-from diki.encode.features import ADAPTED, EMBEDDING, Part
-from diki.encode.passes import adapted_pass, frozen_pass
 from diki.errors import DikiError
 from diki.export.resize import square
-from diki.task.base import Task
+from diki.model.task import Task
 
 INPUT = "image"
 OUTPUTS = ["probabilities", "familiar", "novelty"]
@@ -71,12 +70,10 @@ class _Answering(nn.Module):
         if task.branch:
             adapted = adapted_pass(tower, pixels, task.branch.rows())
         features = frozen.with_adapted(adapted)
-        return (
-            task.probabilities(features, torch.ones(1))[0],
-            task.match(frozen).margin[0] >= 0,
-            task.novelties(frozen)[0],
-            *(features.parts[part] for part in parts),
-        )
+        margins = task.match(frozen).margin
+        probabilities, novelties = task.answer(features, margins)
+        answers = probabilities[0], margins[0] >= 0, novelties[0]
+        return *answers, *(features.parts[part] for part in parts)
 
 
 def _shrink(tower: ImageTower) -> None:

@@ -11,7 +11,7 @@ import torch
 from PIL.Image import Resampling
 from torch import Tensor
 
-from diki.data.preprocessing import MAX_ASPECT, Preprocessing
+from diki.data.images import MAX_ASPECT, Preprocessing
 from diki.errors import DikiError
 
 _FIXED_POINT = 2**22  # Pillow's weights are whole multiples of one over this

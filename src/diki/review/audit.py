@@ -1,38 +1,43 @@
 """Wrong labels: the examples that the others, taken together, speak against."""
 
 from collections.abc import Mapping
+from functools import cache
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diki.fit.head import can_be_spared, solve_member
+from diki.model.examples import Examples
+from diki.model.head import can_be_spared
+from diki.model.ridge import solve_for
+from diki.model.task import Task
 from diki.results import Neighbour, Suspect
-from diki.review.neighbours import described, label_text, nearest
-from diki.task.base import Task
-from diki.task.examples import Examples
+from diki.review.neighbours import described, nearest, picture_of
+from diki.review.pages import inline_picture, render
 
 _PENALTY = 0.8  # stiffer than the head's, so that wrong labels do not vouch for each other
 _STEEPNESS = 4.0  # from a margin to a score
 _NEIGHBOURS = 4
+_SUSPECTS = 100
 
 
 def audit(task: Task, examples: Examples, top: int | None) -> dict[int, Suspect]:
-    """By row, the likeliest first."""
-    if task.classes.only_one or not (member := task.member) or len(examples) < 2:
+    """List the suspects by their row, the likeliest first."""
+    if task.classes.only_one or not (member := task.frozen) or len(examples) < 2:
         return {}
     shares = member.ridge.shares
-    solve = solve_member(examples, shares, member.texts, member.name_weight, _PENALTY)
+    solve = solve_for(examples, shares, member.texts, member.name_weight, _PENALTY)
     scores = solve.left_out(torch.arange(len(examples)), _groups(examples))
     if task.classes.multi_label:
-        margins, suggested = _against_tags(scores, examples.targets, examples.unsaid)
+        margins, suggested = _against_tags(scores, examples.targets, examples.unchecked)
     else:
         margins, suggested = _against_class(scores, examples.targets)
     order = margins.argsort(descending=True, stable=True)
     return {
         row: Suspect(
             *described(examples, row),
-            suggested=label_text(task.classes, suggested[row]),
+            suggested=task.classes.text(suggested[row]),
             score=float((_STEEPNESS * margins[row]).sigmoid()),
         )
         for row in order[: top or int((margins > 0).sum())].tolist()
@@ -42,10 +47,10 @@ def audit(task: Task, examples: Examples, top: int | None) -> dict[int, Suspect]
 def neighbours_of(
     suspects: Mapping[int, Suspect], examples: Examples, task: Task
 ) -> list[list[Neighbour]]:
-    """The other examples nearest to each."""
-    if not suspects or not task.member:
+    """Find the other examples that are nearest to each suspect."""
+    if not suspects or not task.frozen:
         return []
-    found = nearest(examples, task.member.ridge, examples.features[[*suspects]], _NEIGHBOURS + 1)
+    found = nearest(examples, task.frozen.ridge, examples.features[[*suspects]], _NEIGHBOURS + 1)
     return [
         [each for each in near if (each.id, each.label) != (own.id, own.label)][:_NEIGHBOURS]
         for own, near in zip(suspects.values(), found, strict=True)
@@ -66,8 +71,23 @@ def _against_class(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return best - scores[own], suggested
 
 
-def _against_tags(scores: Tensor, targets: Tensor, unsaid: Tensor) -> tuple[Tensor, Tensor]:
-    """The same for each example's most doubtful tag, present against absent."""
-    against = ((2 * scores - 1) * torch.where(targets, -1, 1)).masked_fill(unsaid, -torch.inf)
+def _against_tags(scores: Tensor, targets: Tensor, unchecked: Tensor) -> tuple[Tensor, Tensor]:
+    """How far the scores speak against each example's most doubtful tag, and the tags they give."""
+    against = ((2 * scores - 1) * torch.where(targets, -1, 1)).masked_fill(unchecked, -torch.inf)
     worst = against.amax(1, keepdim=True)
     return worst[:, 0], targets ^ ((against > 0) | (against == worst))
+
+
+def audit_page(name: str, suspects: Mapping[int, Suspect], examples: Examples, task: Task) -> bytes:
+    """Make the page of `audit --report`. It is for sharing, so it names each image from its labelled set on."""
+    names = {origin.path: origin.name for its in examples.origins for origin in its[:1]}
+
+    @cache
+    def thumbnail(path: str | None, identity: str) -> str | None:
+        picture = picture_of(path, identity, task.preprocessing)
+        return inline_picture(picture) if picture else None
+
+    shown = dict(islice(suspects.items(), _SUSPECTS))
+    rows = list(zip(shown.values(), neighbours_of(shown, examples, task), strict=True))
+    counts = {"suspects": len(suspects), "examples": len(examples)}
+    return render("audit.html", task=name, rows=rows, names=names, thumbnail=thumbnail, **counts)

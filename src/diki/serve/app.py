@@ -13,8 +13,7 @@ from fastapi.responses import JSONResponse
 
 from diki import __version__
 from diki.bank import Bank, backbone_of, views_of
-from diki.data.batches import Decoded, decode
-from diki.data.preprocessing import Preprocessing
+from diki.data.images import Decoded, Preprocessing, decode
 from diki.defaults import TOP
 from diki.errors import (
     ConflictError,
@@ -25,9 +24,8 @@ from diki.errors import (
     QuotaError,
     UsageError,
 )
-from diki.pages.figures import overlay
-from diki.pages.html import inline_picture
-from diki.serve import teaching
+from diki.review.figures import overlay
+from diki.review.pages import inline_picture
 from diki.serve.access import Access
 from diki.serve.batcher import Batcher, Hint
 from diki.serve.limits import (
@@ -39,7 +37,8 @@ from diki.serve.limits import (
     check_image_count,
 )
 from diki.serve.site import add_pages
-from diki.teach.workspace import Workspace
+from diki.serve.teach import routes
+from diki.serve.teach.workspace import Workspace
 
 _WARNINGS = 3  # proxies refuse a long header
 _STATUS = {
@@ -126,7 +125,7 @@ def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None
 
     if workspace:
         app.state.workspace = workspace
-        app.include_router(teaching.router)
+        app.include_router(routes.router)
     add_pages(app, teach=workspace is not None, has_text=backbone_of(bank).has_text)
     return app
 

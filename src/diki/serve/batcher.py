@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from diki.bank import Bank
-from diki.data.batches import Decoded
+from diki.data.images import Decoded
 from diki.results import Prediction
 
 _IMAGES_PER_TURN = 128  # so that one busy question cannot keep the others waiting

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 
-from diki.pages.html import render
+from diki.review.pages import render
 
 _POLICY = "default-src 'self'; img-src 'self' data: blob:; base-uri 'none'; form-action 'none'"
 _DOCS_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

@@ -1,4 +1,4 @@
-"""A task file's header and tensors, checked, and in the terms of the newest format.
+"""A task file as a header and arrays: how they lie in the file, and their checksums.
 
 No torch is imported here, so that listing a bank stays quick.
 """
@@ -7,19 +7,20 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+import xxhash
 from safetensors import SafetensorError, safe_open
 
 from diki.errors import DamagedBankError
-from diki.store import format1, format2
-from diki.store.format2 import Arrays, Header
-
-if TYPE_CHECKING:
-    from diki.backbone.model import Backbone
+from diki.store import migrate
+from diki.store.migrate import Arrays, Header
 
 FORMAT = 3
-HEADER_KEY = "diki"
+EXAMPLES = "examples."  # the names of the arrays that no prediction reads start so
+_HEADER_KEY = "diki"
+_DTYPES = {"int64": "I64", "float32": "F32", "float16": "F16", "uint8": "U8", "bool": "BOOL"}
 
 
 def check_format(version: Any, file: Path) -> None:
@@ -30,30 +31,58 @@ def check_format(version: Any, file: Path) -> None:
         )
 
 
-def read_contents(
-    file: Path, *, examples: bool, backbone: "Backbone | None" = None
-) -> tuple[Header, Arrays]:
-    """The examples, which are most of a file, are read only if asked for.
-
-    Format 1 left some constants to the backbone. Without one, they come out as 0.
-    """
+def read_contents(file: Path, *, examples: bool) -> tuple[Header, Arrays]:
+    """Read and check a file. The examples, which are most of it, are read only if asked for."""
     with naming_damage(file), safe_open(file, "numpy", backend="pread") as opened:
-        header = json.loads(opened.metadata()[HEADER_KEY])
+        header = json.loads(opened.metadata()[_HEADER_KEY])
         check_format(header["format"], file)
-        if header["format"] == 1:
-            header, arrays = format1.read(header, opened, backbone)
-        else:
-            header, arrays = format2.read(header, opened, examples=examples)
-        if header["format"] < 3:
-            header["preprocessing"] |= {"levels": None, "verbatim": True}
+        names = [name for name in opened.offset_keys() if examples or not name.startswith(EXAMPLES)]
+        arrays = {name: opened.get_tensor(name) for name in names}
+        if migrate.checked_without_checksums(header, arrays):
+            return header, arrays
+        for section, found in checksums(header, arrays).items():
+            if header["checksums"][section] != found:
+                raise ValueError(f"the checksum of its {section} does not match")
         return header, arrays
 
 
+def file_pieces(header: Header, arrays: Arrays) -> list[bytes | memoryview]:
+    """Lay out a safetensors file, as views of the arrays.
+
+    The library would either copy gigabytes of examples twice, or write a temporary file of its
+    own, which a kill leaves behind.
+    """
+    names = sorted(arrays, key=lambda name: ([*_DTYPES].index(arrays[name].dtype.name), name))
+    table: Header = {"__metadata__": {_HEADER_KEY: json.dumps(header)}}
+    end = 0
+    for name in names:
+        array = arrays[name]
+        start, end = end, end + array.nbytes
+        kind = _DTYPES[array.dtype.name]
+        table[name] = {"dtype": kind, "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    views = (arrays[name].reshape(-1).view(np.uint8).data for name in names)
+    return [len(text).to_bytes(8, "little"), text, *views]
+
+
+def checksums(header: Header, arrays: Arrays) -> dict[str, str]:
+    """Hash the header with all that answering reads, and the examples apart."""
+    signed = {key: value for key, value in header.items() if key != "checksums"}
+    digests = {"model": xxhash.xxh3_128(json.dumps(signed).encode())}
+    for name, array in sorted(arrays.items()):
+        section = "examples" if name.startswith(EXAMPLES) else "model"
+        digest = digests.setdefault(section, xxhash.xxh3_128())
+        digest.update(f"{name} {array.dtype} {list(array.shape)}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return {section: digest.hexdigest() for section, digest in digests.items()}
+
+
 def examples_checksum(file: Path) -> str | None:
-    """From the header alone. It is "0" without examples, and None if it cannot be read."""
+    """Read the checksum from the header. It is "0" without examples, and None for a bad file."""
     with suppress(DamagedBankError, FileNotFoundError), naming_damage(file):
         with safe_open(file, "numpy") as opened:
-            header = json.loads(opened.metadata()[HEADER_KEY])
+            header = json.loads(opened.metadata()[_HEADER_KEY])
         checksum = header.get("checksums", {}).get("examples", "0")
         return f"{int(checksum, 16):x}"
     return None

@@ -3,16 +3,20 @@
 import json
 import logging
 import os
+import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import xxhash
+
 from diki.data.labels import folded
-from diki.errors import DamagedBankError, DikiError, listed
+from diki.data.origins import Origin, Origins
+from diki.errors import DamagedBankError, DikiError, UsageError, listed
 from diki.results import TaskInfo
 from diki.store.atomic import DRAFT_PREFIX, draft, publish, sweep
 from diki.store.contents import (
@@ -22,8 +26,7 @@ from diki.store.contents import (
     naming_damage,
     read_contents,
 )
-from diki.store.format2 import Header
-from diki.store.sources import SOURCES, record_for, records_of
+from diki.store.migrate import Header
 
 if TYPE_CHECKING:
     from diki.backbone.checkpoint import Checkpoint
@@ -32,6 +35,14 @@ logger = logging.getLogger("diki")
 _SUFFIX = ".safetensors"
 _LOCK = ".diki-lock"
 _LITTER = (DRAFT_PREFIX, _LOCK, ".DS_Store", "Thumbs.db", "desktop.ini")
+_MAX_BYTES = 200
+_FORBIDDEN = re.compile(
+    r'[<>:"/\\|?*\x00-\x1f\x7f\ud800-\udfff]'
+    r"|^[. ]|[. ]$|^$"
+    r"|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)",  # devices on Windows
+    re.IGNORECASE,
+)
+SOURCES = "sources"
 
 
 @dataclass(frozen=True)
@@ -267,3 +278,51 @@ def check_backbone(file: Path, its: BackboneRecord, ours: BackboneRecord) -> Non
             f"uses {ours.id} ({ours.fingerprint[:8]}). Delete it with `diki remove`, and learn it "
             "again in this bank."
         )
+
+
+def checked_name(name: str) -> str:
+    if _FORBIDDEN.search(name) or len(name.encode()) > _MAX_BYTES:
+        raise UsageError(
+            f"{name[:80]!r} cannot name a task, since it is also the task's file name. Name it "
+            f"with letters, digits, spaces, '-' and '_', up to {_MAX_BYTES} bytes."
+        )
+    return unicodedata.normalize("NFC", name)
+
+
+def record_for(bank: Path, task: str, checksum: str) -> Path:
+    return bank / SOURCES / f"{int(checksum, 16):032x}-{_hashed(task)}.json"
+
+
+def records_of(bank: Path, task: str, checksum: str | None) -> list[Path]:
+    """The task's record, or else those that may be it. The checksum is None if it is damaged."""
+    if checksum is None:
+        return sorted((bank / SOURCES).glob(f"*-{_hashed(task)}.json"))
+    own = record_for(bank, task, checksum)
+    return (
+        [own] if own.exists() else sorted(own.parent.glob(f"{own.stem.partition('-')[0]}-*.json"))
+    )
+
+
+def sources_bytes(origins: Sequence[Origins]) -> bytes | None:
+    """The folders, and for each name of each example the position of its own. None without any."""
+    folders: dict[str, int] = {}
+    examples = [[folders.setdefault(it.folder, len(folders)) for it in its] for its in origins]
+    return (
+        json.dumps({"folders": [*folders], "examples": examples}).encode() if any(folders) else None
+    )
+
+
+def with_folders(names: Sequence[Sequence[str]], records: Sequence[Path]) -> tuple[Origins, ...]:
+    """A task that came from another bank has no record, and so only its names."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        saved = json.loads(records[0].read_bytes())
+        folders = list(map(str, saved["folders"]))
+        return tuple(
+            tuple(Origin(name, folders[at]) for name, at in zip(*pair, strict=True))
+            for pair in zip(names, saved["examples"], strict=True)
+        )
+    return tuple(tuple(map(Origin, its)) for its in names)
+
+
+def _hashed(task: str) -> str:
+    return xxhash.xxh32_hexdigest(os.fsencode(unicodedata.normalize("NFC", task)))

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from diki.bench.datasets.splits import Splits, three_ways
 from diki.bench.protocol import TaskSpec
+from diki.data.labelled import Reading
 from diki.data.pairs import read_dataset
-from diki.data.reading import Reading
 from diki.errors import DikiError, needs_extra
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from diki.bench.datasets.lists import lines
 from diki.bench.datasets.splits import Splits, numbered, three_ways, with_validation
-from diki.data.class_folders import read_class_folders
+from diki.data.layouts import read_class_folders
 
 _CALTECH_DROPPED = ("BACKGROUND_Google", "Faces_easy")
 _RENAMED = {

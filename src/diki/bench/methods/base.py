@@ -9,14 +9,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from diki.backbone.encoder import Encoder, Features
 from diki.backbone.model import Backbone
 from diki.bench.cache import Cache
 from diki.bench.images import Images
 from diki.data.labelled import LabelledSet
 from diki.data.labels import label_key, prompt
-from diki.encode.encoder import Encoder
-from diki.encode.features import Features
-from diki.progress import Progress
+from diki.reporting import Progress
 
 
 @dataclass(frozen=True)

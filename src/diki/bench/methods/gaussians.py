@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from diki.paper.gaussian import Gaussian
+from diki.model.gate import GaussianGate
 
 
 def gaussian_state(embeddings: Tensor, *, shrink: bool) -> dict[str, Tensor]:
@@ -15,9 +15,9 @@ def gaussian_state(embeddings: Tensor, *, shrink: bool) -> dict[str, Tensor]:
         from sklearn.covariance import ledoit_wolf
 
         covariance = torch.from_numpy(ledoit_wolf(embeddings.double().numpy())[0])
-    gaussian = Gaussian.fit(embeddings, covariance)
+    gaussian = GaussianGate.of(embeddings, covariance)
     return {"mean": gaussian.mean, "whitening": gaussian.whitening}
 
 
-def gaussian_of(state: Mapping[str, Tensor], stem: str = "") -> Gaussian:
-    return Gaussian(state[f"{stem}mean"], state[f"{stem}whitening"])
+def gaussian_of(state: Mapping[str, Tensor], stem: str = "") -> GaussianGate:
+    return GaussianGate(state[f"{stem}mean"], state[f"{stem}whitening"])

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from diki.bench.metrics import spread
 from diki.bench.report.entries import Entry
 from diki.bench.report.tables import HEADINGS, Figures, figure_text, measured
-from diki.pages.figures import literal, new_figure, png
+from diki.review.figures import literal, new_figure, png
 
 Panel = Callable[[Axes], None]
 Style = dict[str, Any]

@@ -19,7 +19,7 @@ from diki.bench.report.tables import (
     study_tables,
 )
 from diki.errors import DikiError
-from diki.pages.html import inline, render
+from diki.review.pages import inline, render
 from diki.store.atomic import write_whole
 
 

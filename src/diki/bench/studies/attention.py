@@ -8,7 +8,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from diki.answer.ways import answer
 from diki.bench.datasets.tasks import TaskData
 from diki.bench.methods.bank.diki import Diki
 from diki.bench.methods.base import Candidates, Method
@@ -19,8 +18,9 @@ from diki.bench.runner import Bench
 from diki.bench.studies.base import Result, Study
 from diki.data.labelled import LabelledSet
 from diki.errors import UsageError
-from diki.pages.figures import Panel, contact_sheet, overlay
-from diki.review.attention import attention_map, attention_of_answer
+from diki.model.answers import answer
+from diki.review.figures import Panel, contact_sheet, overlay
+from diki.review.maps import attention_map, attention_of_answer
 
 _MEASURED = 10  # images of each unseen task
 _DRAWN = 6  # in all

@@ -4,28 +4,24 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from diki.answer.question import Question
-from diki.answer.ways import answer
-from diki.backbone.branch import Branch
 from diki.backbone.model import Backbone
-from diki.backbone.tower import Tower
+from diki.backbone.tower import Branch, Tower
 from diki.bench.cache import set_key
 from diki.bench.images import Images
 from diki.bench.methods.augmentation import crop_and_flip
 from diki.bench.methods.base import Candidates, Method, Setup, TrainingTask
 from diki.errors import UsageError
-from diki.fit.learn import learn_task
-from diki.fit.settings import Settings
-from diki.store.reading import read_task
-from diki.store.writing import task_content
-from diki.task.base import Task
-
-T = TypeVar("T", bound=Task)  # the kind that `method` learns
+from diki.model.answers import answer
+from diki.model.learn import learn_task
+from diki.model.question import Question
+from diki.model.task import Task
+from diki.model.training import Settings
+from diki.store.task_file import read_task, task_content
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ class _Question(Question):
         return self._prompts[at]
 
 
-class Banked(Method, Generic[T]):
+class Banked(Method):
     """Variants that differ only in how they answer share their learned tasks, by the cache."""
 
     @dataclass(frozen=True)
@@ -99,7 +95,7 @@ class Banked(Method, Generic[T]):
                 f"The benchmark also asks {self.method} about untaught tasks, and "
                 f"{self.backbone.checkpoint.name} reads no text. Choose SigLIP or CLIP."
             )
-        self._loaded: dict[str, T] = {}
+        self._loaded: dict[str, Task] = {}
 
     def learn(self, task: TrainingTask) -> None:
         changes = {
@@ -109,7 +105,7 @@ class Banked(Method, Generic[T]):
         settings = StudySettings.of(self.method, template=task.template, seed=setup.seed, **changes)
 
         def learned() -> bytes:
-            outcome = learn_task(
+            fitted = learn_task(
                 setup.encoder,
                 task.train,
                 task.val,
@@ -117,7 +113,7 @@ class Banked(Method, Generic[T]):
                 preprocessing=self.backbone.preprocessing,
                 progress=setup.progress,
             )
-            return b"".join(task_content(outcome.task, None, self.backbone).pieces)
+            return b"".join(task_content(fitted.task, None, self.backbone).pieces)
 
         self.frozen_features(task)  # the run is charged for these apart from the learning
         key = [asdict(settings), task.prompts, task.images.key, task.val and set_key(task.val)]
@@ -126,14 +122,14 @@ class Banked(Method, Generic[T]):
             len(self.taught), {"file": torch.frombuffer(bytearray(content), dtype=torch.uint8)}
         )
 
-    def task_at(self, stage: int) -> T:
+    def task_at(self, stage: int) -> Task:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder) / "task.safetensors"
             file.write_bytes(self.state[f"{stage}.file"].numpy().tobytes())
-            return cast(T, read_task(file, self.backbone))
+            return read_task(file, self.backbone)
 
     @property
-    def tasks(self) -> dict[str, T]:
+    def tasks(self) -> dict[str, Task]:
         for stage, task in enumerate(self.taught):
             if task.name not in self._loaded:
                 self._loaded[task.name] = self.task_at(stage)

@@ -1,31 +1,32 @@
 """DIKI (Tang et al., ECCV 2024), and the variants of its gate that the studies need."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import torch
 from torch import Tensor
 
+from diki.backbone.encoder import Adaptation
 from diki.bench.images import Images
 from diki.bench.methods.bank.banked import Banked
 from diki.bench.methods.base import Candidates, TrainingTask
 from diki.bench.methods.gaussians import gaussian_of, gaussian_state
-from diki.encode.passes import Adaptation
-from diki.paper.task import PaperTask
+from diki.model.gate import GaussianGate
+from diki.model.paper import PaperMember
+from diki.model.task import Task
 
 _VOTERS = 256
 
 
-class DikiAuto(Banked[PaperTask]):
+class DikiAuto(Banked):
     """What `diki learn --method diki` does: the paper's method, suited to the backbone and set."""
 
     method = "diki"
 
     def trainable_parameters(self) -> int:
-        branches = [
-            each for task in self.tasks.values() for each in (task.branch, task.text_branch)
-        ]
-        return sum(tensor.numel() for each in branches if each for tensor in each.parameters)
+        members = [cast(PaperMember, task.head.members[0]) for task in self.tasks.values()]
+        branches = [each for it in members for each in (it.image_branch, it.text_branch)]
+        return sum(tensor.numel() for each in branches for tensor in each.parameters)
 
 
 class Diki(DikiAuto):
@@ -51,7 +52,7 @@ class Diki(DikiAuto):
         gaussian = gaussian_state(task.images.frozen.embedding, shrink=self.options.shrink)
         self.save(len(self.taught), gaussian)
 
-    def task_at(self, stage: int) -> PaperTask:
+    def task_at(self, stage: int) -> Task:
         return replace(super().task_at(stage), gate=gaussian_of(self.saved(stage)))
 
     def scores(self, images: Images, candidates: Candidates) -> Tensor:
@@ -61,17 +62,19 @@ class Diki(DikiAuto):
         chosen, of_images, of_texts = self._own_gate(frozen.embedding)
         scores = question.zero_shot(frozen.embedding).softmax(1)
         for number, (name, task) in enumerate(sorted(self.tasks.items())):
-            applies = (chosen == number) & (of_images.maximum(of_texts) >= task.gate.shut)
+            applies = (chosen == number) & (
+                of_images.maximum(of_texts) >= GaussianGate.least_weight
+            )
             rows = applies.nonzero()[:, 0].tolist()
-            if rows and task.branch and (on_labels := question.on_labels(name)):
+            if rows and task.branch:
                 requests = [Adaptation(row, task.branch, float(of_images[row])) for row in rows]
-                features = frozen[rows].with_adapted(images.adapted(requests))
-                scores[rows] = on_labels.probabilities(features, of_texts[rows])
+                features = frozen[rows].with_adapted(images.adapted(requests), of_texts[rows])
+                scores[rows], _ = question.scorer(name).answer(features, torch.zeros(len(rows)))
         return scores
 
     def _own_gate(self, embeddings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each image's task, in order of name, and the weights of its image and text branches."""
-        gates = [task.gate for _, task in sorted(self.tasks.items())]
+        gates = [cast(GaussianGate, task.gate) for _, task in sorted(self.tasks.items())]
         best, chosen = torch.stack([gate.log_density(embeddings) for gate in gates]).max(0)
         if self.options.gate == "coded":
             weights = gates[0].weight(best)

@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from diki.backbone.encoder import Adaptation
 from diki.bench.images import Images
 from diki.bench.methods.bank.banked import Banked
 from diki.bench.methods.base import Candidates
-from diki.encode.passes import Adaptation
-from diki.task.ridge_task import RidgeTask
+from diki.model.ridge import RidgeMember
+from diki.model.tuned import TunedMember
 
 
-class DikiPlus(Banked[RidgeTask]):
+class DikiPlus(Banked):
     """An image branch, a calibrated gate and closed-form heads.
 
     Its lookup of taught labels leaves other labels to the frozen model, so its Transfer is
@@ -32,11 +33,12 @@ class DikiPlus(Banked[RidgeTask]):
         if self.options.lookup:
             return super().scores(images, candidates)
         tasks, frozen = list(self.tasks.values()), images.frozen
-        closeness, nearest = torch.stack([task.gate.closeness(frozen) for task in tasks]).max(0)
+        matches = [task.match(frozen) for task in tasks]
+        nearest = torch.stack([match.closeness for match in matches]).argmax(0)
         texts = self.backbone.encode_texts(candidates.prompts)
         scores = frozen.embedding @ texts.T
-        for stage, task in enumerate(tasks):
-            rows = ((nearest == stage) & (closeness >= task.gate.threshold)).nonzero()[:, 0]
+        for stage, (task, match) in enumerate(zip(tasks, matches, strict=True)):
+            rows = ((nearest == stage) & (match.margin >= 0)).nonzero()[:, 0]
             adapted = frozen.embedding[rows]
             if task.branch and len(rows):
                 adapted = images.adapted(
@@ -47,17 +49,17 @@ class DikiPlus(Banked[RidgeTask]):
             if self.options.heads and (places >= 0).all():
                 scores[rows] = 0
                 features = frozen[rows].with_adapted(adapted)
-                scores[rows[:, None], places] = task.probabilities(features, torch.ones(len(rows)))
+                scores[rows[:, None], places], _ = task.answer(features, match.margin[rows])
         return scores
 
     def trainable_parameters(self) -> int:
         """The branch, the offsets of its class texts, and the ridges' weights."""
         tensors = []
-        for task in self.tasks.values():
-            for member in task.head.members.values():
+        for member in (each for task in self.tasks.values() for each in task.head.members):
+            if isinstance(member, RidgeMember | TunedMember):
                 tensors += [member.ridge.weights, member.ridge.bias]
-            if task.branch:
-                tensors += [*task.branch.parameters, task.head.members["adapted"].texts]
+            if isinstance(member, TunedMember):
+                tensors += [*member.branch.parameters, member.tuning.texts]
         return sum(tensor.numel() for tensor in tensors)
 
 

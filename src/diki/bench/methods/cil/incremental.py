@@ -13,7 +13,7 @@ from diki.backbone.tower import RowsByBlock
 from diki.bench.images import Images
 from diki.bench.methods.augmentation import crop_and_flip
 from diki.bench.methods.base import Candidates, Method, TrainingTask
-from diki.fit.training import clipped, shuffled_steps, train
+from diki.model.training import clipped, shuffled_steps, train
 
 Parameters = Mapping[str, Tensor]
 

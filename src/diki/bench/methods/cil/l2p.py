@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diki.backbone.block import Rows
+from diki.backbone.tower import Rows
 from diki.bench.methods.cil.incremental import Incremental, Parameters
 from diki.bench.methods.prompts.prompting import insert
 

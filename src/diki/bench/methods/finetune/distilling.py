@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from diki.backbone.tokenizer import Tokens
+from diki.backbone.model import Tokens
 from diki.bench.images import Images
 from diki.bench.methods.finetune.plain import FineTuning, Penalty
 from diki.bench.methods.finetune.tunable import Tunable, distillation

@@ -1,6 +1,6 @@
 """Learning without Forgetting (Li and Hoiem), as ZSCL adapts it to CLIP."""
 
-from diki.backbone.tokenizer import Tokens
+from diki.backbone.model import Tokens
 from diki.bench.methods.base import TrainingTask
 from diki.bench.methods.finetune.distilling import distil, random_batches
 from diki.bench.methods.finetune.plain import FineTuning, Penalty

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from diki.backbone.tokenizer import Tokens
+from diki.backbone.model import Tokens
 from diki.bench.methods.base import TrainingTask
 from diki.bench.methods.finetune.lwf import Lwf
 

@@ -11,8 +11,8 @@ from diki.bench.images import Images
 from diki.bench.methods.augmentation import crop_and_flip
 from diki.bench.methods.base import Candidates, Method, TrainingTask
 from diki.bench.methods.finetune.tunable import Tunable
-from diki.fit.training import cosine, counted_steps, train
-from diki.fit.two_towers import image_text_losses
+from diki.model.paper import image_text_losses
+from diki.model.training import cosine, counted_steps, train
 
 Penalty = Callable[[int], Tensor]  # a step's number, to a term that is added to its mean loss
 

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diki.backbone.families import load_image_tower, load_text_tower
-from diki.backbone.model import Backbone, in_batches
-from diki.backbone.tokenizer import Tokens
+from diki.backbone.model import Backbone, Tokens, with_recomputing
 
 _TEMPERATURE = 2.0
 
@@ -31,7 +30,7 @@ class Tunable(nn.Module):
             with self._autocast():
                 return F.normalize(self.image.finish(self.image.embed(batch)))
 
-        return in_batches(encode, self.backbone.hardware.batch_size, pixels)
+        return with_recomputing(encode, self.backbone.hardware.batch_size, pixels)
 
     def texts(self, tokens: Tokens) -> Tensor:
         def encode(ids: Tensor, ends: Tensor) -> Tensor:

@@ -8,16 +8,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from diki.backbone.encoder import adapted_pass
 from diki.bench.cache import key_of, tensor_key
 from diki.bench.images import Images
 from diki.bench.methods.base import Candidates, Method, TrainingTask
 from diki.bench.methods.gaussians import gaussian_of, gaussian_state
 from diki.bench.methods.prompts.components import joined, mixed_rows, new_components
-from diki.bench.methods.prompts.prompting import Prompting, training_set
-from diki.encode.passes import adapted_pass
-from diki.fit.split import Split
-from diki.fit.training import shuffled_steps
-from diki.fit.two_towers import train_two_towers
+from diki.bench.methods.prompts.prompting import Prompting, split_of
+from diki.model.examples import Examples
+from diki.model.paper import train_two_towers
+from diki.model.training import shuffled_steps
 
 
 class Coda(Method):
@@ -32,28 +32,27 @@ class Coda(Method):
 
     def learn(self, task: TrainingTask) -> None:
         options, generator = self.options, self.generator()
-        data = training_set(self, task)
-        split, queries = Split.of(data, self.setup.seed), data.features.embedding
+        split = split_of(self, task)
         earlier = self._all() if options.shared else {}
         new = new_components(self.backbone.image, earlier, True, generator)
         new = {k: v.to(self.backbone.hardware.device).requires_grad_() for k, v in new.items()}
         texts = self.backbone.encode_texts(task.prompts).to(self.backbone.hardware.device)
 
-        def images(rows: Tensor, step: int | None) -> Tensor:
-            return self._encode(joined(earlier, new), queries, data.decoded.pixels[rows], rows)
+        def images(of: Examples, rows: Tensor, step: int | None) -> Tensor:
+            queries = of.features.embedding
+            return self._encode(joined(earlier, new), queries, split.pixels(of, rows), rows)
 
         train_two_towers(
-            data,
+            split,
             torch.optim.Adam(new.values(), options.learning_rate),
-            shuffled_steps(split.fit, options.images_per_step, options.epochs, generator),
+            shuffled_steps(split.rows, options.images_per_step, options.epochs, generator),
             epochs=options.epochs,
-            held_out=split.held_out,
             images=images,
             texts=lambda: texts,
-            progress=self.setup.progress,
         )
         self.save(len(self.taught), new)
-        self.save(f"router.{len(self.taught)}", gaussian_state(queries[split.all], shrink=True))
+        queries = split.examples.features.embedding
+        self.save(f"router.{len(self.taught)}", gaussian_state(queries, shrink=True))
 
     def scores(self, images: Images, candidates: Candidates) -> Tensor:
         queries, stages = images.frozen.embedding, range(len(self.taught))

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diki.backbone.block import Rows
-from diki.backbone.tower import ImageTower, RowsByBlock
+from diki.backbone.tower import ImageTower, Rows, RowsByBlock
 
 _COMPONENTS = 10  # a task
 _BLOCKS = 5

@@ -10,18 +10,15 @@ import torch.nn.functional as F
 from safetensors.torch import load, save
 from torch import Tensor
 
-from diki.backbone.branch import Branch
-from diki.backbone.tokenizer import Tokens
-from diki.backbone.tower import RowsByBlock
+from diki.backbone.encoder import Adaptation
+from diki.backbone.model import Tokens
+from diki.backbone.tower import Branch, RowsByBlock
 from diki.bench.images import Images
 from diki.bench.methods.base import Candidates, Method, Setup, TrainingTask
-from diki.encode.passes import Adaptation
 from diki.errors import UsageError
-from diki.fit.gaussian_gate import fit_gaussian_gate
-from diki.fit.training import cosine, counted_steps, train
-from diki.fit.two_towers import image_text_losses
-from diki.paper.gaussian import Gaussian
-from diki.paper.task import TEXT_WEIGHTS, branched_texts, interpolated_cosines
+from diki.model.gate import GaussianGate
+from diki.model.paper import TEXT_WEIGHTS, branched_texts, image_text_losses, interpolated_cosines
+from diki.model.training import cosine, counted_steps, train
 
 _DEPTH = 8
 
@@ -47,7 +44,7 @@ class EitherForm(Method):
         super().__init__(setup, options)
         if options.soft and not options.residual:
             raise UsageError("A prefix is either there or not, so its gate cannot be soft.")
-        self._gates: list[Gaussian] = []
+        self._gates: list[GaussianGate] = []
 
     def learn(self, task: TrainingTask) -> None:
         training = asdict(self.options) | {"gate": None, "soft": None}
@@ -64,8 +61,12 @@ class EitherForm(Method):
             if self.options.gate == "none":
                 weights = torch.ones_like(weights)
             elif not self.options.soft:
-                weights = (weights >= gate.open).float()
-            if rows := ((chosen == stage) & (weights >= gate.shut)).nonzero()[:, 0].tolist():
+                weights = (weights >= gate.familiar_weight).float()
+            if (
+                rows := ((chosen == stage) & (weights >= gate.least_weight))
+                .nonzero()[:, 0]
+                .tolist()
+            ):
                 scores[rows] = self._cosines(stage, images, rows, weights[rows], candidates.prompts)
         return scores
 
@@ -106,11 +107,11 @@ class EitherForm(Method):
             tensors |= {f"{name}.keys": trained.keys, f"{name}.values": trained.values}
         return save(tensors)
 
-    def _gate(self, task: TrainingTask) -> Gaussian:
+    def _gate(self, task: TrainingTask) -> GaussianGate:
         embeddings = task.images.frozen.embedding
         if self.options.gate == "coded":
-            return Gaussian.fit(embeddings)
-        return fit_gaussian_gate(embeddings, torch.arange(len(embeddings)))
+            return GaussianGate.of(embeddings)
+        return GaussianGate.fit(embeddings, torch.arange(len(embeddings)))
 
     def _cosines(
         self, stage: int, images: Images, rows: list[int], weights: Tensor, prompts: list[str]

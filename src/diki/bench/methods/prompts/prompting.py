@@ -13,17 +13,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diki.backbone.block import Rows
-from diki.backbone.tokenizer import Tokens
-from diki.backbone.tower import RowsByBlock, Tower
+from diki.backbone.model import Tokens
+from diki.backbone.tower import Rows, RowsByBlock, Tower
 from diki.bench.cache import key_of, tensor_key
 from diki.bench.images import Images
 from diki.bench.methods.base import Candidates, Method, TrainingTask
-from diki.data.decoded_set import decode_set
-from diki.fit.split import Split
-from diki.fit.training import shuffled_steps
-from diki.fit.training_set import TrainingSet
-from diki.fit.two_towers import train_two_towers
+from diki.model.groups import find_groups
+from diki.model.learn import read_examples
+from diki.model.paper import train_two_towers
+from diki.model.pictures import Pictures
+from diki.model.training import Settings, Split, shuffled_steps
 
 Prompts = Mapping[str, Tensor]  # `<tower>.tokens`, or `<tower>.keys` and `<tower>.values`; a `key`
 
@@ -63,25 +62,22 @@ class Prompting(Method):
 
     def learn(self, task: TrainingTask) -> None:
         backbone, options, generator = self.backbone, self.options, self.generator()
-        data = training_set(self, task)
-        split = Split.of(data, self.setup.seed)
-        queries = data.features.embedding.to(backbone.hardware.device)
-        router = self.fit_router(data.features.embedding[split.all])
+        split = split_of(self, task)
+        queries = split.examples.features.embedding.to(backbone.hardware.device)
+        router = self.fit_router(split.examples.features.embedding)
         prompts = self.new_prompts(generator)
         if not router:
             prompts["key"] = F.normalize(torch.randn(queries.shape[1], generator=generator), dim=0)
         prompts = {k: v.to(queries.device).requires_grad_() for k, v in prompts.items()}
         tokens = backbone.tokenize(task.prompts)
         train_two_towers(
-            data,
+            split,
             torch.optim.Adam(prompts.values(), options.learning_rate),
-            shuffled_steps(split.fit, options.images_per_step, options.epochs, generator),
+            shuffled_steps(split.rows, options.images_per_step, options.epochs, generator),
             epochs=options.epochs,
-            held_out=split.held_out,
-            images=lambda rows, _: self.images(prompts, data.decoded.pixels[rows]),
+            images=lambda of, rows, _: self.images(prompts, split.pixels(of, rows)),
             texts=lambda: self.texts(prompts, tokens),
             penalty=None if router else lambda rows: key_loss(queries[rows], prompts["key"]),
-            progress=self.setup.progress,
         )
         self.save(len(self.taught), prompts | {f"router.{k}": v for k, v in router.items()})
 
@@ -122,12 +118,16 @@ class Prompting(Method):
         return self.backbone.in_text_batches(encode, tokens)
 
 
-def training_set(method: Method, task: TrainingTask) -> TrainingSet:
+def split_of(method: Method, task: TrainingTask) -> Split:
+    """Read and split a task's images as the paper's method does."""
     setup = method.setup
-    decoded = decode_set(
-        task.train, task.val, setup.backbone.preprocessing, progress=setup.progress
+    pictures, settings = (
+        Pictures(setup.encoder, setup.progress),
+        Settings.of("diki", seed=setup.seed),
     )
-    return TrainingSet(setup.encoder, decoded, setup.progress)
+    view, depth = setup.backbone.preprocessing, setup.backbone.depth
+    examples, val, _ = read_examples(pictures, task.train, task.val, settings, view)
+    return Split.of(pictures, find_groups(examples, examples.head_shares(depth))[0], val)
 
 
 def insert(x: Tensor, tokens: Tensor, at: int) -> Tensor:

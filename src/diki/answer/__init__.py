@@ -1,1 +1,0 @@
-"""Answering from tasks, in memory. Start at `ways`."""

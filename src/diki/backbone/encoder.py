@@ -1,0 +1,319 @@
+"""Pixels to named features: the passes through the image tower, and the one batching loop."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diki.backbone.cache import Cache
+from diki.backbone.hardware import Hardware
+from diki.backbone.model import Backbone
+from diki.backbone.tower import Branch, ImageTower, RowsByBlock, side_by_side
+from diki.data.images import Decoded, Preprocessing, batched, digest
+from diki.errors import UnreadableImageError
+from diki.reporting import Progress, silent
+
+T = TypeVar("T")
+Work = Callable[[Tensor, list[int]], Iterable[T]]  # uint8 pixels and their rows, to a result each
+Batch = dict[int, Decoded]  # readable images, by row
+
+
+class Part(NamedTuple):
+    """One vector an image: the tower's output, or a statistic of the tokens after `block`."""
+
+    kind: str  # "embedding", "adapted", "mean" or "deviation"
+    block: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}-{self.block}" if self.block else self.kind
+
+    @classmethod
+    def named(cls, name: str) -> "Part":
+        kind, _, block = name.partition("-")
+        return cls(kind, int(block or 0))
+
+
+EMBEDDING = Part("embedding")  # the frozen model's output, which meets text
+ADAPTED = Part("adapted")  # the same through a task's branch
+BRANCH_WEIGHT = Part("weight")  # (images, 1): how far that branch was on, if not fully
+Shares = Mapping[Part, float]  # how much of the variance each part gets; they sum to 1
+
+
+def two_thirds(depth: int) -> int:
+    """The block where the default branch ends and tokens are first read: 8 of 12."""
+    return max(2 * depth // 3, 1)
+
+
+def head_shares(depth: int) -> Shares:
+    """Tokens from inside the tower keep detail that captions never name."""
+    middle, late = two_thirds(depth), math.ceil(5 * depth / 6)
+    inner = {Part("mean", middle), Part("deviation", middle), Part("mean", late)}
+    return {EMBEDDING: 1 / 2} | dict.fromkeys(sorted(inner), 1 / 2 / len(inner))
+
+
+def gate_shares(depth: int) -> Shares:
+    """Gates are compared with each other, so changing these would unsettle stored tasks."""
+    return {EMBEDDING: 2 / 3, Part("mean", two_thirds(depth)): 1 / 3}
+
+
+@dataclass(frozen=True)
+class Features:
+    """What the image tower makes of some images. Each part is (images, width),
+    with rows of unit length, on the CPU."""
+
+    parts: Mapping[Part, Tensor]
+
+    @property
+    def embedding(self) -> Tensor:
+        return self.parts[EMBEDDING]
+
+    def __len__(self) -> int:
+        return len(self.embedding)
+
+    def __getitem__(self, rows: Tensor | slice | list[int]) -> "Features":
+        return Features({part: values[rows] for part, values in self.parts.items()})
+
+    def only(self, parts: Iterable[Part]) -> "Features":
+        return Features({part: self.parts[part] for part in parts})
+
+    def with_adapted(self, embeddings: Tensor, weights: Tensor | None = None) -> "Features":
+        weighted = {} if weights is None else {BRANCH_WEIGHT: weights[:, None]}
+        return Features({**self.parts, ADAPTED: embeddings, **weighted})
+
+    def to(self, dtype: torch.dtype) -> "Features":
+        return Features({part: values.to(dtype) for part, values in self.parts.items()})
+
+    def matrix(self, parts: Iterable[Part]) -> Tensor:
+        """Those parts side by side, in fp32."""
+        return torch.cat([self.parts[part] for part in parts], dim=1).float()
+
+    @property
+    def widths(self) -> dict[Part, int]:
+        return {part: values.shape[1] for part, values in self.parts.items()}
+
+    @staticmethod
+    def of_matrix(matrix: Tensor, widths: Mapping[Part, int]) -> "Features":
+        """Reverse `matrix`, and keep that tensor's precision."""
+        return Features(dict(zip(widths, matrix.split([*widths.values()], dim=1), strict=True)))
+
+    @staticmethod
+    def join(pieces: Sequence["Features"]) -> "Features":
+        """Put the pieces one below another."""
+        parts = pieces[0].parts
+        return Features({part: torch.cat([each.parts[part] for each in pieces]) for part in parts})
+
+
+class Adaptation(NamedTuple):
+    """A request for one image's embedding through a branch."""
+
+    row: int
+    branch: Branch
+    branch_weight: float
+
+
+@torch.no_grad()
+def frozen_pass(tower: ImageTower, pixels: Tensor, parts: Sequence[Part] = ()) -> Features:
+    """Take `parts`, by default those of a new task, from one pass through the frozen tower."""
+    parts = parts or list(head_shares(tower.shape.depth))
+    found, x, reached = {}, tower.embed(pixels), 0
+    for block in sorted({part.block for part in parts if part.block}):
+        x, reached = tower.run(x, start=reached, stop=block), block
+        tokens = tower.normalised(x)
+        mean = found[Part("mean", block)] = tokens.mean(1)
+        if (deviation := Part("deviation", block)) in parts:
+            found[deviation] = (tokens - mean[:, None]).square().mean(1).sqrt()
+    found[EMBEDDING] = tower.finish(x, start=reached)
+    return Features({part: F.normalize(found[part]).cpu() for part in parts})
+
+
+def adapted_pass(
+    tower: ImageTower, pixels: Tensor, branch: RowsByBlock, tokens: Tensor | None = None
+) -> Tensor:
+    """Give unit embeddings on the device, with a gradient for the branch. `tokens` picks some."""
+    x = tower.embed(pixels)
+    return F.normalize(tower.finish(x if tokens is None else x[:, tokens], branch=branch))
+
+
+@torch.no_grad()
+def adapted_passes(tower: ImageTower, pixels: Tensor, requests: Sequence[Adaptation]) -> Tensor:
+    """Make one pass for each layout of branch, however many tasks the requests name."""
+    by_layout = defaultdict(list)
+    for position, request in enumerate(requests):
+        by_layout[request.branch.layout].append(position)
+    embeddings = torch.empty(len(requests), tower.features)
+    for positions in by_layout.values():
+        rows, branches, weights = zip(*(requests[position] for position in positions), strict=True)
+        branch = side_by_side(branches, weights)
+        embeddings[positions] = adapted_pass(tower, pixels[list(rows)], branch).cpu()
+    return embeddings
+
+
+class Encoder:
+    """A backbone's passes, behind a cache if there is one.
+
+    Its frozen parts are those of a new task and any of `more`, so one entry serves all uses.
+    """
+
+    def __init__(self, backbone: Backbone, cache: Cache | None = None, more: Iterable[Part] = ()):
+        self.backbone = backbone
+        self._cache = cache
+        self._more = frozenset(more) - {ADAPTED}
+
+    def with_parts(self, parts: Iterable[Part]) -> "Encoder":
+        return Encoder(self.backbone, self._cache, parts)
+
+    @property
+    def parts(self) -> list[Part]:
+        return sorted({*head_shares(self.backbone.depth), *self._more})
+
+    def frozen(self, pixels: Tensor) -> Tensor:
+        """The parts side by side, (images, all their widths). `named` tells them apart."""
+        parts = self.parts
+
+        def compute(rows: list[int]) -> Tensor:
+            return frozen_pass(self.backbone.inference, pixels[rows], parts).matrix(parts)
+
+        recipe = " ".join(part.name for part in parts)
+        return self._remembered(((image, recipe) for image in pixels), len(pixels), compute)
+
+    def named(self, frozen: Tensor) -> Features:
+        tower, parts = self.backbone.inference, self.parts
+        widths = {
+            part: tower.features if part == EMBEDDING else tower.shape.width for part in parts
+        }
+        return Features.of_matrix(frozen, widths)
+
+    def features(self, pixels: Tensor, branch: Branch | None = None) -> Features:
+        """The frozen parts and, with a branch, the embedding through it."""
+        features = self.named(self.frozen(pixels))
+        return features.with_adapted(self.through(branch, pixels)) if branch else features
+
+    def through(self, branch: Branch, pixels: Tensor) -> Tensor:
+        """Unit embeddings with the branch fully on."""
+        return self.adapted(pixels, [Adaptation(row, branch, 1.0) for row in range(len(pixels))])
+
+    def adapted(self, pixels: Tensor, requests: Sequence[Adaptation]) -> Tensor:
+        """The unit embedding for each request."""
+
+        def compute(positions: list[int]) -> Tensor:
+            wanted = [requests[position] for position in positions]
+            return adapted_passes(self.backbone.inference, pixels, wanted)
+
+        recipes = ((pixels[row], f"{branch.fingerprint()} {w}") for row, branch, w in requests)
+        return self._remembered(recipes, len(requests), compute)
+
+    def _remembered(
+        self,
+        recipes: Iterable[tuple[Tensor, str]],
+        count: int,
+        compute: Callable[[list[int]], Tensor],
+    ) -> Tensor:
+        if self._cache is None:
+            return compute(list(range(count)))
+        keys = [f"{digest(image.numpy())} {recipe}" for image, recipe in recipes]
+        return self._cache.tensors(keys, compute)
+
+
+class Encoded(Protocol):
+    """Some images, as answering needs them: one batch of a user's, or a benchmark's whole set."""
+
+    @property
+    def frozen(self) -> Features: ...
+
+    def adapted(self, requests: Sequence[Adaptation]) -> Tensor: ...
+
+
+Views = Callable[[Preprocessing], Encoded]  # some images, as each task or zero-shot sees them
+
+
+class EncodedBatch(NamedTuple):
+    encoder: Encoder
+    pixels: Tensor
+    frozen: Features
+
+    def adapted(self, requests: Sequence[Adaptation]) -> Tensor:
+        return self.encoder.adapted(self.pixels, requests)
+
+
+def encoded_views(encoder: Encoder, images: Sequence[Decoded]) -> Views:
+    """An image takes another pass only where a preprocessing gives it other pixels."""
+    passed: list[list[tuple[Tensor, Tensor]]] = [[] for _ in images]  # pixels and features
+
+    @cache
+    def under(preprocessing: Preprocessing) -> Encoded:
+        pixels = pixels_of(image.under(preprocessing) for image in images)
+        found = {
+            row: features
+            for row, earlier in enumerate(passed)
+            for square, features in earlier
+            if square.equal(pixels[row])
+        }
+        if new := [row for row in range(len(images)) if row not in found]:
+            for row, features in zip(new, encoder.frozen(pixels[new]), strict=True):
+                found[row] = features
+                passed[row].append((pixels[row], features))
+        frozen = torch.stack([found[row] for row in range(len(images))])
+        return EncodedBatch(encoder, pixels, encoder.named(frozen))
+
+    return under
+
+
+def each_result(
+    work: Work[T], images: Iterable[tuple[int, Decoded]], hardware: Hardware
+) -> Iterator[tuple[Decoded, T | None]]:
+    """Yield each numbered image with its result, or None if it is unreadable, in constant memory."""
+    return in_batches(lambda batch: work(pixels_of(batch.values()), [*batch]), images, hardware)
+
+
+def in_batches(
+    work: Callable[[Batch], Iterable[T]], images: Iterable[tuple[int, Decoded]], hardware: Hardware
+) -> Iterator[tuple[Decoded, T | None]]:
+    """Do as `each_result` does, for work that needs more of an image than one square of pixels."""
+
+    def results_of(readable: Batch) -> dict[int, T]:
+        results: dict[int, T] = {}
+        for rows in batched(readable, hardware.batch_size):  # which may have been halved meanwhile
+            with torch.no_grad():
+                results.update(zip(rows, work({row: readable[row] for row in rows}), strict=True))
+        return results
+
+    for batch in batched(images, hardware.batch_size):
+        readable = {row: image for row, image in batch if image.pixels is not None}
+        results = hardware.fitting_memory(partial(results_of, readable))
+        for row, image in batch:
+            yield image, results.get(row)
+
+
+def pixels_of(images: Iterable[Decoded]) -> Tensor:
+    return torch.from_numpy(np.stack([it.pixels for it in images if it.pixels is not None]))
+
+
+def stacked(
+    work: Work[Tensor],
+    rows: Sequence[int],
+    images: Iterable[Decoded],
+    hardware: Hardware,
+    *,
+    source: str = "those given",
+    stage: str = "Encoding",
+    progress: Progress = silent,
+) -> Tensor:
+    """Stack the results for the images of `rows` as one tensor on the CPU. All must be readable."""
+    matrix = torch.empty(0)
+    results = each_result(work, zip(rows, images, strict=True), hardware)
+    for position, (image, result) in enumerate(results):
+        if result is None:
+            raise UnreadableImageError(f"Cannot read {image.problem(rows[position], source)}.")
+        if position == 0:
+            matrix = torch.empty(len(rows), *result.shape, dtype=result.dtype)
+        matrix[position] = result
+        progress(stage, position + 1, len(rows))
+    return matrix

@@ -1,0 +1,167 @@
+"""The commands that print predictions: predict, explain and suggest."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from diki import defaults
+from diki.cli import options
+from diki.cli.options import Format, open_bank
+from diki.cli.terminal import paths_of, printable, progress_display, show_csv, show_json, show_table
+from diki.errors import DikiError
+from diki.results import Prediction
+
+_PAGE = 200  # rows aligned together; a table of any length then takes constant memory
+
+
+def predict(
+    bank: options.BankPath,
+    images: options.Images,
+    task: options.AskedTask = None,
+    label: options.Labels = None,
+    template: options.LabelTemplate = None,
+    top: Annotated[
+        int | None,
+        Option(
+            min=1, metavar="K", help=f"Labels to list. [default: {defaults.TOP}; in a table, 1]"
+        ),
+    ] = None,
+    min_accuracy: Annotated[
+        float | None,
+        Option(metavar="P", help="Accept only answers that are right this often, such as 0.95."),
+    ] = None,
+    sort_into: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Copy the images into a folder for each label.")
+    ] = None,
+    format: options.Rows = Format.table,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    batch_size: options.BatchSize = None,
+    cache: options.Cache = None,
+) -> None:
+    """Label images. With no hint, the bank picks the task too."""
+    from diki.review.sorting import Sorter
+
+    if label and len(label) == 1:
+        logging.getLogger("diki").warning("A lone label always wins. Repeat --label for each one.")
+    opened = open_bank(bank, device, precision, batch_size, cache)
+    sorter = Sorter(sort_into) if sort_into else None
+    predictions = opened.iter_predict(
+        sorter.unsorted(paths_of(images)) if sorter else paths_of(images),
+        task=task,
+        labels=label or None,
+        template=template,
+        top=top or defaults.TOP,
+        min_accuracy=min_accuracy,
+    )
+    failed = 0
+
+    def handled() -> Iterator[Prediction]:
+        nonlocal failed
+        for prediction in predictions:
+            failed += prediction.error is not None
+            if sorter:
+                sorter.copy(prediction)
+            yield prediction
+
+    show_predictions(handled(), format, runners_up=bool(top and top > 1))
+    if sorter:
+        print(f"Made {sorter.copied} copies in {printable(str(sort_into))}.", file=sys.stderr)
+    if failed:
+        raise DikiError(f"{failed} of the images could not be read. Their rows say why.")
+
+
+def explain(
+    bank: options.BankPath,
+    images: Annotated[list[str], Argument(metavar="IMAGE...", help="Images, or folders of them.")],
+    out: Annotated[Path, Option(metavar="FILE.png", help="The picture to write.")],
+    task: options.AskedTask = None,
+    label: options.Labels = None,
+    template: options.LabelTemplate = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    batch_size: options.BatchSize = None,
+) -> None:
+    """Draw what speaks for each image's label, beside the nearest examples."""
+    opened = open_bank(bank, device, precision, batch_size)
+    found = opened.explain(images, task=task, labels=label or None, template=template, out=out)
+    show_predictions((each.prediction for each in found), Format.table, runners_up=False)
+
+
+def suggest(
+    bank: options.BankPath,
+    task: options.TaskName,
+    images: options.Images,
+    top: Annotated[
+        int, Option(min=1, metavar="N", help="How many to pick.")
+    ] = defaults.SUGGESTIONS,
+    format: options.Rows = Format.table,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    batch_size: options.BatchSize = None,
+    cache: options.Cache = None,
+) -> None:
+    """Pick the unlabelled images that would teach a task most."""
+    opened = open_bank(bank, device, precision, batch_size, cache)
+    with progress_display() as progress:
+        chosen = opened.suggest(task, list(paths_of(images)), top=top, progress=progress)
+    show_predictions(chosen, format, runners_up=False)
+
+
+def show_predictions(predictions: Iterable[Prediction], style: Format, runners_up: bool) -> None:
+    if style is Format.jsonl:
+        for prediction in predictions:
+            show_json(prediction.to_dict(), indent=None)
+        return
+    extras, predictions = _extra_keys(iter(predictions))
+    if style is Format.csv:
+        keys = ["image", "task", "label", "score", "familiar", "top", "error", "novelty", *extras]
+        show_csv(keys, ([_cell(found, key) for key in keys] for found in predictions))
+        return
+    judged = "accepted" in extras
+    header = ["image", "task", "label", "score", "novelty", *["accepted"] * judged]
+    rows = (_table_row(found, judged, runners_up) for found in predictions)
+    while page := list(islice(rows, _PAGE)):
+        show_table([*header, "then" if runners_up else ""], page)
+
+
+def _extra_keys(predictions: Iterator[Prediction]) -> tuple[list[str], Iterator[Prediction]]:
+    """The keys that only some questions have, by the first image that could be read."""
+    first = []
+    for found in predictions:
+        first.append(found)
+        if found.error is None:
+            break
+    keys: list[str] = [
+        key for key in ("accepted", "labels") if first and key in first[-1].to_dict()
+    ]
+    return keys, chain(first, predictions)
+
+
+def _cell(found: Prediction, key: str) -> object:
+    if key == "top":
+        return "; ".join(f"{entry.label}: {entry.score:.6f}" for entry in found.top)
+    return ";".join(found.labels or ()) if key == "labels" else getattr(found, key)
+
+
+def _table_row(found: Prediction, judged: bool, runners_up: bool) -> list[str]:
+    image = found.image or ""
+    if found.error is not None:
+        return [image, "-", "error", "-", "-", *["-"] * judged, found.error]
+    task, score = found.task or "zero-shot", f"{found.score:.2f}"
+    label = f"{found.label}" if found.labels is None else "; ".join(found.labels) or "no tag"
+    if found.label is None:
+        label, score = "unknown", "-"
+    elif not found.familiar and found.task:
+        label, score = f"unknown (best guess: {label})", "-"
+    elif not found.familiar:  # the bank does not know the image, but the asker named its labels
+        task = "unknown (zero-shot)"
+    novelty = "" if found.novelty is None else f"{found.novelty:z.2f}"
+    accepted = ["yes" if found.accepted else "no"] * judged
+    others = ", ".join(f"{entry.label} {entry.score:.2f}" for entry in found.top[1:])
+    return [image, task, label, score, novelty, *accepted, others if runners_up else ""]

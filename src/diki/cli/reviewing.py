@@ -1,0 +1,140 @@
+"""The commands that check a task and report on it: evaluate, audit and export."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from diki.cli import options
+from diki.cli.options import Format, open_bank
+from diki.cli.reports import show_evaluation
+from diki.cli.terminal import (
+    percent,
+    printable,
+    progress_display,
+    show_csv,
+    show_json,
+    show_table,
+)
+from diki.results import Suspect
+
+
+def evaluate(
+    bank: options.BankPath,
+    data: options.DataPath,
+    task: options.AskedTask = None,
+    report: Annotated[
+        Path | None,
+        Option(metavar="FILE.html", help="Write a page with the confusions and worst mistakes."),
+    ] = None,
+    image_column: options.ImageColumn = None,
+    label_column: options.LabelColumn = None,
+    group_column: options.GroupColumn = None,
+    image_folder: options.ImageFolder = None,
+    skip_unreadable: options.SkipUnreadable = False,
+    json: options.Json = False,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    batch_size: options.BatchSize = None,
+    cache: options.Cache = None,
+) -> None:
+    """Measure accuracy on labelled images, beside zero-shot."""
+    opened = open_bank(bank, device, precision, batch_size, cache)
+    with progress_display() as progress:
+        result = opened.evaluate(
+            data,
+            task=task,
+            report=report,
+            image_column=image_column,
+            label_column=label_column,
+            group_column=group_column,
+            image_folder=image_folder,
+            skip_unreadable=skip_unreadable,
+            progress=progress,
+        )
+    if json:
+        show_json(result.to_dict())
+    else:
+        show_evaluation(result)
+
+
+def audit(
+    bank: options.BankPath,
+    task: options.TaskName,
+    top: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="How many to list. [default: all that look wrong]"),
+    ] = None,
+    format: options.Rows = Format.table,
+    report: Annotated[
+        Path | None,
+        Option(metavar="FILE.html", help="Write a page with each beside its nearest examples."),
+    ] = None,
+) -> None:
+    """List the examples of a task that are most likely mislabelled."""
+    from diki.bank import Bank
+
+    suspects = Bank.open(bank, device="cpu").audit(task, top=top, report=report)
+    keys = [field.name for field in fields(Suspect)]
+    if format is Format.jsonl:
+        for suspect in suspects:
+            show_json(suspect.to_dict(), indent=None)
+    elif format is Format.csv:
+        show_csv(keys, (suspect.to_dict().values() for suspect in suspects))
+    elif suspects:
+        rows = (
+            [s.image or "-", s.id, s.label or "-", s.suggested or "-", f"{s.score:.2f}"]
+            for s in suspects
+        )
+        show_table(keys, rows)
+    else:
+        print("No example is at odds with the others.")
+
+
+def export(
+    bank: options.BankPath,
+    task: options.TaskName,
+    file: Annotated[Path, Argument(metavar="FILE.onnx", help="The model to write.")],
+    int8: Annotated[
+        bool, Option("--int8", help="Store the weights in 8 bits: about a quarter of the size.")
+    ] = False,
+    check: Annotated[
+        Path | None,
+        Option(metavar="DATA", help="Compare it with the bank on these labelled images."),
+    ] = None,
+    image_column: options.ImageColumn = None,
+    label_column: options.LabelColumn = None,
+    group_column: options.GroupColumn = None,
+    image_folder: options.ImageFolder = None,
+    skip_unreadable: options.SkipUnreadable = False,
+    json: options.Json = False,
+    device: options.Device = None,
+    precision: Annotated[str, Option(help="The bank's, for --check.")] = "fp32",
+    batch_size: options.BatchSize = None,
+    cache: options.Cache = None,
+) -> None:
+    """Write a task as one ONNX file, which answers without PyTorch."""
+    opened = open_bank(bank, device, precision, batch_size, cache)
+    with progress_display() as progress:
+        report = opened.export(
+            task,
+            file,
+            int8=int8,
+            check=check,
+            image_column=image_column,
+            label_column=label_column,
+            group_column=group_column,
+            image_folder=image_folder,
+            skip_unreadable=skip_unreadable,
+            progress=progress,
+        )
+    if json:
+        show_json(report.to_dict())
+        return
+    print(printable(f"Exported {report.task} to {report.file}: {report.size / 1e6:.1f} MB."))
+    if report.agreement is not None:
+        print(f"Agreement with the bank on {report.images} images: {percent(report.agreement)}.")
+    if report.accuracy is not None and report.bank_accuracy is not None:
+        accuracy, bank_accuracy = percent(report.accuracy), percent(report.bank_accuracy)
+        print(f"Accuracy: {accuracy} for the export, {bank_accuracy} for the bank in {precision}.")

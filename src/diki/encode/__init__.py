@@ -1,1 +1,0 @@
-"""Pixels to named features: the passes, one batching loop, and caches on disk and in memory."""

@@ -1,0 +1,162 @@
+"""Tracing a task, checking that the result answers as the bank does, and only then writing it."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from PIL import Image
+from torch import Tensor
+
+from diki.backbone.encoder import ADAPTED, Adaptation, Encoder, Features
+from diki.backbone.hardware import Hardware
+from diki.backbone.model import Backbone
+from diki.data.images import MAX_SIDE, Preprocessing, read_picture
+from diki.data.labelled import LabelledSet
+from diki.errors import DikiError
+from diki.export.graph import INPUT, OUTPUTS, parts_of, traced
+from diki.model.answers import answer
+from diki.model.question import Question
+from diki.reporting import Progress
+from diki.results import ExportReport
+from diki.review.evaluate import Verdict, answered, judge
+from diki.store.atomic import write_whole
+from diki.store.task_file import StoredTask
+
+_LEAST_COSINE = {False: 0.9999, True: 0.98}  # without int8, and with it
+_PROBE_SIZES = [(640, 480), (131, 97), (224, 224)]
+
+
+def export(
+    encoder: Encoder,
+    question: Question,
+    file: Path,
+    stored: Callable[[str], StoredTask],
+    *,
+    int8: bool,
+    data: LabelledSet | None,
+    skip_unreadable: bool,
+    progress: Progress,
+) -> ExportReport:
+    """`question` names the one task. The bank goes through `data` first, since that can fail."""
+    ((name, task),) = question.tasks.items()
+    report = ExportReport(name, str(file), 0, int8, list(task.classes.names))
+    if data is not None:
+        judged = judge(
+            encoder, question, data, stored, skip_unreadable=skip_unreadable, progress=progress
+        )
+    progress("Exporting", 0, 2)
+    model = traced(task, encoder.backbone, int8=int8)
+    progress("Exporting", 1, 2)
+    exported = Exported(model.SerializeToString(), question)
+    exported.check_itself(_LEAST_COSINE[int8])
+    progress("Exporting", 2, 2)
+    if data is not None:
+        labels = exported.labels(data, judged.verdicts, progress)
+        pairs = list(zip(labels, judged.verdicts, strict=True))
+        new = [pair for at, pair in enumerate(pairs) if at not in judged.taught]
+        taught = f"The accuracies leave out training images: {len(judged.taught)} of {len(pairs)}."
+        report = replace(
+            report,
+            images=len(pairs),
+            agreement=fmean(label == verdict.label for label, verdict in pairs),
+            accuracy=fmean(label == verdict.truth for label, verdict in new) if new else None,
+            bank_accuracy=fmean(each.label == each.truth for _, each in new) if new else None,
+            warnings=judged.warnings + [taught] * bool(judged.taught),
+        )
+
+    del model.graph.output[len(OUTPUTS) :]
+    metadata = {
+        "classes": task.classes.names,
+        "multi_label": task.classes.multi_label,
+        "levels": task.preprocessing.levels,
+    }
+    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
+    write_whole(file, model.SerializeToString())
+    return replace(report, size=file.stat().st_size)
+
+
+class Outputs(NamedTuple):
+    """For one image. It can stand in for an encoded batch."""
+
+    probabilities: Tensor
+    familiar: bool
+    novelty: float
+    frozen: Features
+
+    def under(self, preprocessing: Preprocessing) -> "Outputs":
+        return self
+
+    def adapted(self, requests: Sequence[Adaptation]) -> Tensor:
+        return self.frozen.parts[ADAPTED]
+
+
+class Exported:
+    """The traced model of the one task of a question, as ONNX Runtime runs it."""
+
+    def __init__(self, content: bytes, question: Question):
+        self._question = question
+        (self._task,) = question.tasks.values()
+        self._session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+
+    def check_itself(self, least_cosine: float) -> None:
+        """In two halves, so that drawn images, which no task knows, still test all of it.
+
+        The export's features must be near the bank's. From those very features, the bank must
+        give the export's answers.
+        """
+        exact = Backbone(self._question.backbone.checkpoint, Hardware.choose("cpu", "fp32"))
+        encoder, branch = Encoder(exact, more=self._task.parts), self._task.branch
+        for picture in _probes():
+            found = self._run(picture)
+            pixels = torch.from_numpy(self._task.preprocessing.square(picture))[None]
+            features = encoder.features(pixels, branch)
+            for part in self._task.parts:
+                cosine = float(features.parts[part][0] @ found.frozen.parts[part][0])
+                if not cosine >= least_cosine:
+                    raise _unlike(f"its {part.name} has a cosine of {cosine:.4f} to the bank's")
+            (expected,) = answer(self._question, found.under)
+            ours = [*found.probabilities, found.familiar, found.novelty]
+            theirs = [*expected.probabilities, expected.familiar, expected.novelty]
+            if not np.allclose(
+                np.array(ours, float), np.array(theirs, float), rtol=1e-3, atol=1e-4
+            ):
+                raise _unlike("it gives other answers from the same features")
+
+    def labels(self, data: LabelledSet, verdicts: list[Verdict], progress: Progress) -> list[str]:
+        """Its answer for each image that the bank gave a verdict on, in the same words."""
+        classes, labels = self._task.classes, []
+        for verdict in verdicts:
+            # Whole, as a caller would give it. The bank decodes a large JPEG at a reduced size.
+            source, scaler = data.images[verdict.row], self._task.preprocessing.scaler()
+            found = self._run(read_picture(source, at_least=MAX_SIDE, scaler=scaler))
+            labels.append(answered(found.probabilities, found.familiar, classes.names, classes)[0])
+            progress("Running the export", len(labels), len(verdicts))
+        return labels
+
+    def _run(self, picture: Image.Image) -> Outputs:
+        found = map(torch.tensor, self._session.run(None, {INPUT: np.asarray(picture)}))
+        probabilities, familiar, novelty, *parts = found
+        features = Features(dict(zip(parts_of(self._task), parts, strict=True)))
+        return Outputs(probabilities, bool(familiar), float(novelty), features)
+
+
+def _probes() -> Iterator[Image.Image]:
+    """Patches of colour, to be scaled down, up and not at all."""
+    generator = np.random.default_rng(0)
+    for size in _PROBE_SIZES:
+        colours = generator.integers(256, size=(5, 7, 3), dtype=np.uint8)
+        yield Image.fromarray(colours).resize(size, Image.Resampling.NEAREST)
+
+
+def _unlike(how: str) -> DikiError:
+    return DikiError(
+        f"The export is unlike the bank, so nothing was written: {how}. Leave --int8 out if you "
+        "gave it, or else upgrade onnxruntime and onnxscript."
+    )

@@ -1,1 +1,0 @@
-"""Learning and updating a task, in memory. Start at `learn`, `update` and `derive`."""

@@ -1,0 +1,1 @@
+"""A task, with a file for each of its components. Start at `learn`, `task` or `routing`."""

@@ -1,0 +1,155 @@
+"""The probability of each label, once `routing` has picked who answers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from diki.backbone.encoder import Adaptation, Features, Views
+from diki.data.images import Preprocessing
+from diki.model.question import Question
+from diki.model.routing import Route, routes_for
+
+
+@dataclass(frozen=True)
+class Answer:
+    route: Route
+    probabilities: Tensor  # of the question's labels
+    task: str | None  # whose label won: the route's, or its rival's
+    view: Preprocessing  # that task's, or zero-shot's
+    features: Features  # frozen, of this one image under that view
+    embedding: Tensor  # under zero-shot's view
+    familiar: bool  # by that task's gate; if the frozen model answered, by any
+    rejected: bool  # the label is the one class of a task, and the image is not of that class
+    novelty: float | None
+    confidence: float  # as in the task's track record; 0 where that record says nothing
+    warnings: tuple[str, ...] = ()
+
+
+def answer(question: Question, views: Views) -> list[Answer]:
+    """Answer for some encoded images. Each task runs once, on the images that are routed to it."""
+    routes = routes_for(question, views)
+    embeddings, adapted = (
+        views(question.frozen_view).frozen.embedding,
+        _adapted(question, views, routes),
+    )
+    found, own = torch.zeros(2, len(routes), len(question.labels))
+    novelties = torch.zeros(len(routes))
+    for name, rows in _rows_by_task([route.task for route in routes]).items():
+        if name is None:
+            found[rows] = question.zero_shot(embeddings[rows]).softmax(1)
+            continue
+        its = [routes[row] for row in rows]
+        margins, weights = torch.tensor([(it.margin, it.branch_weight) for it in its]).T
+        features = views(question.view(name)).frozen[rows].with_adapted(adapted[rows], weights)
+        by_class, novelties[rows] = question.scorer(name).answer(features, margins)
+        found[rows], own[rows] = _over_labels(question, name, its, by_class, embeddings[rows])
+
+    def one(row: int, route: Route, label: int) -> Answer:
+        name, novelty, confidence = route.task, float(novelties[row]), 0.0
+        if name and route.rival and question.overlaps[name].others[label]:
+            name = route.rival  # it lost as a whole, but has the likeliest label
+        view = question.view(name)
+        features = views(view).frozen[[row]]
+        if name and (task := question.tasks[name]):
+            if name != route.task:
+                novelty = float(task.novelties(features))
+            is_judged = not task.record or question.placed(name, task.record.judged)[label]
+            if name in route.accepting and is_judged and own[row].argmax() == label:
+                confidence = float(task.classes.confidence(own[row].minimum(found[row])))
+        rejected = _is_rejected(question, route, name, label)
+        return Answer(
+            route=route,
+            probabilities=found[row],
+            task=name,
+            view=view,
+            features=features,
+            embedding=embeddings[row],
+            familiar=not rejected and (name in route.accepting if name else bool(route.accepting)),
+            rejected=rejected,
+            novelty=novelty if name else None,
+            confidence=confidence,
+        )
+
+    return list(map(one, range(len(routes)), routes, found.argmax(1).tolist()))
+
+
+def _adapted(question: Question, views: Views, routes: Sequence[Route]) -> Tensor:
+    """Give each image's embedding for its task. It takes a second pass only if a branch applies."""
+    seen = [question.view(route.task) for route in routes]
+    adapted = torch.stack([views(view).frozen.embedding[row] for row, view in enumerate(seen)])
+    requests = defaultdict(list)
+    for row, route in enumerate(routes):
+        if route.task and route.branch_weight and (branch := question.tasks[route.task].branch):
+            requests[seen[row]].append(Adaptation(row, branch, route.branch_weight))
+    for view, its in requests.items():
+        adapted[[request.row for request in its]] = views(view).adapted(its)
+    return adapted
+
+
+def _over_labels(
+    question: Question, name: str, routes: Sequence[Route], by_class: Tensor, embeddings: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Spread a task's probabilities over the labels: among all others, and as if it were named."""
+    if question.gives_labels and question.tasks[name].scores_any_label:
+        return by_class, by_class
+    own = question.placed(name, by_class)
+    if question.named:
+        return own, own
+    taught = torch.stack([_with_rival(question, *each) for each in zip(routes, own, strict=True)])
+    if question.gives_labels and question.overlaps[name].others.any():
+        return _with_other_labels(question, name, routes, embeddings, taught, own.sum(1, True)), own
+    return taught * by_class.sum(1, keepdim=True), own  # a lone class's score is not 1
+
+
+def _with_rival(question: Question, route: Route, own: Tensor) -> Tensor:
+    """The loser of a tiebreak keeps what it got there, and the winner shares out the rest."""
+    if route.rival is not None and route.rival_scores is not None:
+        rivals = question.placed(route.rival, route.rival_scores)
+        own = (1 - route.rival_scores.sum()) * own + rivals
+    return own / own.sum().clamp(min=1e-30)
+
+
+def _with_other_labels(
+    question: Question,
+    name: str,
+    routes: Sequence[Route],
+    embeddings: Tensor,
+    taught: Tensor,
+    asked_share: Tensor,
+) -> Tensor:
+    """The task's best label stands at its best zero-shot logit, and the others at their own.
+
+    `asked_share` is the task's probability for those of its classes that are in the question.
+    """
+    others = question.overlaps[name].others
+    logits = question.zero_shot(embeddings)
+    usual = torch.tensor([route.usual_lead for route in routes])[:, None]
+    leads = logits - usual - logits[:, ~others].amax(1, keepdim=True)
+    # Other tasks have lost at the gate, unless the image is unfamiliar or of a class not asked for.
+    settled = torch.tensor([bool(route.accepting) for route in routes])[:, None] * asked_share
+    theirs = torch.where(question.untaught, 1, others * (1 - settled))
+    theirs = theirs * leads.exp().clamp(max=question.tasks[name].rules.most_other_odds)
+    odds = torch.maximum(taught / taught.amax(1, True), theirs)
+    return odds / odds.sum(1, keepdim=True)
+
+
+def _is_rejected(question: Question, route: Route, name: str | None, label: int) -> bool:
+    """A lone class has no rival to lose to, so it is given only through an open gate.
+
+    That is the gate of the task that answered or, where its class won by its name, of any task
+    that taught it.
+    """
+    if label not in question.lone_classes:
+        return False
+    teachers = {each for each, overlap in question.overlaps.items() if not overlap.others[label]}
+    return route.accepting.isdisjoint({name} if name in teachers else teachers)
+
+
+def _rows_by_task(names: Sequence[str | None]) -> dict[str | None, list[int]]:
+    rows = defaultdict(list)
+    for row, name in enumerate(names):
+        rows[name].append(row)
+    return rows

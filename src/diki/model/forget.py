@@ -1,0 +1,74 @@
+"""Finding the examples that a user wants forgotten: by picture, by id or by name."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import NamedTuple
+
+from diki.data.folders import each_image
+from diki.data.images import ImageSource, Preprocessing, decode_all, digest, path_of
+from diki.data.origins import Origins, absolute
+from diki.errors import DikiError, listed
+from diki.model.examples import example_id
+
+Names = Mapping[int, Origins]  # for each of a task's images, by digest
+
+
+class ForgetRequest(NamedTuple):
+    """One thing that the user named."""
+
+    text: str | None  # a path, the end of one, or an id
+    pictures: dict[int, ImageSource]  # those that could be read there, by digest
+
+
+def read_unwanted(
+    sources: Iterable[ImageSource], preprocessing: Preprocessing
+) -> list[ForgetRequest]:
+    unwanted = []
+    for source in sources:
+        found = list(each_image([source]))
+        decoded = zip(found, decode_all(found, preprocessing, ahead=0), strict=True)
+        pictures = {digest(it.pixels): each for each, it in decoded if it.pixels is not None}
+        unwanted.append(ForgetRequest(path_of(source), pictures))
+    return unwanted
+
+
+def digests_to_forget(names: Names, unwanted: Iterable[ForgetRequest]) -> set[int]:
+    """A picture counts before its name, since a file's name may have been used again."""
+    by_id = {example_id(each): {each} for each in names}
+    found, unknown = set(), []
+    for position, (text, pictures) in enumerate(unwanted):
+        meant = {each for each in pictures if each in names}
+        if text:
+            meant |= _below(names, text)
+            meant = meant or by_id.get(text) or _named(names, text, by_ending=not pictures)
+        if not meant:
+            unknown.append(f"image {position} of those given" if text is None else text)
+        found |= meant
+    if unknown:
+        raise DikiError(
+            f"The task has no image {listed(unknown)} to forget, so nothing was changed. Give "
+            "the image's file, or the path that it was learned under, or the end of that path."
+        )
+    return found
+
+
+def _below(names: Names, folder: str) -> set[int]:
+    """Find what was learned from a folder, whether or not it is still there."""
+    start = absolute(folder) + os.sep
+    return {each for each, its in names.items() if any(it.path.startswith(start) for it in its)}
+
+
+def _named(names: Names, text: str, *, by_ending: bool) -> set[int]:
+    path, ending = absolute(text), os.sep + str(PurePath(text))
+    pairs = [(each, it.path) for each, its in names.items() for it in its]
+    found = {each: name for each, name in pairs if name == path}
+    if by_ending and not found:
+        found = {each: name for each, name in pairs if (os.sep + name).endswith(ending)}
+    if len(found) > 1:
+        choices = [f"{name} ({example_id(each)})" for each, name in sorted(found.items())]
+        raise DikiError(
+            f"{text!r} names {len(found)} of the task's images, so nothing was changed: "
+            f"{listed(choices, 5)}. Give more of the path, or the id in brackets."
+        )
+    return set(found)

@@ -1,0 +1,152 @@
+"""Learning one task from a labelled set, in memory: read, encode, group, train, fit."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from diki.backbone.encoder import Encoder
+from diki.backbone.model import Backbone
+from diki.data.descriptions import report_prompts
+from diki.data.images import Preprocessing
+from diki.data.labelled import LabelledSet
+from diki.data.origins import stated_group
+from diki.data.tags import report_odd_classes
+from diki.errors import DikiError, UsageError
+from diki.model.examples import Classes, Examples, check_count
+from diki.model.groups import find_groups
+from diki.model.paper import learn_paper
+from diki.model.pictures import Pictures, report_empty
+from diki.model.sketches import originals_of, turned_sketches
+from diki.model.task import Fitted, fit_task
+from diki.model.training import Settings, Split
+from diki.model.trust import Accuracy
+from diki.model.tuned import tune, with_branch
+from diki.reporting import Progress, silent
+
+
+def learn_task(
+    encoder: Encoder,
+    train: LabelledSet,
+    val: LabelledSet | None,
+    settings: Settings,
+    *,
+    preprocessing: Preprocessing | None = None,
+    skip_unreadable: bool = False,
+    progress: Progress = silent,
+) -> Fitted:
+    """Learn a task by the method of `settings`. Without `preprocessing`, it sees whole pictures."""
+    backbone, pictures = encoder.backbone, Pictures(encoder, progress)
+    _check_method(backbone, train, settings)
+    examples, held_out, notes = read_examples(
+        pictures, train, val, settings, preprocessing or backbone.whole_picture, skip_unreadable
+    )
+    examples, grouping = find_groups(examples, examples.head_shares(backbone.depth))
+    if settings.method == "diki":
+        fitted = learn_paper(Split.of(pictures, examples, held_out), settings)
+        return replace(fitted, notes=(*notes, *grouping.warnings))
+
+    if examples.method == "diki-plus" and (tuning := tune(pictures, examples, held_out, settings)):
+        examples = with_branch(examples, tuning, pictures)
+        held_out = held_out and with_branch(held_out, tuning, pictures)
+    del pictures  # it may hold a second copy of the features
+    fitted = fit_task(examples, backbone, grouping)
+    if held_out and not examples.classes.only_one:
+        task, features = fitted.task, held_out.features.to(torch.float32)
+        found, _ = task.answer(features, task.match(features).margin)
+        fitted = replace(fitted, accuracy=Accuracy.of(found, held_out))
+    return replace(fitted, notes=(*notes, *fitted.notes))
+
+
+def read_examples(
+    pictures: Pictures,
+    train: LabelledSet,
+    val: LabelledSet | None,
+    settings: Settings,
+    preprocessing: Preprocessing,
+    skip_unreadable: bool = False,
+) -> tuple[Examples, Examples, list[str]]:
+    """Make encoded examples of the training and the validation images, and list the warnings."""
+    examples, held_out, notes = pictures.read(
+        train, val, preprocessing, skip_unreadable=skip_unreadable
+    )
+    classes, backbone = examples.classes, pictures.backbone
+    _check_classes(classes, train.source, settings)
+    descriptions = tuple(map(train.description, classes.names))
+    classes = replace(classes, descriptions=descriptions, template=settings.template)
+    classes = replace(classes, texts=backbone.class_texts(classes.prompts))
+    if val is not None:
+        offered, held_out = len(held_out), _unseen(held_out, examples, pictures)
+        if repeated := offered - len(held_out):
+            notes.append(
+                f"{repeated} validation images are also training images, copies of one or in a "
+                "group with one, and are not counted."
+            )
+        if not held_out:
+            notes.append(
+                f"No image of {val.source} can be used to validate, so training images are held out."
+            )
+    notes += report_empty([*train.classes, *(val.classes if val else ())], classes)
+    notes += _report_tags(examples) if classes.multi_label else report_odd_classes(classes.names)
+    notes += report_prompts(classes.described, classes.template, are_read=backbone.has_text)
+
+    def encoded(part: Examples) -> Examples:
+        dtype = torch.float32 if settings.method == "diki" else torch.float16
+        features = pictures.frozen(part.digests, dtype=dtype) if part else part.features
+        method = "ridge" if classes.multi_label else settings.method
+        return replace(part, features=features, classes=classes, method=method, seed=settings.seed)
+
+    return encoded(examples), encoded(held_out), notes
+
+
+def _unseen(val: Examples, train: Examples, pictures: Pictures) -> Examples:
+    """Keep the validation images that are no training image, no copy, and in no group with one.
+
+    A near copy under another label is a new image, such as a frame with a small flaw in it.
+    """
+    val = replace(val, groups=_stated_groups(val))
+    seen = torch.cat([train.digests, _stated_groups(train)])
+    if not (val := val.take(~torch.isin(val.digests, seen) & ~torch.isin(val.groups, seen))):
+        return val
+    turned = pictures.each(val.digests.tolist(), turned_sketches, "Comparing")
+    rows = originals_of(turned, val.sizes.amin(1), train.sketches, train.sizes.amin(1)).tolist()
+    pairs = zip(rows, val.labels, strict=True)
+    return val.take(torch.tensor([row < 0 or train.labels[row] != its for row, its in pairs]))
+
+
+def _stated_groups(examples: Examples) -> Tensor:
+    given, digests = examples.given_groups.tolist(), examples.digests.tolist()
+    groups = map(stated_group, given, examples.origins, examples.labels, digests)
+    return torch.tensor([*groups], dtype=torch.long)
+
+
+def _check_method(backbone: Backbone, train: LabelledSet, settings: Settings) -> None:
+    if settings.method != "diki":
+        check_count(len(train))
+    elif not backbone.has_text:
+        raise UsageError(
+            f"The method diki needs text, and {backbone.checkpoint.name} reads none. Use "
+            "diki-plus or ridge."
+        )
+    elif train.multi_label:
+        raise UsageError("The method diki gives an image one label. Use --method ridge.")
+
+
+def _check_classes(classes: Classes, source: str, settings: Settings) -> None:
+    if not classes:
+        raise DikiError(f"No image of {source} has a tag. Fill in its labels.")
+    if len(classes) == 1 and settings.method == "diki":
+        raise DikiError(
+            f"There is only one class with images, {classes.names[0]!r}, in {source}. The "
+            "method diki needs at least two classes. Use --method ridge."
+        )
+
+
+def _report_tags(examples: Examples) -> list[str]:
+    """Warn of tags that look as if their table was misread."""
+    names, counts = examples.classes.names, examples.targets.sum(1)
+    if len(names) > 1 and counts.min() == len(names):
+        return ["Every image has every tag. List only the names of the tags that each one has."]
+    if counts.max() > 1 or not any(" " in name for name in names):
+        return []
+    return ["No cell holds more than one tag. Join tags with semicolons; spaces do not part them."]

@@ -1,0 +1,264 @@
+"""The way from a labelled set to examples. Each picture is decoded once, and encoded once."""
+
+import tempfile
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diki import parallel
+from diki.backbone.encoder import Encoder, Features, Part, pixels_of, stacked
+from diki.backbone.tower import Branch
+from diki.data.colours import levels_of_set
+from diki.data.images import Decoded, Preprocessing, decode, decode_all, digest
+from diki.data.labelled import LabelledSet
+from diki.data.labels import label_key
+from diki.data.origins import Origin, group_number
+from diki.errors import DikiError, listed
+from diki.model.examples import Classes, Examples
+from diki.model.sketches import sketch, stacked_sketches
+from diki.reporting import Progress, silent
+
+MEMORY_BYTES = 512 * 2**20  # of pixels; more go to a temporary file
+
+
+class _Found(NamedTuple):
+    """What decoding found out about one image."""
+
+    image: Decoded  # without its pixels
+    digest: int | None  # None if it cannot be used
+    sketch: bytes = b""
+
+
+class Pictures:
+    """The pixels of some examples, by digest. One thread at a time may use it.
+
+    Under `torchrun`, each process decodes and encodes its share, and all get all the results.
+    """
+
+    def __init__(self, encoder: Encoder, progress: Progress = silent):
+        self.backbone, self.progress, self._encoder = encoder.backbone, progress, encoder
+        self._spool = tempfile.SpooledTemporaryFile(MEMORY_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
+        self._kept: dict[int, tuple[int, int]] = {}  # each square's place in the spool, and side
+        self._readers: dict[int, Callable[[], Decoded]] = {}
+        self._encoded: dict[object, tuple[dict[int, int], Tensor]] = {}  # with each digest's row
+        self._unreadable: list[str] = []
+        self._doubtful: list[str] = []
+
+    def __contains__(self, digest: object) -> bool:
+        return digest in self._kept or digest in self._readers
+
+    def offer(self, digest: int, read: Callable[[], Decoded]) -> None:
+        """Say how to get a picture, should it be needed."""
+        self._readers[digest] = read
+
+    def read(
+        self,
+        train: LabelledSet,
+        val: LabelledSet | None,
+        preprocessing: Preprocessing,
+        *,
+        skip_unreadable: bool = False,
+    ) -> tuple[Examples, Examples, list[str]]:
+        """Decode both sets into examples without features, and list what is wrong with them.
+
+        Their classes are those that have a training image. If `preprocessing` has no levels for
+        deep images yet, the training images set them.
+        """
+        self._unreadable, self._doubtful = [], []
+        found = self._decode(train, range(len(train)), preprocessing)
+        extents = {row: it.image.extent for row, it in found.items() if it.image.extent}
+        if extents and preprocessing.levels is None:
+            by_class = defaultdict(list)
+            for row, extent in extents.items():
+                by_class[train.labels[row]].append(extent)
+            preprocessing = replace(preprocessing, levels=levels_of_set(by_class.values()))
+            found |= self._decode(train, [*extents], preprocessing)
+        taught = {at for row, it in found.items() if it.digest for at in train.labels[row]}
+        classes = Classes.named(
+            (train.classes[at] for at in sorted(taught)), multi_label=train.multi_label
+        )
+        examples = self._examples(train, found, classes, preprocessing)
+        held_out = examples.take(slice(0))
+        if val is not None:
+            val = val.with_classes(classes.names)
+            found = self._decode(val, range(len(val)), preprocessing)
+            held_out = self._examples(val, found, classes, preprocessing)
+        warnings = report_unreadable(self._unreadable, skip_unreadable)
+        if not examples:
+            raise DikiError(
+                f"There are no readable images in {train.source}. Mend or replace them."
+            )
+        if self._doubtful:
+            warnings.append(f"{self._doubtful[0]}. Images like this: {len(self._doubtful)}.")
+        return _with_tags_joined(examples), held_out, warnings
+
+    def image(self, digest: int) -> Decoded:
+        if digest not in self._kept:
+            if (image := self._readers[digest]()).pixels is None:
+                return image
+            self._keep(digest, image.pixels)
+        place, side = self._kept[digest]
+        pixels = np.empty((side, side, 3), np.uint8)
+        self._spool.seek(place)
+        self._spool.readinto(pixels.data)
+        return Decoded(None, pixels, None)
+
+    def pixels(self, digests: Tensor) -> Tensor:
+        return pixels_of(map(self.image, digests.tolist()))
+
+    def frozen(
+        self, digests: Tensor, parts: Iterable[Part] = (), dtype: torch.dtype = torch.float16
+    ) -> Features:
+        """Encode pictures with the frozen model: the parts of a new task, and any in `parts`."""
+        encoder = self._encoder.with_parts(parts)
+        key = (*encoder.parts, dtype)
+        return encoder.named(
+            self._encode(digests, key, lambda pixels: encoder.frozen(pixels).to(dtype), "Encoding")
+        )
+
+    def adapted(self, digests: Tensor, branch: Branch) -> Tensor:
+        """Encode pictures through a branch, as unit embeddings in fp16."""
+
+        def work(pixels: Tensor) -> Tensor:
+            return self._encoder.through(branch, pixels).half()
+
+        return self._encode(digests, branch.fingerprint(), work, "Measuring")
+
+    def features_like(self, digests: Tensor, like: Examples) -> Features:
+        """Encode pictures with the parts that those examples have, and through their branch."""
+        features = self.frozen(digests, like.features.parts)
+        if like.tuning:
+            features = features.with_adapted(self.adapted(digests, like.tuning.branch))
+        return features.only(like.features.parts)
+
+    def each(self, digests: Sequence[int], work: Callable[[Tensor], Tensor], stage: str) -> Tensor:
+        """Run `work` on batches of the pictures' pixels, and stack its results."""
+
+        def share(rows: list[int]) -> Tensor:
+            images, hardware = (self.image(digests[row]) for row in rows), self.backbone.hardware
+            return stacked(
+                lambda pixels, _: work(pixels),
+                *(rows, images, hardware),
+                stage=stage,
+                progress=self.progress,
+            )
+
+        return parallel.by_rows(share, range(len(digests)))
+
+    def _encode(
+        self, digests: Tensor, key: object, work: Callable[[Tensor], Tensor], stage: str
+    ) -> Tensor:
+        """Run `work` on the pictures that have no result under `key` yet."""
+        rows, matrix = self._encoded.get(key, ({}, torch.empty(0)))
+        wanted = digests.tolist()
+        if new := [each for each in dict.fromkeys(wanted) if each not in rows]:
+            found = self.each(new, work, stage)
+            matrix = torch.cat([matrix, found]) if rows else found
+            rows = {each: row for row, each in enumerate([*rows, *new])}
+            self._encoded[key] = rows, matrix
+        return matrix if wanted == [*rows] else matrix[[rows[each] for each in wanted]]
+
+    def _decode(
+        self, data: LabelledSet, rows: Sequence[int], preprocessing: Preprocessing
+    ) -> dict[int, _Found]:
+        own, found = parallel.own(torch.tensor(rows, dtype=torch.long)).tolist(), {}
+        decoded = decode_all((data.images[row] for row in own), preprocessing, ahead=32)
+        for row, image in zip(own, decoded, strict=True):
+            found[row] = _Found(image._replace(pixels=None, views={}), None)
+            if image.pixels is not None and not image.scale_problem:
+                self._keep(identity := digest(image.pixels), image.pixels)
+                found[row] = _Found(found[row].image, identity, sketch(image.pixels))
+            self.progress("Reading", len(found), len(own))
+        found = dict(sorted(pair for its in parallel.gather(found) for pair in its.items()))
+        for row, it in found.items():
+            if it.digest and it.digest not in self:  # another process has it
+                self.offer(it.digest, partial(_decode_row, data, row, preprocessing))
+        return found
+
+    def _examples(
+        self, data: LabelledSet, found: dict[int, _Found], classes: Classes, view: Preprocessing
+    ) -> Examples:
+        for row, (image, identity, _) in found.items():
+            self._unreadable += [] if identity else [image.problem(row, data.source)]
+            self._doubtful += [image.problem(row, data.source)] if image.warning else []
+        usable = {row: it for row, it in found.items() if it.digest}
+        names = [[data.classes[at] for at in data.labels[row]] for row in usable]
+        positions = {name: at for at, name in enumerate(classes.names)}
+        longs = partial(torch.tensor, dtype=torch.long)
+        return Examples.of(
+            classes,
+            view,
+            [tuple(positions[name] for name in its) for its in names],
+            digests=longs([it.digest for it in usable.values()]),
+            sketches=stacked_sketches([it.sketch for it in usable.values()]),
+            sizes=longs([it.image.size for it in usable.values()]).view(-1, 2),
+            given_groups=longs([group_number(data.group(row)) for row in usable]),
+            origins=tuple(
+                (Origin.of(it.image.path, data.folder, its),) if it.image.path else ()
+                for it, its in zip(usable.values(), names, strict=True)
+            ),
+        )
+
+    def _keep(self, digest: int, pixels: np.ndarray) -> None:
+        try:
+            self._kept[digest] = self._spool.seek(0, 2), len(pixels)
+            self._spool.write(pixels.tobytes())
+        except OSError as error:
+            raise DikiError(
+                f"Cannot cache images in {tempfile.gettempdir()} ({error.strerror}). "
+                "Free some space there, or set TMPDIR to a larger disk."
+            ) from error
+
+
+def features_by_digest(
+    digests: Tensor, known: Examples, encode: Callable[[Tensor, Examples], Features]
+) -> Features:
+    """Gather features for those pictures. Only those that are not among `known` are encoded."""
+    new = digests[~torch.isin(digests, known.digests)].unique()
+    found = encode(new, known) if len(new) else known.features[:0]
+    positions = {each: row for row, each in enumerate(torch.cat([known.digests, new]).tolist())}
+    rows = torch.tensor([positions[each] for each in digests.tolist()])
+    parts = known.features.parts.items()  # one at a time, which spares a copy of them all
+    return Features({part: torch.cat([old, found.parts[part]])[rows] for part, old in parts})
+
+
+def report_unreadable(problems: list[str], skip: bool) -> list[str]:
+    """Name every unreadable image at once: in an error, or in a warning if they are skipped."""
+    if not problems:
+        return []
+    names = "".join(f"\n  {problem}" for problem in problems)
+    if skip:
+        return [f"Skipped unreadable images ({len(problems)}):{names}"]
+    raise DikiError(
+        f"Unreadable images ({len(problems)}):{names}\n"
+        "Mend or remove them, or go on without them with --skip-unreadable."
+    )
+
+
+def report_empty(named: Iterable[str], *taught: Classes) -> list[str]:
+    """Warn of the classes that a set names, and that have no image in any of `taught`."""
+    keys = {key for classes in taught for key in classes.positions}
+    empty = sorted({name for name in named if label_key(name) not in keys})
+    warning = f"These classes have no training image and are left out: {listed(empty)}."
+    return [warning] if empty else []
+
+
+def _decode_row(data: LabelledSet, row: int, preprocessing: Preprocessing) -> Decoded:
+    return decode(data.images[row], preprocessing)
+
+
+def _with_tags_joined(examples: Examples) -> Examples:
+    """A picture that lies in the folders of two tags has both."""
+    if not examples.classes.multi_label:
+        return examples
+    pictures = examples.digests.unique(return_inverse=True)[1]
+    tags = torch.zeros_like(examples.targets).index_add(0, pictures, examples.targets)
+    return replace(examples, targets=tags[pictures])

@@ -1,0 +1,230 @@
+"""A task joins the components: a gate, a head of members, novelty, and a track record.
+
+`fit_task` makes one of examples, and both `learn` and `update` end there. The result depends on
+which examples there are, and not on their order or on how often each was given. That is why
+teaching in steps gives the task that teaching at once gives.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from diki.backbone.encoder import Features, Part, gate_shares
+from diki.backbone.model import Backbone
+from diki.backbone.tower import Branch
+from diki.data.images import Preprocessing
+from diki.errors import listed
+from diki.model.examples import LEAST_TO_HOLD_OUT, Classes, Examples, check_count
+from diki.model.gate import GaussianGate, Match, NeighbourGate, draw_anchors
+from diki.model.groups import Grouping, count_by_class, find_groups
+from diki.model.head import MOST_LEFT_OUT, Head, LeftOut, OneClassHead, fit_head, judged_classes
+from diki.model.member import TextMember
+from diki.model.novelty import Novelty
+from diki.model.ridge import DAMPING, PENALTY, RidgeMember
+from diki.model.trust import Accuracy, Shapes, TrackRecord
+
+_ENOUGH_TO_TELL = 10  # held-out images
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The constants by which `routing` weighs a task against other tasks and labels."""
+
+    tie_margin: float = 0.1  # a second task this close to the nearest goes into a tiebreak
+    penalty: float = PENALTY  # these two are those of the tiebreak's ridge
+    damping: float = DAMPING
+    zero_shot_margin: float = 0.2  # this far below the gate's threshold, zero-shot knows better
+    lead_quantile: float = 0.95  # of the task's own images, on which other labels may lead
+    most_other_odds: float = 0.99  # that an untaught label gets against the task's answer
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """What it computes for an image has no branch on a value, since `export` traces it."""
+
+    method: str
+    classes: Classes
+    preprocessing: Preprocessing
+    images: int
+    digests: Tensor  # of the images that it learned from
+    shapes: Shapes | None
+    gate: NeighbourGate | GaussianGate
+    head: Head
+    novelty: Novelty
+    record: TrackRecord | None
+    rules: Rules = field(default_factory=Rules)
+
+    @property
+    def parts(self) -> set[Part]:
+        """The parts of an image's features that the task reads."""
+        return {*self.gate.shares, *(part for member in self.head.members for part in member.parts)}
+
+    @property
+    def branch(self) -> Branch | None:
+        return next(filter(None, (member.branch for member in self.head.members)), None)
+
+    @property
+    def frozen(self) -> RidgeMember | None:
+        """The member that is a ridge on frozen features, if the task has one."""
+        first = self.head.members[0]
+        return first if isinstance(first, RidgeMember) else None
+
+    @property
+    def scores_any_label(self) -> bool:
+        return all(isinstance(member, TextMember) for member in self.head.members)
+
+    def match(self, features: Features) -> Match:
+        """Put frozen features through the gate. For a task of one class, novelty sets the margin."""
+        match = self.gate(features, self.classes.texts)
+        if isinstance(self.head, OneClassHead):
+            return match._replace(margin=self.head.fade_margin * (1 - self.novelties(features)))
+        return match
+
+    def answer(self, features: Features, margins: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the probabilities and the novelty of images whose `match` has those margins."""
+        head = self.head
+        if isinstance(head, OneClassHead):
+            return head.probabilities(margins, margins), 1 - margins / head.fade_margin
+        scores = head.scores(features)
+        return head.probabilities(head.combined(scores), margins), self.novelty(features, scores[0])
+
+    def novelties(self, features: Features) -> Tensor:
+        """Give the novelty alone, which takes no pass through a branch."""
+        scores = self.frozen(features) if self.frozen else torch.zeros(1, 1)
+        return self.novelty(features, scores * self.head.class_boost)
+
+    def for_prompts(self, backbone: Backbone, prompts: Sequence[str], texts: Tensor) -> "Task":
+        """Put other prompts in place of the classes of a task that `scores_any_label`.
+
+        An image outside its gate then gets zero-shot's scores, and not flattened ones.
+        """
+        members = tuple(
+            member.for_prompts(backbone, self.classes.prompts, prompts, texts)
+            for member in self.head.members
+            if isinstance(member, TextMember)
+        )
+        boost = torch.ones(len(prompts))
+        head = replace(self.head, members=members, class_boost=boost, lead_if_unknown=1.0)
+        return replace(self, head=head)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A new task, with how well it did on images that it was not fitted to."""
+
+    task: Task
+    examples: Examples  # to store with it
+    accuracy: Accuracy | None  # None if there were too few images to tell
+    notes: tuple[str, ...]  # warnings from along the way
+    left_out: LeftOut | None = None
+    anchors: Tensor | None = None  # the rows of the examples that the gate keeps
+
+    def left_out_answers(self) -> dict[int, tuple[Tensor, bool]]:
+        """By digest: the probabilities of an example had it been left out, and if it is familiar."""
+        gate, examples, left_out = self.task.gate, self.examples, self.left_out
+        if left_out is None or self.anchors is None or not isinstance(gate, NeighbourGate):
+            return {}
+        familiar = gate.left_out_closeness(examples, left_out.rows, self.anchors) >= gate.threshold
+        answers = zip(self.task.head.calibrated(left_out.scores), familiar.tolist(), strict=True)
+        return dict(zip(examples.digests[left_out.rows].tolist(), answers, strict=True))
+
+    @property
+    def warnings(self) -> list[str]:
+        classes, accuracy = self.task.classes, self.accuracy
+        pictures = count_by_class(self.examples.targets, self.examples.picture_ids).tolist()
+        if accuracy is None and not classes.only_one:
+            return [*self.notes, _why_unmeasured(self.task, max(pictures))]
+        warnings = [*self.notes]
+        if classes.only_one:
+            warnings.append(
+                f"The task has one class, {classes.names[0]!r}, so its answer is novelty: above 1, "
+                "an image is unknown. To measure it, evaluate with other images."
+            )
+        counted = zip(classes.names, pictures, strict=True)
+        if few := [name for name, count in counted if count < LEAST_TO_HOLD_OUT]:
+            warnings.append(
+                f"These classes have fewer than {LEAST_TO_HOLD_OUT} distinct images, and will be "
+                f"the least reliable: {listed(few)}."
+            )
+        if accuracy and accuracy.zero_shot is not None and accuracy.learned <= accuracy.zero_shot:
+            warnings.append(_no_gain(accuracy.images, accuracy.learned, accuracy.zero_shot))
+        return warnings
+
+
+def fit_task(examples: Examples, backbone: Backbone, grouping: Grouping | None = None) -> Fitted:
+    """Fit a task of `ridge` or `diki-plus`. Give `grouping` if `find_groups` has run already."""
+    check_count(len(examples))
+    if grouping is None:
+        examples, grouping = find_groups(examples, examples.head_shares(backbone.depth))
+    examples = examples.take(grouping.order)
+    distinct, classes = examples.take(slice(grouping.distinct)), examples.classes
+
+    head, left_out = fit_head(distinct, backbone)
+    sample = left_out.only(left_out.sampled)
+    anchors = draw_anchors(distinct, gate_shares(backbone.depth))
+    trained = [examples.tuning.digests] if examples.tuning else []
+    digests = torch.cat([examples.digests, examples.other_digests, *trained])
+    task = Task(
+        method=examples.method,
+        classes=classes,
+        preprocessing=examples.preprocessing,
+        images=len(examples),
+        digests=digests[digests >= 0].unique(),
+        shapes=Shapes.of(examples.sizes),
+        gate=NeighbourGate.fit(distinct, gate_shares(backbone.depth), anchors),
+        head=head,
+        novelty=fit_novelty(distinct, head, anchors, sample),
+        record=TrackRecord.fit(distinct, head, sample),
+    )
+    if classes.only_one:
+        return Fitted(task, examples, None, grouping.warnings)
+    pictures = count_by_class(distinct.targets, distinct.picture_ids)
+    accuracy, notes = None, grouping.warnings
+    if pictures.max() >= LEAST_TO_HOLD_OUT and len(sample.rows):
+        accuracy = Accuracy.of_left_out(distinct, head, left_out)
+        if lone := [*compress(classes.names, ~judged_classes(distinct) & (pictures > 1))]:
+            notes += (
+                "The accuracy leaves out these classes, and --min-accuracy accepts none of them, "
+                f"since each lies in one group: {listed(lone)}.",
+            )
+    return Fitted(task, examples, accuracy, notes, left_out, anchors)
+
+
+def fit_novelty(examples: Examples, head: Head, anchors: Tensor, left_out: LeftOut) -> Novelty:
+    """Fit novelty on the parts that the first member reads, and on its left-out scores."""
+    frozen = cast(RidgeMember, head.members[0])
+    sample = slice(None, None, len(left_out.rows) // MOST_LEFT_OUT + 1)
+    rows, scores = left_out.rows[sample], left_out.frozen_scores[sample]
+    if not len(rows):  # no group can be spared, so single images must do
+        rows, examples = anchors, replace(examples, groups=torch.arange(len(examples)))
+        scores = frozen(examples.features[rows]) * head.class_boost
+    best_of = None if examples.classes.multi_label else scores
+    return Novelty.fit(examples, frozen.ridge.shares, anchors, rows, best_of)
+
+
+def _why_unmeasured(task: Task, most_pictures: int) -> str:
+    if most_pictures >= LEAST_TO_HOLD_OUT:
+        return (
+            "No group can be held out, so accuracy was not measured. Give each class images from "
+            "several groups, or learn with --val."
+        )
+    untrained = task.method == "diki-plus" and task.branch is None
+    return (
+        "There are too few images to hold any out, so accuracy was not measured and the gate is "
+        f"rough.{' No branch was trained.' if untrained else ''} Give a class at least "
+        f"{LEAST_TO_HOLD_OUT} distinct images, or learn with --val."
+    )
+
+
+def _no_gain(images: int, learned: float, zero_shot: float) -> str:
+    found = (
+        f"Learning did not help on the {images} held-out images: {learned:.1%}, against "
+        f"{zero_shot:.1%} zero-shot."
+    )
+    if images < _ENOUGH_TO_TELL:
+        return f"{found} So few prove little; evaluate the task on more."
+    return found if zero_shot >= 0.9 else f"{found} Check the labels, or add images."

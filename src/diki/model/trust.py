@@ -1,0 +1,223 @@
+"""How far a task's answers can be relied on, by those that it gave for images that were left out.
+
+`Accuracy` is what `learn` reports. `TrackRecord` is what `--min-accuracy` goes by. `Shapes` notices
+images of another make, for which neither of them holds.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from diki.backbone.encoder import EMBEDDING
+from diki.model.examples import Examples
+from diki.model.groups import group_weights
+from diki.model.head import Head, LeftOut, judged_classes
+from diki.results import Recall, TagResult, TagScores
+
+# Of each threshold's bound. Taking the lowest of many that pass leaves 90% for the one taken.
+_CONFIDENCE = 0.93
+_FACTORS = 1.1 ** np.arange(1, 100)  # by which a task's examples might grow
+_SHARED_FITS = 1.5  # answers left out in turn err together, which raises the variance so much
+_OTHER_ASPECT = 2  # a square and a frame of 16 : 9 still count as alike
+_OTHER_SCALE = 4
+
+Size = tuple[int, int]
+
+
+class Accuracy(NamedTuple):
+    images: int
+    groups: int
+    learned: float
+    zero_shot: float | None  # None for tags, which need thresholds, and for a model without text
+    tags: TagScores | None
+    recalls: list[Recall]
+    mistakes: Counter[tuple[str, str]]  # by the right class and the one that was answered
+    without_branch: int = 0
+    cross_validated: bool = False  # each image was also fitted to while others were left out
+
+    @classmethod
+    def of(cls, probabilities: Tensor, judged: Examples) -> "Accuracy":
+        """Score the answers for those examples, beside the frozen model's. A group counts once."""
+        classes, truths, weights = judged.classes, judged.targets, group_weights(judged.groups)
+        answers = classes.chosen(probabilities)
+        recalls, counts = recalls_of(answers, judged), (len(judged), round(float(weights.sum())))
+
+        def share(chosen: Tensor) -> float:
+            return float(weights[_is_right(chosen, truths)].double().sum() / weights.double().sum())
+
+        cosines = judged.features.embedding.float() @ classes.texts.T
+        if classes.multi_label:  # no answer is wrong about a tag that was not checked
+            tags = tag_scores(probabilities, judged, cosines)
+            return cls(*counts, share(answers & ~judged.unchecked), None, tags, recalls, Counter())
+        zero_shot = share(classes.chosen(cosines)) if classes.has_zero_shot else None
+        pairs = torch.stack([truths, answers], dim=1)[truths != answers].tolist()
+        mistakes = Counter((classes.names[truth], classes.names[found]) for truth, found in pairs)
+        return cls(*counts, share(answers), zero_shot, None, recalls, mistakes)
+
+    @classmethod
+    def of_left_out(cls, examples: Examples, head: Head, left_out: LeftOut) -> "Accuracy":
+        """Score the sample of left-out answers. The recalls take all of them."""
+        judged = replace(examples, features=examples.features.only([EMBEDDING])).take(left_out.rows)
+        found, sampled = head.calibrated(left_out.scores), left_out.sampled
+        return cls.of(found[sampled], judged.take(sampled))._replace(
+            recalls=recalls_of(examples.classes.chosen(found), judged),
+            without_branch=int(left_out.partial[sampled].sum()),
+            cross_validated=True,
+        )
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return interval(self.learned, self.groups / (_SHARED_FITS if self.cross_validated else 1))
+
+
+def recalls_of(answers: Tensor, judged: Examples) -> list[Recall]:
+    """Work out the recall of each class or tag that some image has."""
+    if (truths := judged.targets).ndim > 1:
+        rows, kinds = truths.nonzero().T
+        found = answers[rows, kinds]
+    else:
+        rows, kinds, found = torch.arange(len(truths)), truths, answers == truths
+    weights = group_weights(judged.groups)[rows].double()
+    hits, images = kinds.bincount(found.double()), kinds.bincount()
+    shares = kinds.bincount(weights * found) / kinds.bincount(weights)
+    return [
+        Recall(judged.classes.names[at], float(shares[at]), int(hits[at]), int(images[at]))
+        for at in kinds.unique().tolist()
+    ]
+
+
+def tag_scores(probabilities: Tensor, judged: Examples, zero_shot: Tensor) -> TagScores:
+    """Score each tag that some image has, and take means over those."""
+    from sklearn.metrics import average_precision_score
+
+    classes, truths, checked = judged.classes, judged.targets, ~judged.unchecked
+    chosen = classes.chosen(probabilities) & checked
+    hits, given, wanted = (each.sum(0).tolist() for each in (chosen & truths, chosen, truths))
+    present = [tag for tag, count in enumerate(wanted) if count]
+
+    def precisions(scores: Tensor) -> list[float]:
+        columns = ((truths[checked[:, t], t], scores[checked[:, t], t]) for t in present)
+        return [float(average_precision_score(*pair)) for pair in columns]
+
+    learned, count = precisions(probabilities), max(len(present), 1)
+    frozen = sum(precisions(zero_shot)) / count if classes.has_zero_shot else None
+    return TagScores(
+        mean_average_precision=sum(learned) / count,
+        zero_shot_mean_average_precision=frozen,
+        micro_f1=2 * sum(hits) / max(sum(given) + sum(wanted), 1),
+        per_tag={
+            classes.names[tag]: TagResult(
+                wanted[tag], hits[tag] / max(given[tag], 1), hits[tag] / wanted[tag], precision
+            )
+            for tag, precision in zip(present, learned, strict=True)
+        },
+    )
+
+
+def interval(share: float, count: float) -> tuple[float, float]:
+    """The 95% interval of a share among `count` independent cases."""
+    low, high = _lower_bound([share * count, (1 - share) * count], count, 0.975).tolist()
+    return low, 1 - high
+
+
+@dataclass(frozen=True, eq=False)
+class TrackRecord:
+    """The confidence of each left-out answer, whether it was right, and its weight."""
+
+    confidences: Tensor
+    right: Tensor
+    weights: Tensor  # the answers of one group weigh 1 together
+    judged: Tensor  # (classes,): false for one in a single group, which cannot be left out
+
+    @classmethod
+    def fit(cls, examples: Examples, head: Head, left_out: LeftOut) -> "TrackRecord":
+        """Keep the left-out answers. One of tags counts only if every tag was checked."""
+        left_out = left_out.only(~examples.unchecked[left_out.rows].any(1))
+        classes, rows, found = examples.classes, left_out.rows, head.calibrated(left_out.scores)
+        right = _is_right(classes.chosen(found), examples.targets[rows])
+        confidences = torch.zeros(len(rows)) if classes.only_one else classes.confidence(found)
+        weights = group_weights(examples.groups[rows])
+        return cls(confidences, right, weights, judged_classes(examples))
+
+    def threshold(self, accuracy: float) -> float | None:
+        """Find the least confidence from which answers are right that often, if there is one."""
+        confidences, right, counts = self._from_the_top
+        passed = np.flatnonzero(_lower_bound(right, counts, _CONFIDENCE) >= accuracy)
+        return float(confidences[passed[-1]]) if len(passed) else None
+
+    def shortfall(self, accuracy: float) -> tuple[int, bool]:
+        """Estimate how many more groups a threshold takes, and whether more like these would do."""
+        _, right, counts = self._from_the_top
+        for factor in _FACTORS:
+            if (_lower_bound(factor * right, factor * counts, _CONFIDENCE) >= accuracy).any():
+                return math.ceil((factor - 1) * counts[-1]), True
+        return math.ceil(math.log(1 - _CONFIDENCE) / math.log(accuracy)), not len(counts)
+
+    @cached_property
+    def _from_the_top(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each confidence, falling, with the weight of right answers and of all down to there."""
+        order = self.confidences.argsort(descending=True)
+        confidences, weights = self.confidences[order].numpy(), self.weights[order].double()
+        right, counts = (weights * self.right[order]).cumsum(0).numpy(), weights.cumsum(0).numpy()
+        last_of_a_tie = np.diff(confidences, append=-1) != 0
+        return confidences[last_of_a_tie], right[last_of_a_tie], counts[last_of_a_tie]
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The sizes of the images that a task learned from."""
+
+    typical: Size
+    aspects: tuple[float, float]  # the least and the most of long side over short side
+    sides: tuple[float, float]  # and of the side of a square with the image's area
+
+    @classmethod
+    def of(cls, sizes: Tensor) -> "Shapes | None":
+        """Summarise each image's width and height. One of unknown size has zeros."""
+        known = sorted(((w, h) for w, h in sizes.tolist() if w), key=lambda s: (_side(s), s))
+        if not known:
+            return None
+        aspects = list(map(_aspect, known))
+        sides = _side(known[0]), _side(known[-1])
+        return cls(known[len(known) // 2], (min(aspects), max(aspects)), sides)
+
+    def are_unlike(self, size: Size, seen: int) -> bool:
+        """Scale counts only if one of the two is below the `seen` pixels that the model reads.
+
+        Two larger images are likely one scene at two resolutions, and a tiny one is likely a crop.
+        """
+        (flattest, longest), (smallest, largest) = self.aspects, self.sides
+        side = _side(size)
+        return (
+            not flattest / _OTHER_ASPECT < _aspect(size) < longest * _OTHER_ASPECT
+            or (largest < seen and side > largest * _OTHER_SCALE)
+            or (side < seen and side < smallest / _OTHER_SCALE)
+        )
+
+
+def _aspect(size: Size) -> float:
+    return max(size) / min(size)
+
+
+def _side(size: Size) -> float:
+    return math.sqrt(size[0] * size[1])
+
+
+def _is_right(answers: Tensor, truths: Tensor) -> Tensor:
+    """A set of tags is right only as a whole."""
+    return (answers == truths).all(1) if truths.ndim > 1 else answers == truths
+
+
+def _lower_bound(right: ArrayLike, count: ArrayLike, confidence: float) -> np.ndarray:
+    """Clopper and Pearson's bound on a share seen as `right` of `count`, which may be fractions."""
+    from scipy.special import betaincinv
+
+    right = np.maximum(right, 1e-9)
+    return np.asarray(betaincinv(right, np.subtract(count, right) + 1, 1 - confidence))

@@ -1,1 +1,0 @@
-"""DIKI as published (Tang et al., arXiv 2407.05342): two towers and a Gaussian gate."""

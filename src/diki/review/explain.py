@@ -1,0 +1,95 @@
+"""What spoke for the frozen model's label and for the bank's, and which examples are nearest."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from diki.backbone.encoder import Encoder
+from diki.data.images import ImageSource
+from diki.errors import UnreadableImageError, UsageError
+from diki.model.predictions import answer_stream, prediction_of
+from diki.model.question import Question
+from diki.results import Explanation, LabelScore, Neighbour
+from diki.review.figures import Panel, contact_sheet, overlay
+from diki.review.maps import attention_map, map_of_label
+from diki.review.neighbours import nearest, picture_of
+from diki.store.task_file import StoredTask
+
+MAX_IMAGES = 64
+
+
+def explain(
+    encoder: Encoder,
+    question: Question,
+    sources: Iterable[ImageSource],
+    stored: Callable[[str], StoredTask],
+    neighbours: int,
+    top: int | None,
+) -> list[Explanation]:
+    given = list(islice(sources, MAX_IMAGES + 1))
+    if not 0 < len(given) <= MAX_IMAGES:
+        raise UsageError(f"Give from 1 to {MAX_IMAGES} images to explain at a time.")
+    if neighbours < 0:
+        raise UsageError(f"The number of neighbours must be 0 or more, not {neighbours}.")
+    stored = cache(stored)
+    explanations, unreadable = [], []
+    for row, (image, found) in enumerate(answer_stream(encoder, question, given)):
+        if found is None or image.pixels is None:
+            unreadable.append(image.problem(row, "those given"))
+            continue
+        pixels = torch.from_numpy(image.pixels)
+        zero_shot, frozen_map = None, None
+        if question.backbone.has_text and not found.rejected:
+            score, label = question.zero_shot(found.embedding).softmax(0).max(0)
+            zero_shot = LabelScore(question.spelling(int(label), found.route.task), float(score))
+            frozen_map = attention_map(
+                question.backbone.image, pixels, question.texts[label]
+            ).numpy()
+        near: tuple[Neighbour, ...] = ()
+        if neighbours and found.task and (member := question.tasks[found.task].frozen):
+            examples = stored(found.task).examples
+            (near,) = nearest(examples, member.ridge, found.features, neighbours)
+        explanation = Explanation(
+            prediction=prediction_of(question, image, found, top),
+            zero_shot=zero_shot,
+            picture=Image.fromarray(image.pixels),
+            frozen_map=frozen_map,
+            bank_map=map_of_label(question, found, pixels).numpy(),
+            neighbours=near,
+        )
+        explanations.append(explanation)
+    if unreadable:
+        raise UnreadableImageError("\n  ".join(["These images cannot be read:", *unreadable]))
+    return explanations
+
+
+def draw(explanations: Iterable[Explanation], question: Question) -> bytes:
+    """A PNG with a row an image: the picture, both maps, and the nearest examples."""
+    rows = []
+    for each in explanations:
+        found, frozen = each.prediction, each.zero_shot
+        answered = f"{found.label}: {found.score:.2f}"
+        if found.label is None:
+            answered = "unknown"
+        elif found.task and not found.familiar:
+            answered = f"unknown (best guess: {found.label})"
+        panels = [Panel(each.picture, "Image", Path(found.image or "").name)]
+        if frozen and each.frozen_map is not None:
+            guessed = f"{frozen.label}: {frozen.score:.2f}" if len(found.top) > 1 else frozen.label
+            panels.append(Panel(overlay(each.picture, each.frozen_map), "Frozen model", guessed))
+        title = f"Bank: {found.task or 'no task'}"
+        panels.append(Panel(overlay(each.picture, each.bank_map), title, answered))
+        for near in each.neighbours:
+            picture = picture_of(
+                near.image, near.id, question.tasks[found.task or ""].preprocessing
+            )
+            name = Path(near.image).name if near.image else near.id
+            panels.append(
+                Panel(picture, f"Example: {near.label}", f"{name}: {near.similarity:.2f}")
+            )
+        rows.append(panels)
+    return contact_sheet(rows)

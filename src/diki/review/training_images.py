@@ -1,0 +1,104 @@
+"""Which images of a test set a task was taught: as they are, as a copy, or through their group."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import compress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from diki.backbone.model import Backbone
+from diki.data.images import Decoded, decode_all, digest
+from diki.data.labelled import LabelledSet
+from diki.data.labels import label_key
+from diki.data.origins import Origin, Origins, group_number, original_names
+from diki.model.sketches import originals_of, sketch, stacked_sketches, turned_sketches
+from diki.model.task import fit_task
+from diki.store.task_file import StoredTask
+
+
+class Traits(NamedTuple):
+    """What a test image can be known by."""
+
+    digest: int
+    sketches: Tensor  # in all its turns
+    side: int  # the shorter one
+    labels: frozenset[str]  # by `label_key`
+    group: int  # the user's, or 0
+    origins: Origins
+
+    @classmethod
+    def of(cls, image: Decoded, data: LabelledSet, row: int) -> "Traits":
+        assert image.pixels is not None
+        return cls(
+            digest(image.pixels),
+            turned_sketches(torch.from_numpy(image.pixels)[None])[0],
+            min(image.size),
+            frozenset(label_key(data.classes[at]) for at in data.labels[row]),
+            group_number(data.group(row)),
+            (Origin(image.path),) if image.path else (),
+        )
+
+
+class TrainingImages:
+    """The images that one stored task learned from."""
+
+    def __init__(self, stored: StoredTask, backbone: Backbone):
+        self._stored, self._backbone = stored, backbone
+        self.task, self._examples = stored.task, stored.examples
+
+    def find(self, images: Sequence[Traits]) -> dict[int, int | None]:
+        """By position, give the digest of the picture that each is, or None for one of its group.
+
+        A near copy under another label is a new image, such as a frame with a small flaw in it.
+        """
+        learned, examples = set(self.task.digests.tolist()), self._examples
+        found: dict[int, int | None] = {
+            at: image.digest for at, image in enumerate(images) if image.digest in learned
+        }
+        if len(found) == len(images):
+            return found
+        keys = [label_key(name) for name in self.task.classes.names]
+        labels = [frozenset(keys[at] for at in its) for its in examples.labels]
+        facts = zip(examples.given_groups.tolist(), examples.origins, labels, strict=True)
+        ties = {tie for its in facts for tie in _ties(*its)}
+        sketches = torch.stack([image.sketches for image in images])
+        sides = torch.tensor([image.side for image in images])
+        rows = originals_of(sketches, sides, *self._sketches()).tolist()
+        for at, (image, row) in enumerate(zip(images, rows, strict=True)):
+            unchecked = compress(keys, examples.unchecked[row]) if row >= 0 else ()
+            if row >= 0 and labels[row] == image.labels.intersection(keys).difference(unchecked):
+                found.setdefault(at, int(examples.digests[row]))
+            elif not ties.isdisjoint(_ties(image.group, image.origins, image.labels)):
+                found.setdefault(at, None)
+        return found
+
+    @cached_property
+    def left_out(self) -> dict[int, tuple[Tensor, bool]]:
+        """By digest, the probabilities and the gate's word from a fit without that picture."""
+        if not self.task.frozen or self._stored.refit_refusal:
+            return {}
+        return fit_task(self._examples, self._backbone).left_out_answers()
+
+    def _sketches(self) -> tuple[Tensor, Tensor]:
+        """Give the examples' sketches and sides. One that has none gets one if its file is there."""
+        examples = self._examples
+        sketches, sides = examples.sketches.clone(), examples.sizes.amin(1)
+        lacking = (~sketches.any(1)).nonzero()[:, 0].tolist()
+        paths = {row: it.path for row in lacking for it in examples.origins[row][:1]}
+        paths = {row: path for row, path in paths.items() if os.path.isfile(path)}  # noqa: PTH113
+        images = decode_all(paths.values(), examples.preprocessing, ahead=32)
+        for row, image in zip(paths, images, strict=True):
+            if image.pixels is not None and digest(image.pixels) == examples.digests[row]:
+                sketches[row], sides[row] = (
+                    stacked_sketches([sketch(image.pixels)]),
+                    min(image.size),
+                )
+        return sketches, sides
+
+
+def _ties(group: int, origins: Origins, labels: frozenset[str]) -> list[object]:
+    """List what ties an image to others: the user's group, or else its original's name."""
+    return [group] if group else [(name, labels) for name in original_names(origins)]

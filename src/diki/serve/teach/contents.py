@@ -1,0 +1,183 @@
+"""What a task holds as its teacher sees it: what is learned, with what is pending laid over it."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path, PurePath
+
+import numpy as np
+
+from diki.data.images import Decoded, Preprocessing
+from diki.data.labels import distinct_labels, label_key, tidy_label
+from diki.data.origins import Origins
+from diki.errors import NotFoundError, UsageError
+from diki.review.neighbours import picture_of
+from diki.serve.teach.catalogue import Catalogue, Encoding, Picture
+from diki.serve.teach.history import History, Place
+from diki.serve.teach.relisting import list_anew, list_lost
+from diki.serve.teach.task_file import Snapshot, TaskFile
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """It does not change; an action makes a new one."""
+
+    version: int  # the catalogue's
+    folder: Path
+    stored: Snapshot
+    preprocessing: Preprocessing  # under which the pictures have their ids and features
+    pictures: dict[str, Picture]
+    encodings: dict[str, Encoding]
+    pending: dict[str, Place]  # None: it is to be no example
+    unlearned_classes: dict[str, str]  # with their descriptions
+
+    @cached_property
+    def places(self) -> dict[str, Place]:
+        """Of every picture, by id: examples from elsewhere, and then uploads as they came."""
+        learned = self.stored.labels
+        known = [*(each for each in learned if each not in self.pictures), *self.pictures]
+        places = {each: self.pending.get(each, learned.get(each)) for each in known}
+        return {
+            each: None if label is None else self.spelling(label)
+            for each, label in places.items()
+            if label is not None or each in self.pictures
+        }
+
+    @cached_property
+    def classes(self) -> dict[str, str]:
+        """Each class's name by its `label_key`, in order.
+
+        A class that was deleted is gone at once, though the task's file may still have it.
+        """
+        learned = self.stored.labels
+        used = {label for each, label in learned.items() if each not in self.pending}
+        used |= {label for label in self.pending.values() if label is not None}
+        if self.stored.refusal and self.stored.task:
+            used = set(self.stored.task.classes.names)
+        names = {label_key(name): name for name in (*self.unlearned_classes, *used)}
+        return {key: names[key] for key in sorted(names)}
+
+    @cached_property
+    def _descriptions(self) -> dict[str, str]:
+        """By `label_key`."""
+        described = list(self.unlearned_classes.items())
+        if task := self.stored.task:
+            described += task.classes.described.items()
+        return {label_key(name): text for name, text in described}
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        counted = Counter(self.places.values())
+        return {name: counted[name] for name in self.classes.values()}
+
+    def at(self, place: Place) -> list[str]:
+        return [each for each, its in self.places.items() if its == place]
+
+    def spelling(self, label: str) -> str:
+        """That of the class which it matches, or else that of a new one."""
+        return self.classes.get(label_key(label)) or tidy_label(label)
+
+    def description(self, name: str) -> str:
+        return self._descriptions.get(label_key(name), name)
+
+    def checked(self, label: Place) -> Place:
+        """As `spelling`, for a label that someone typed."""
+        return None if label is None else self.spelling(*distinct_labels([label]))
+
+    def known_class(self, label: str) -> str:
+        if label_key(label) not in self.classes:
+            raise NotFoundError(f"There is no class {label!r}. It may have been renamed.")
+        return self.spelling(label)
+
+    def is_at(self, identity: str, place: Place) -> bool:
+        if place and identity not in self.pending:
+            return (identity, label_key(place)) in self.stored.labelled
+        return self.places.get(identity, False) == (place and self.spelling(place))
+
+    def origins(self, identity: str) -> Origins:
+        if picture := self.pictures.get(identity):
+            return picture.origins
+        row, examples = self.stored.rows.get(identity), self.stored.examples
+        return examples.origins[row] if examples and row is not None else ()
+
+    def picture_of_example(self, identity: str) -> Picture:
+        """Describe an example that came from elsewhere as the catalogue does an upload."""
+        examples, row = self.stored.examples, self.stored.rows[identity]
+        assert examples
+        (width, height), group = examples.sizes[row].tolist(), int(examples.given_groups[row])
+        sketch = examples.sketches[row].numpy().tobytes()
+        return Picture(identity, None, 0, examples.origins[row], (width, height), group, sketch)
+
+    def name(self, identity: str) -> str:
+        """What its file was called, as text that can be shown."""
+        name = PurePath(next((it.name for it in self.origins(identity)), "")).name
+        return name.encode(errors="replace").decode()
+
+    def file(self, identity: str) -> str | None:
+        """Its upload, or else the file that it was learned from, which may have changed or gone."""
+        if (picture := self.pictures.get(identity)) and picture.file:
+            return str(self.folder.absolute() / picture.file)
+        return next((origin.path for origin in self.origins(identity)), None)
+
+    def read(self, identity: str) -> Decoded:
+        if picture := picture_of(self.file(identity), identity, self.preprocessing):
+            return Decoded(None, np.array(picture), None)
+        return Decoded(None, None, "Its file is gone or has changed. Add the picture again.")
+
+
+class CurrentContents:
+    """Call it for the task's contents as they are now."""
+
+    def __init__(self, catalogue: Catalogue, file: TaskFile, whole_picture: Preprocessing):
+        self.catalogue, self.file, self._whole_picture = catalogue, file, whole_picture
+        self.history = History(catalogue)
+        self._has_looked = False  # for pictures that have no row
+        self._last: Contents | None = None
+
+    def __call__(self) -> Contents:
+        catalogue = self.catalogue
+        with catalogue.lock:
+            stored, last = self.file.read(), self._last
+            if last and (last.version, last.stored.version) == (catalogue.version, stored.version):
+                return last
+            self._follow(stored)
+            self._last = Contents(
+                catalogue.version,
+                catalogue.folder,
+                stored,
+                self._preprocessing(stored),
+                dict(catalogue.pictures),
+                dict(catalogue.encodings),
+                catalogue.table("pending"),
+                catalogue.table("classes"),
+            )
+            return self._last
+
+    def teachable(self) -> Contents:
+        contents = self()
+        if contents.stored.refusal:
+            raise UsageError(contents.stored.refusal)
+        return contents
+
+    def _listed_under(self) -> Preprocessing | None:
+        """The catalogue's levels lapse with its last deep picture."""
+        saved = self.catalogue.preprocessing
+        has_deep = any(picture.is_deep for picture in self.catalogue.pictures.values())
+        return saved if has_deep or saved is None else replace(saved, levels=None)
+
+    def _preprocessing(self, stored: Snapshot) -> Preprocessing:
+        """The task's. Its levels may still be with pictures that it has not learned."""
+        own = self._listed_under() or self._whole_picture
+        its = stored.task.preprocessing if stored.task else own
+        return its if its.levels or its.verbatim else replace(its, levels=own.levels)
+
+    def _follow(self, stored: Snapshot) -> None:
+        """Bring the catalogue into line with the task's file, and with the files beside it."""
+        catalogue, wanted = self.catalogue, self._preprocessing(stored)
+        if self._listed_under() not in (None, wanted, replace(wanted, levels=None)):
+            list_anew(catalogue, self.history, wanted)
+        if not self._has_looked:
+            with catalogue.transaction():  # which may be that of an action that is then refused
+                catalogue.if_failed(partial(setattr, self, "_has_looked", False))
+                self._has_looked = True
+                list_lost(catalogue, wanted)

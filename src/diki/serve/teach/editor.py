@@ -1,0 +1,285 @@
+"""What a teacher can do to a task. Each action is on the disk when it returns, and can be undone.
+
+An action says where it saw each picture, and leaves alone one that is no longer there. That is how
+two people at one task lose none of each other's work.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+from diki.data.images import Preprocessing
+from diki.data.labels import DEFAULT_TEMPLATE, distinct_labels, label_key, tidy_label
+from diki.errors import ConflictError, DikiError, IrreversibleError
+from diki.serve.teach.catalogue import Encoding, Entry
+from diki.serve.teach.contents import Contents, CurrentContents
+from diki.serve.teach.history import Place, Step, can_hold
+from diki.serve.teach.learner import Learner
+
+Move = tuple[str, Place, Place]  # a picture's id, where it was seen, and where it is to go
+
+
+@dataclass(frozen=True)
+class Done:
+    step: int | None  # to undo it by; None if nothing changed, or it cannot be undone
+    text: str
+    skipped: int = 0  # pictures that someone had moved or deleted meanwhile
+
+
+class Editor:
+    def __init__(self, current: CurrentContents, learner: Learner):
+        self._current, self._catalogue, self._learner = current, current.catalogue, learner
+        self.history = current.history
+
+    def add_class(self, name: str) -> Done:
+        with self._catalogue.transaction():
+            contents = self._current.teachable()
+            (name,) = distinct_labels([name])
+            if label_key(name) in contents.classes:
+                raise ConflictError(f"There is already a class “{contents.spelling(name)}”.")
+            name = tidy_label(name)
+            step = Step(f"Added the class “{name}”", new_classes=[name])
+            self._declare(contents, [name])
+            return self._done(step)
+
+    def add(
+        self,
+        entries: Sequence[Entry],
+        preprocessing: Preprocessing,
+        label: Place,
+        joining: int | None = None,
+        *,
+        new: bool,
+    ) -> Done:
+        """A picture that the task has takes the label. Given to the inbox, it stays where it is.
+
+        `preprocessing` is that under which the entries were read.
+        """
+        with self._catalogue.transaction():
+            contents = self._current.teachable()
+            if contents.preprocessing not in (preprocessing, replace(preprocessing, levels=None)):
+                raise ConflictError("The task has changed how it reads pictures. Send these again.")
+            to, by_id = self._meant(contents, label, new), {it.picture.id: it for it in entries}
+            known = contents.places.keys() | contents.stored.unpaired
+            step = Step(f"to {_called(to)}", "Added")
+            step.added = [(each, to) for each in by_id if each not in known]
+            moves = [(each, contents.places[each], to) for each in by_id if each in contents.places]
+            lacking = [it for each, it in by_id.items() if not _has_file(contents, each)]
+            self._catalogue.delete(entry.picture.id for entry in lacking)  # any damaged file
+            self._catalogue.add(lacking)
+            if to and entries:
+                step.moved, step.new_classes = self._move(contents, moves, [to])
+                self._catalogue.put("pending", dict.fromkeys(by_id, to))
+            if entries:
+                self._read_under(preprocessing)
+            return self._done(step, joining=joining)
+
+    def move(self, moves: Sequence[Move], *, new: bool) -> Done:
+        with self._catalogue.transaction():
+            contents = self._current.teachable()
+            meant = {to: self._meant(contents, to, new) for to in {to for _, _, to in moves}}
+            found = [(each, at, meant[to]) for each, at, to in moves if contents.is_at(each, at)]
+            moved, new_classes = self._move(contents, found)
+            targets = {to for _, _, to in moved}
+            text = f"to {_called(*targets)}" if len(targets) == 1 else f"to {len(targets)} classes"
+            step = Step(text, "Moved", moved, new_classes=new_classes)
+            return self._done(step, len(moves) - len(found))
+
+    def confirm(self, labels: dict[str, str]) -> Done:
+        """Their pictures are no suspects for as long as they keep these labels."""
+        with self._catalogue.transaction():
+            contents = self._current.teachable()
+            kept = {
+                it: contents.spelling(at) for it, at in labels.items() if contents.is_at(it, at)
+            }
+            self._catalogue.put("confirmed", kept)
+            step = Step("", "Kept the label of", confirmed=[*kept])
+            return self._done(step, len(labels) - len(kept))
+
+    def delete(self, pictures: Sequence[tuple[str, Place]], *, for_good: bool) -> Done:
+        with self._catalogue.lock:
+            contents = self._current.teachable()
+            found = dict(pair for pair in pictures if contents.is_at(*pair))
+            step = Step("", "Deleted", deleted=list(found.items()))
+            done = self._delete(contents, step, for_good)
+            return replace(done, skipped=len(dict(pictures)) - len(found))
+
+    def delete_class(self, name: str, *, for_good: bool) -> Done:
+        with self._catalogue.lock:
+            contents = self._current.teachable()
+            name = contents.known_class(name)
+            step = Step(f"Deleted the class “{name}”", old_classes=_described(contents, name))
+            step.deleted = [(each, name) for each in contents.at(name)]
+            return self._delete(contents, step, for_good)
+
+    def rename(self, old: str, new: str, *, merge: bool) -> Done:
+        """Onto another class's name, only with `merge`."""
+        with self._learner.solving:
+            contents = self._current.teachable()
+            old, (new,) = contents.known_class(old), distinct_labels([new])
+            if label_key(new) in contents.classes.keys() - {label_key(old)}:
+                new = contents.spelling(new)
+                if not merge:
+                    raise ConflictError(f"There is already a class “{new}”. Merge the two instead.")
+                step = Step(f"Merged “{old}” into “{new}”", old_classes=_described(contents, old))
+                step.moved = [(each, old, new) for each in contents.at(old)]
+            else:
+                new = tidy_label(new)
+                step = Step(f"Renamed “{old}” to “{new}”")
+            step.renamed = old, new
+            done = self._done(step)  # first, so that no merge is ever without its undo
+            try:
+                self._learner.rename(old, new)
+            except DikiError:
+                self.history.remove(done.step or 0)
+                raise
+            self._relabel(old, new)
+            return done
+
+    def undo(self, number: int, *, for_good: bool) -> Done:
+        """Undoing an upload is a deletion, and so a step that can be undone in turn."""
+        with self._catalogue.transaction():
+            step, entries = self.history.get(number)
+            if step.old_classes or not step.renamed:
+                return self._reverse(number, step, entries, for_good)
+        with self._learner.solving:
+            contents, (old, new) = self._current.teachable(), step.renamed
+            if label_key(old) in contents.classes.keys() - {label_key(new)}:
+                raise ConflictError(f"There is another class “{old}” now. Rename that one first.")
+            new = contents.known_class(new)
+            self.history.remove(number)
+            try:
+                self._learner.rename(new, old)
+            except DikiError:
+                self.history.record(step)
+                raise
+            self._relabel(new, old)
+        return Done(None, f"Undone: {step}")
+
+    def _reverse(self, number: int, step: Step, entries: list[Entry], for_good: bool) -> Done:
+        contents, now = self._current.teachable(), cache(partial(self.history.became, after=number))
+        moves = [(it, now(to), now(at)) for it, at, to in step.moved if contents.is_at(it, now(to))]
+        added = [(each, now(at)) for each, at in step.added if contents.is_at(each, now(at))]
+        back = {each: now(at) for each, at in step.deleted if each not in contents.places}
+        entries = [entry for entry in entries if entry.picture.id in back]
+        deletion = self._delete(contents, Step("", "Deleted", deleted=added), for_good)
+        self._move(self._current(), moves, [*back.values()])
+        self._catalogue.put("classes", step.old_classes)
+        self._catalogue.add(entries)
+        self._catalogue.put("pending", back)
+        self._catalogue.remove("confirmed", step.confirmed)
+        self._catalogue.remove("classes", filter(None, map(now, step.new_classes)))
+        self.history.remove(number)
+        skipped = step.pictures - len(step.confirmed) - len(moves) - len(added) - len(back)
+        return Done(deletion.step, f"Undone: {step}", skipped)
+
+    def _read_under(self, preprocessing: Preprocessing) -> None:
+        """Deleted pictures that are held under other levels could not come back as they were."""
+        saved = self._catalogue.preprocessing
+        if saved and saved.levels and preprocessing.levels is None:
+            return
+        if saved and saved.levels not in (None, preprocessing.levels):
+            self.history.clear()
+        self._catalogue.set_preprocessing(preprocessing)
+
+    def _meant(self, contents: Contents, label: Place, new: bool) -> Place:
+        """Whoever names a class that was just renamed means what it became, unless it is `new`."""
+        label = contents.checked(label)
+        if new or label is None or label_key(label) in contents.classes:
+            return label
+        return contents.checked(self.history.became(label))
+
+    def _move(
+        self, contents: Contents, moves: Sequence[Move], also: Sequence[Place] = ()
+    ) -> tuple[list[Move], list[str]]:
+        """The moves that were any, and the classes that they or `also` made."""
+        moved = [(it, at, to) for it, at, to in moves if label_key(at or "") != label_key(to or "")]
+        leaving = {each for each, _, to in moved if to is None}
+        _check_some_stay(contents, leaving)
+        new_classes = self._declare(contents, [*also, *(it for move in moved for it in move[1:])])
+        unlisted = leaving - self._catalogue.pictures.keys()
+        self._catalogue.add(_entry_of_example(contents, each) for each in unlisted)
+        self._catalogue.put("pending", {each: to for each, _, to in moved})
+        return moved, new_classes
+
+    def _delete(self, contents: Contents, step: Step, for_good: bool) -> Done:
+        identities = [each for each, _ in step.deleted]
+        _check_some_stay(contents, set(identities))
+        can_undo = can_hold(contents.pictures[it] for it in identities if it in contents.pictures)
+        if not can_undo and not for_good:
+            raise IrreversibleError(
+                f"These {len(identities):,} pictures are too large to hold for undo, so deleting "
+                "them is for good."
+            )
+        held = [self._entry(contents, each) for each in identities] if can_undo else []
+        with self._catalogue.transaction():
+            self._declare(contents, [at for _, at in step.deleted])
+            self._catalogue.remove("classes", step.old_classes)
+            self._catalogue.put("pending", dict.fromkeys(identities))
+            done = self._done(step) if can_undo else Done(None, f"{step} for good")
+            self._catalogue.delete(identities)
+            if done.step:
+                self.history.hold(done.step, held)
+        return done
+
+    def _entry(self, contents: Contents, identity: str) -> Entry:
+        if identity in contents.pictures:
+            return self._catalogue.entry(identity)
+        return _entry_of_example(contents, identity)
+
+    def _relabel(self, old: str, new: str) -> None:
+        """In the catalogue, once the class has its new name in the task's file."""
+        with self._catalogue.transaction():
+            for table in ("pending", "confirmed"):
+                labels = self._catalogue.table(table).items()
+                renamed = [each for each, it in labels if it and label_key(it) == label_key(old)]
+                self._catalogue.put(table, dict.fromkeys(renamed, new))
+            description = self._catalogue.table("classes").get(old, old)
+            self._catalogue.remove("classes", [old])
+            if label_key(new) not in self._current().classes:
+                self._catalogue.put("classes", {new: new if description == old else description})
+
+    def _declare(self, contents: Contents, places: Iterable[Place]) -> list[str]:
+        """So that a class outlives its last picture. It gives those that are new."""
+        names = {label_key(name): contents.spelling(name) for name in set(places) if name}
+        distinct_labels([*contents.classes.values(), *names.values()])  # refuses too many
+        for name in names.values():
+            self._catalogue.put("classes", _described(contents, name))
+        return [name for key, name in names.items() if key not in contents.classes]
+
+    def _done(self, step: Step, skipped: int = 0, joining: int | None = None) -> Done:
+        if step.verb and not step.pictures:
+            return Done(None, "Nothing changed", skipped)
+        return Done(self.history.record(step, joining), str(step), skipped)
+
+
+def _check_some_stay(contents: Contents, leaving: set[str]) -> None:
+    """A task's file goes with its last example, and undo can bring back only the examples."""
+    task = contents.stored.task
+    is_plain = task is None or (task.branch is None and task.classes.template == DEFAULT_TEMPLATE)
+    if leaving and not is_plain and all(it in leaving for it, at in contents.places.items() if at):
+        raise ConflictError(
+            "With no labelled picture left, the task would lose its branch or its template. Keep "
+            "one until there are others, or delete the whole task."
+        )
+
+
+def _called(place: Place) -> str:
+    return "the inbox" if place is None else f"“{place}”"
+
+
+def _described(contents: Contents, name: str) -> dict[str, str]:
+    return {name: contents.description(name)}
+
+
+def _has_file(contents: Contents, identity: str) -> bool:
+    picture = contents.pictures.get(identity)
+    return bool(picture and picture.file and not picture.error)
+
+
+def _entry_of_example(contents: Contents, identity: str) -> Entry:
+    """One from elsewhere, with all that it takes to learn it again without its picture."""
+    examples, row = contents.stored.examples, contents.stored.rows[identity]
+    assert examples
+    encoding = Encoding(examples.features[[row]], contents.stored.branch)
+    return Entry(contents.picture_of_example(identity), encoding=encoding)

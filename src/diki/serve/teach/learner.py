@@ -1,0 +1,202 @@
+"""Brings a task's file into line with the labels that are pending, a batch at a time."""
+
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from diki.backbone.encoder import ADAPTED, Encoder, Features, each_result
+from diki.data.labels import distinct_labels, label_key
+from diki.data.origins import Origin
+from diki.model.examples import Classes, Examples, example_digest, example_id
+from diki.model.sketches import stacked_sketches
+from diki.model.update import Renaming, changed, with_digests
+from diki.serve.teach.catalogue import Encoding
+from diki.serve.teach.contents import Contents, CurrentContents
+from diki.serve.teach.history import Place
+from diki.serve.teach.task_file import Snapshot
+
+UNLEARNED = "unlearned"  # the flag of a task that was made by hand and has no file now
+_REST = 4  # while pictures keep coming, so many times a solve's duration pass before the next
+
+
+class Learner:
+    def __init__(self, current: CurrentContents, encoder: Encoder):
+        self._current, self._catalogue, self._encoder = current, current.catalogue, encoder
+        self.solving = threading.RLock()
+        self._next_solve = 0.0
+
+    def unencoded(self, contents: Contents) -> list[str]:
+        """The pictures that still need a pass, those with a label first."""
+        inbox = [each for each in contents.at(None) if each not in contents.encodings]
+        return [*_unready(contents), *(each for each in inbox if not contents.pictures[each].error)]
+
+    def behind(self) -> int:
+        """How many labelled pictures still need a pass."""
+        return len(_unready(self._current()))
+
+    def work(self) -> bool:
+        """One batch, and a solve if it is time for one. False if there was nothing to do."""
+        contents, size = self._current(), self._encoder.backbone.hardware.batch_size
+        if contents.stored.refusal:
+            return False
+        waiting = self.unencoded(contents)
+        is_coming = bool(waiting) and waiting[0] in contents.pending
+        if not is_coming or time.monotonic() > self._next_solve:
+            self.solve()
+        self.encode(waiting[:size])
+        return bool(waiting or contents.pending)
+
+    def learn(self, identities: Iterable[str]) -> None:
+        """These at once, however many others wait."""
+        waiting = set(self.unencoded(self._current()))
+        self.encode([each for each in identities if each in waiting])
+        self.solve()
+
+    def encode(self, identities: Sequence[str]) -> None:
+        """Only those with a label go through the task's branch."""
+        contents = self._current()
+        examples = contents.stored.examples
+        encoder = self._encoder.with_parts(examples.features.parts if examples else ())
+        labelled = any(contents.pending.get(each) for each in identities)
+        branch = examples.tuning.branch if labelled and examples and examples.tuning else None
+
+        def work(pixels: Tensor, rows: list[int]) -> list[Features]:
+            features = encoder.features(pixels, branch).to(torch.float16)
+            return [features[[at]] for at in range(len(rows))]
+
+        images = enumerate(map(contents.read, identities))
+        results = list(each_result(work, images, encoder.backbone.hardware))
+        with self._catalogue.transaction():
+            for identity, (image, features) in zip(identities, results, strict=True):
+                picture = self._catalogue.pictures.get(identity)  # unless it was deleted meanwhile
+                if picture and features:
+                    through = contents.stored.branch if branch else None
+                    self._catalogue.put_encoding(identity, Encoding(features, through))
+                elif picture:
+                    self._catalogue.put_picture(replace(picture, error=image.error))
+                    self._catalogue.put("pending", {identity: None})
+
+    def solve(self) -> None:
+        """Learn every pending label whose picture has been through the model."""
+        if not _ready(self._current()):
+            return
+        with self.solving:
+            started, done = time.monotonic(), dict[str, Place]()
+
+            def change(stored: Snapshot) -> Examples | None:
+                contents = self._current.teachable()
+                done.update(_ready(contents))
+                after = self._edited(contents, done)
+                if stored.examples and after is None:
+                    self._catalogue.set_flag(UNLEARNED, True)
+                return after
+
+            self._current.file.revise(change)
+            self._settle(done)
+            self._next_solve = time.monotonic() + _REST * (time.monotonic() - started)
+
+    def rename(self, old: str, new: str) -> None:
+        """In the task's file, so that the class keeps what a branch has learned of it."""
+
+        def change(stored: Snapshot) -> Examples | None:
+            if not stored.examples or label_key(old) not in stored.examples.classes.positions:
+                return stored.examples
+            before, encode = stored.examples, partial(_kept_features, self._current())
+            backbone, renaming = self._encoder.backbone, Renaming({old: new})
+            return changed(
+                before, before.take(slice(0)), backbone, encode, renaming=renaming
+            ).examples
+
+        self._current.file.revise(change)
+
+    def _edited(self, contents: Contents, moves: dict[str, Place]) -> Examples | None:
+        before, encode = contents.stored.examples, partial(_kept_features, contents)
+        labelled = {each: to for each, to in moves.items() if to and each in contents.places}
+        if not labelled and moves.keys().isdisjoint(contents.stored.rows):
+            return before
+        if not labelled and moves.keys() >= contents.stored.rows.keys():
+            return None
+        if before is None:
+            encodings = [contents.encodings[each].features for each in labelled]
+            parts = [p for p in encodings[0].parts if all(p in each.parts for each in encodings)]
+            like = encodings[0].only(part for part in parts if part != ADAPTED)
+            view = replace(contents.preprocessing, levels=None)
+            before = Examples.of(Classes.named(()), view, [], features=like[:0])
+        if any(contents.pictures[it].is_deep for it in labelled if it in contents.pictures):
+            before = replace(before, preprocessing=contents.preprocessing)
+        encoded = {example_digest(each) for each in labelled if each in contents.encodings}
+        before = with_digests(before, encoded, encode)
+        new, backbone = _new_examples(contents, labelled), self._encoder.backbone
+        forgotten = {example_digest(each) for each, label in moves.items() if label is None}
+        described = {name: contents.description(name) for name in contents.classes.values()}
+        return changed(
+            before, new, backbone, encode, forgotten=forgotten, descriptions=described
+        ).examples
+
+    def _settle(self, done: dict[str, Place]) -> None:
+        """A picture that was moved again meanwhile stays pending."""
+        with self._catalogue.transaction():
+            unmoved = done.items() & self._catalogue.table("pending").items()
+            self._catalogue.remove("pending", [each for each, _ in unmoved])
+            contents = self._current()
+            learned = contents.stored.labels
+            staying = {learned[each] for each in learned.keys() - contents.pending.keys()}
+            self._catalogue.remove("classes", staying)
+            if contents.stored.task:
+                self._catalogue.set_flag(UNLEARNED, False)
+
+
+def _ready(contents: Contents) -> dict[str, Place]:
+    """A task's last examples stay while others are on their way, or it would lose its branch."""
+    ready = {each: to for each, to in contents.pending.items() if _is_ready(contents, each)}
+    is_emptying = not any(ready.values()) and ready.keys() >= contents.stored.rows.keys()
+    return {} if is_emptying and len(ready) < len(contents.pending) else ready
+
+
+def _unready(contents: Contents) -> list[str]:
+    return [each for each in contents.pending if not _is_ready(contents, each)]
+
+
+def _is_ready(contents: Contents, identity: str) -> bool:
+    """Its pending label can be learned without a pass."""
+    stored = contents.stored
+    if not contents.pending[identity] or identity in stored.rows:
+        return True
+    if identity not in contents.pictures:  # a kill kept its file from the disk, so it is dropped
+        return True
+    if (encoding := contents.encodings.get(identity)) is None:
+        return False
+    wanted = stored.examples.features.parts if stored.examples else {}
+    has_parts = wanted.keys() <= encoding.features.parts.keys()
+    return has_parts and stored.branch in (None, encoding.branch)
+
+
+def _new_examples(contents: Contents, labels: dict[str, str]) -> Examples:
+    """Make examples of pictures that got a label. One that the task has keeps origins and group."""
+    classes, pictures = Classes.named(distinct_labels(labels.values())), []
+    for identity in labels:
+        if (picture := contents.pictures.get(identity)) and picture.file:
+            upload = Origin(picture.file, str(contents.folder.absolute()))
+            picture = replace(picture, origins=(upload, *picture.origins))
+        pictures.append(picture or contents.picture_of_example(identity))
+    longs = partial(torch.tensor, dtype=torch.long)
+    return Examples.of(
+        classes,
+        contents.preprocessing,
+        [(classes.positions[label_key(label)],) for label in labels.values()],
+        digests=longs([*map(example_digest, labels)]),
+        sketches=stacked_sketches([picture.sketch for picture in pictures]),
+        sizes=longs([picture.size for picture in pictures]).view(-1, 2),
+        given_groups=longs([picture.group for picture in pictures]),
+        origins=tuple(picture.origins for picture in pictures),
+    )
+
+
+def _kept_features(contents: Contents, digests: Tensor, like: Examples) -> Features:
+    encodings = (contents.encodings[example_id(each)] for each in digests.tolist())
+    return Features.join([each.features.only(like.features.parts) for each in encodings])

@@ -1,0 +1,116 @@
+"""A task's file as teaching sees it: read once for each version, whoever wrote that."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from diki.bank import Bank, backbone_of, store_examples
+from diki.model.examples import Examples, example_id
+from diki.model.task import Fitted, Task, fit_task
+from diki.results import Suspect
+from diki.review.audit import audit
+from diki.store.folder import BankFolder, version_of
+from diki.store.task_file import read_stored, read_task, task_content
+
+_TAGS = "This task gives a picture several tags. Teach it more with `diki update`."
+_NO_EXAMPLES = "This task is of the method diki, which keeps no examples to add to or correct."
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """With no file, it has no task. A task that cannot be taught by hand has no examples."""
+
+    version: tuple[int, ...] = ()
+    task: Task | None = None
+    examples: Examples | None = None
+    refusal: str | None = None  # why it cannot be taught by hand
+    fitted: Fitted | None = None
+
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        """Of the examples, by id."""
+        digests = self.examples.digests.tolist() if self.examples else []
+        return {example_id(digest): row for row, digest in enumerate(digests)}
+
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        if not self.examples:
+            return {}
+        names, targets = self.examples.classes.names, self.examples.targets.tolist()
+        return {identity: names[targets[row]] for identity, row in self.rows.items()}
+
+    @cached_property
+    def labelled(self) -> set[tuple[str, str]]:
+        """Each id with a `label_key`. `learn` may have been given one picture under two labels."""
+        if not self.examples:
+            return set()
+        keys = [*self.examples.classes.positions]
+        pairs = zip(self.examples.digests.tolist(), self.examples.targets.tolist(), strict=True)
+        return {(example_id(digest), keys[target]) for digest, target in pairs}
+
+    @cached_property
+    def unpaired(self) -> set[str]:
+        """The pictures that the task learned from, and that may be examples with no digest."""
+        if not self.examples or self.examples.digests.min() >= 0:
+            return set()
+        return set(map(example_id, self.examples.other_digests.tolist()))
+
+    @cached_property
+    def branch(self) -> str | None:
+        """The fingerprint of the branch that new examples must go through."""
+        tuning = self.examples.tuning if self.examples else None
+        return tuning.branch.fingerprint() if tuning else None
+
+    @cached_property
+    def suspects(self) -> dict[int, Suspect]:
+        return audit(self.task, self.examples, None) if self.task and self.examples else {}
+
+
+class TaskFile:
+    def __init__(self, bank: Bank, name: str):
+        self.name = name
+        self._bank, self._folder, self._backbone = bank, BankFolder(bank.path), backbone_of(bank)
+        self._lock = threading.Lock()
+        self._snapshot = Snapshot()
+
+    def read(self) -> Snapshot:
+        with self._lock, suppress(FileNotFoundError):  # removed since the listing
+            if file := self._folder.files().get(self.name):
+                if (version := version_of(file)) == self._snapshot.version:
+                    return self._snapshot
+                task = read_task(file, self._backbone)
+                if task.classes.multi_label or task.frozen is None:
+                    refusal = _TAGS if task.classes.multi_label else _NO_EXAMPLES
+                    self._snapshot = Snapshot(version, task, refusal=refusal)
+                else:
+                    stored = read_stored(file, self._backbone)
+                    examples = None if stored.refit_refusal else stored.examples
+                    self._snapshot = Snapshot(version, stored.task, examples, stored.refit_refusal)
+                return self._snapshot
+        return Snapshot()
+
+    def for_sharing(self) -> bytes:
+        """Write the task anew, so that the copy holds no path of this machine."""
+        _, task, examples = read_stored(self._folder.file(self.name), self._backbone)
+        return b"".join(task_content(task, examples, self._backbone).pieces)
+
+    def fitted(self) -> Fitted | None:
+        """What learning it reported. The file does not keep that, so it may be worked out again."""
+        snapshot = self.read()
+        if snapshot.fitted is None and snapshot.examples:
+            snapshot.fitted = fit_task(snapshot.examples, self._backbone)
+        return snapshot.fitted
+
+    def revise(self, change: Callable[[Snapshot], Examples | None]) -> None:
+        """No other process writes in between. With no examples left, the file goes."""
+        with self._folder.locked():
+            before = self.read()
+            if (after := change(before)) is before.examples:
+                return
+            if after is None:
+                self._folder.file(self.name).unlink()
+                return
+            fitted = store_examples(self._bank, self.name, after)
+            self.read().fitted = fitted

@@ -1,0 +1,253 @@
+"""A task and its examples as one file. docs/bank-format.md lists every key and tensor.
+
+A component is a dataclass, and is stored field by field: a tensor under the path of its field, such
+as `gate.targets`, and anything else at that path in the header. Where a field may hold one of
+several classes, the header has the `kind` of the one that it holds. So a new component needs no
+code here, and renaming a field changes the format.
+"""
+
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, fields, is_dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple, cast, get_args, get_type_hints
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import diki.model.paper  # noqa: F401 (a member is found by its kind, once its class exists)
+from diki.backbone.encoder import ADAPTED, Features, Part, Shares
+from diki.backbone.model import Backbone
+from diki.errors import DamagedBankError, DikiError
+from diki.model.examples import Classes, Examples
+from diki.model.task import Task
+from diki.model.tuned import TunedMember, Tuning
+from diki.store import migrate
+from diki.store.contents import (
+    EXAMPLES,
+    FORMAT,
+    checksums,
+    file_pieces,
+    naming_damage,
+    read_contents,
+)
+from diki.store.folder import (
+    BackboneRecord,
+    BankFolder,
+    TaskContent,
+    check_backbone,
+    records_of,
+    sources_bytes,
+    version_of,
+    with_folders,
+)
+from diki.store.migrate import Arrays, Header
+
+_hints = cache(partial(get_type_hints, localns={"Tuning": Tuning}))
+_NAME_ENCODING = ("utf-8", "surrogatepass")
+_OF_THE_TASK = ("classes", "preprocessing", "method", "tuning")  # which its examples share
+
+
+class StoredTask(NamedTuple):
+    """All of one file from one reading, so that it agrees whatever another process does."""
+
+    name: str
+    task: Task
+    examples: Examples  # without features for a task of `diki`
+
+    @property
+    def with_features(self) -> Examples:
+        if not self.examples.features.parts:
+            raise DikiError(
+                f"{self.name!r} is a task of the method diki, which keeps no examples and cannot "
+                "be updated or audited, nor suggest images. Learn the new images as a task of "
+                "their own, or learn this one anew from all its images with --replace. Tasks of "
+                "diki-plus and ridge keep their examples."
+            )
+        return self.examples
+
+    @property
+    def refit_refusal(self) -> str | None:
+        """Why a new fit to the examples would lose a part of the task, if it would."""
+        missing, kept = self.examples.missing, len(self.examples)
+        lost = ["its branch"] if self.task.branch and not self.examples.tuning else []
+        lost += [f"{missing:,} of its {kept + missing:,} images"] if missing else []
+        if not lost:
+            return None
+        return (
+            f"The task {self.name!r} was stored without all that a new fit needs, and would "
+            f"lose {' and '.join(lost)}. `diki update` can only rename its classes. For any other "
+            "change, learn it anew from its images with `diki learn --replace`."
+        )
+
+
+def task_content(task: Task, examples: Examples | None, backbone: Backbone) -> TaskContent:
+    """Make a task's file. It holds no path: a local backbone goes by its folder's name."""
+    record, classes = asdict(BackboneRecord.of(backbone.checkpoint)), task.classes
+    if record["revision"] is None:
+        record["id"] = Path(record["id"]).name
+    arrays = {"texts": classes.texts.contiguous().numpy()}
+    header: Header = {
+        "format": FORMAT,
+        "backbone": record,
+        "classes": classes.names,
+        "descriptions": classes.descriptions,
+        "template": classes.template,
+        "prompts": classes.prompts,
+        **_saved_fields(task, "", arrays, skipped=["classes"]),
+        "examples": None,
+    }
+    if examples is not None:
+        header["examples"] = _saved_fields(examples, EXAMPLES, arrays, ["origins", *_OF_THE_TASK])
+        names = [[origin.name for origin in its] for its in examples.origins]
+        text = json.dumps(names, ensure_ascii=False).encode(*_NAME_ENCODING)
+        arrays[f"{EXAMPLES}names"] = np.frombuffer(text, np.uint8)
+    header["checksums"] = checksums(header, arrays)
+    sources = sources_bytes(examples.origins) if examples else None
+    return TaskContent(
+        file_pieces(header, arrays), header["checksums"].get("examples", "0"), sources
+    )
+
+
+def read_task(file: Path, backbone: Backbone) -> Task:
+    """Read what answering needs, and none of the examples."""
+    return _read(file, backbone, with_examples=False).task
+
+
+def read_stored(file: Path, backbone: Backbone) -> StoredTask:
+    return _read(file, backbone, with_examples=True)
+
+
+def _read(file: Path, backbone: Backbone, *, with_examples: bool) -> StoredTask:
+    with naming_damage(file):
+        header, arrays = read_contents(file, examples=with_examples)
+        ours = BackboneRecord.of(backbone.checkpoint)
+        check_backbone(file, BackboneRecord(**header["backbone"]), ours)
+        header = migrate.to_current_layout(header, arrays, backbone)
+        names, descriptions = tuple(header["classes"]), tuple(header["descriptions"])
+        texts, has_tags = torch.from_numpy(arrays["texts"]), header["head"]["kind"] == "tags"
+        classes = Classes(names, descriptions, header["template"], texts, has_tags)
+        task = _loaded_fields(Task, header, "", arrays, classes=classes)
+        plain = replace(task.preprocessing, levels=None, verbatim=False)
+        if plain not in (backbone.preprocessing, backbone.whole_picture):
+            raise DamagedBankError(
+                f"{file} was learned with other image preprocessing than {ours.id} has now. "
+                "Restore the backbone's processor settings, or learn the task again."
+            )
+        examples = Examples.of(classes, task.preprocessing, [])
+        if with_examples and header["examples"]:
+            examples = _read_examples(file, header, arrays, task)
+        return StoredTask(file.stem, *migrate.completed(header, task, examples))
+
+
+def _read_examples(file: Path, header: Header, arrays: Arrays, task: Task) -> Examples:
+    names = json.loads(arrays[f"{EXAMPLES}names"].tobytes().decode(*_NAME_ENCODING))
+    records = records_of(file.parent.parent, file.stem, header["checksums"]["examples"])
+    tunings = (it.tuning for it in task.head.members if isinstance(it, TunedMember))
+    return _loaded_fields(
+        *(Examples, header["examples"], EXAMPLES, arrays),
+        origins=with_folders(names, records),
+        classes=task.classes,
+        preprocessing=task.preprocessing,
+        method=task.method,
+        tuning=next(tunings, None) if f"{EXAMPLES}features.{ADAPTED.name}" in arrays else None,
+    )
+
+
+def _saved(value: Any, path: str, arrays: Arrays) -> Any:
+    """Put a value's tensors into `arrays`, and return the rest of it, for the header."""
+    if isinstance(value, Tensor):
+        arrays[path] = value.contiguous().numpy()
+    elif isinstance(value, Features):
+        for part, values in value.parts.items():
+            _saved(values, f"{path}.{part.name}", arrays)
+    elif is_dataclass(value):
+        kind = {"kind": value.kind} if hasattr(value, "kind") else {}
+        return kind | _saved_fields(value, f"{path}.", arrays)
+    elif isinstance(value, Mapping):
+        return {part.name: share for part, share in value.items()}
+    elif isinstance(value, tuple):
+        return [_saved(each, f"{path}.{at}", arrays) for at, each in enumerate(value)]
+    else:
+        return value
+    return ...
+
+
+def _saved_fields(value: Any, prefix: str, arrays: Arrays, skipped: Sequence[str] = ()) -> Header:
+    names = [each.name for each in fields(value) if each.name not in skipped]
+    saved = {name: _saved(getattr(value, name), prefix + name, arrays) for name in names}
+    return {name: rest for name, rest in saved.items() if rest is not ...}
+
+
+def _loaded(hint: Any, saved: Any, key: Any, path: str, arrays: Arrays) -> Any:
+    """Reverse `_saved`, for a field of that type whose part of the header is `saved[key]`."""
+    if hint is Tensor:
+        return torch.from_numpy(arrays[path])
+    if hint is Features:
+        names = (name for name in arrays if name.rpartition(".")[0] == path)
+        found = sorted((Part.named(name.rpartition(".")[2]), name) for name in names)
+        return Features({part: torch.from_numpy(arrays[name]) for part, name in found})
+    value = saved[key]
+    if hint == Shares:
+        return {Part.named(name): share for name, share in value.items()}
+    if isinstance(value, list):
+        item = get_args(hint)[0]
+        return tuple(_loaded(item, value, at, f"{path}.{at}", arrays) for at in range(len(value)))
+    if isinstance(value, dict):
+        return _loaded_fields(_class_of(hint, value.get("kind"), path), value, f"{path}.", arrays)
+    return value
+
+
+def _loaded_fields(cls: Any, saved: Header, prefix: str, arrays: Arrays, **given: Any) -> Any:
+    names = [each.name for each in fields(cls) if each.name not in given]
+    found = {name: _loaded(_hints(cls)[name], saved, name, prefix + name, arrays) for name in names}
+    return cls(**found, **given)
+
+
+def _class_of(hint: Any, kind: str | None, path: str) -> type:
+    """Find the class of that `kind` among those that the hint names, and their subclasses."""
+    options = [*(get_args(hint) or [hint])]
+    for option in options:
+        if is_dataclass(option) and vars(option).get("kind") == kind:
+            return cast(type, option)
+        options += option.__subclasses__()
+    raise ValueError(f"its {path} is of the unknown kind {kind!r}")
+
+
+class TaskCache:
+    """A bank's tasks in memory. A file is read again when it has changed, by whichever process."""
+
+    def __init__(self, folder: BankFolder, backbone: Backbone):
+        self._folder = folder
+        self._backbone = backbone
+        self._lock = threading.Lock()
+        self._loaded: dict[Path, tuple[tuple[int, ...], Task]] = {}
+
+    def all(self) -> dict[str, Task]:
+        files = self._folder.files()
+        with self._lock:
+            for gone in self._loaded.keys() - files.values():
+                del self._loaded[gone]
+        tasks = {}
+        for name, file in files.items():
+            with suppress(FileNotFoundError):  # removed since the listing
+                tasks[name] = self._read(file)
+        return tasks
+
+    def one(self, name: str) -> Task:
+        """Read no other task's file, so that none can spoil the answer."""
+        try:
+            return self._read(self._folder.file(name))
+        except FileNotFoundError:  # removed since the listing, which the next one will say
+            return self._read(self._folder.file(name))
+
+    def _read(self, file: Path) -> Task:
+        with self._lock:
+            version = version_of(file)
+            if file not in self._loaded or self._loaded[file][0] != version:
+                self._loaded[file] = version, read_task(file, self._backbone)
+            return self._loaded[file][1]

@@ -1,1 +1,0 @@
-"""What a task is: its classes, examples, gate and head. Tensors in, tensors out."""

@@ -1,0 +1,289 @@
+"""Each flow of the teaching page, in Chromium."""
+
+import re
+
+import pytest
+import tiny
+from playwright.sync_api import expect
+from serving import Teacher, eventually, served
+
+WARM, COLD = tiny.images("warm", 2), tiny.images("cold", 4)
+COLOURS = sorted(tiny.DOMAINS["warm"])
+EVEN = dict.fromkeys(COLOURS, 8)
+OTHER = next(name for name in COLOURS if name != "red")
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture
+def tab(teacher, client, open_tab):
+    tab = open_tab(client, "#task=mine")
+    expect(tab(".accuracy")).to_be_visible()
+    return tab
+
+
+def comes_to(tab, teacher, **changes):
+    """The summary shows these counts, and the server has them."""
+    counts = {name: count for name, count in (EVEN | changes).items() if count is not None}
+    rows = [re.compile(f"^{re.escape(name)}{counts[name]}") for name in sorted(counts)]
+    expect(tab("#summary tbody tr")).to_have_text(rows)
+    assert teacher.counts() == counts
+
+
+def open_class(tab, name):
+    tab(".heading a", name).click()
+    expect(tab(".grid")).to_be_focused()
+
+
+def test_a_task_is_made_from_nothing(empty_bank, open_tab, data):
+    with served(empty_bank, "sesame", teach=True) as client:
+        tab = open_tab(client)
+        tab("#token").fill("sesame")
+        tab.keys("Enter")
+        tab.page.get_by_label("Task name").fill("a/b")
+        tab.keys("Enter")
+        expect(tab("form .bad")).to_contain_text("cannot name a task")
+        tab.page.get_by_label("Task name").fill("my task #1")
+        tab.keys("Enter")
+        expect(tab.page.get_by_label("New class")).to_be_focused()
+        tab.page.keyboard.type(f"{MARKUP}\n")
+        tab.drop(tab("section.card", MARKUP), tab.saved(COLD[:4]))
+        expect(tab("section.card", MARKUP)).to_contain_text("4 pictures")
+        expect(tab(".covers img").first).to_have_js_property("naturalWidth", 40)
+
+        tab.drop(tab(".dropzone"), [data / "warm/train"])
+        expect(tab("#summary tbody th")).to_have_text([MARKUP, *COLOURS])
+        expect(tab(".method")).to_contain_text(f"{4 + 10 * len(COLOURS)} pictures")
+        expect(tab(".interval")).to_have_text(re.compile(r"likely \d+% to 100%"))
+        expect(tab(".advice a").first).to_contain_text(f"Add pictures of “{MARKUP}”")
+        assert empty_bank.predict(WARM[0])[0].label == "red"
+
+
+def test_pictures_come_from_a_dialog_a_folder_and_the_camera(tab, teacher):
+    card = tab("section[aria-label=red]")
+    tab.choose(card.get_by_text("Add photos"), tab.saved(WARM[:2]))
+    comes_to(tab, teacher, red=10)
+    folder = tab.saved(COLD[:3])[0].parent
+    (folder / ".DS_Store").write_text("litter")
+    tab.choose(card.get_by_text("Folder"), folder)
+    comes_to(tab, teacher, red=13)
+    card.get_by_text("Camera").click()
+    expect(tab("dialog")).to_contain_text("between pictures")
+    tab.keys("Space", "Escape")
+    comes_to(tab, teacher, red=14)
+    tab.drop(tab(".dropzone"), tab.saved(COLD[3:5]))
+    tab.page.get_by_role("combobox", name="Class").fill("ice")
+    tab.keys("Enter")
+    comes_to(tab, teacher, red=14, ice=2)
+    expect(tab(".failures")).to_have_count(0)
+
+
+def test_every_failed_upload_is_named_and_can_be_sent_again(bank, open_tab, tmp_path):
+    for name in ("a.png", "b.jpg"):
+        (tmp_path / name).write_bytes(b"no")
+    with served(bank, teach=True) as client:
+        tab = open_tab(client, "#task=cold&view=inbox")
+        tab.drop(tab(".dropzone"), [tmp_path / "a.png", *tab.saved(WARM[:1]), tmp_path / "b.jpg"])
+        expect(tab(".failures li")).to_contain_text(["a.png: not an image", "b.jpg: not an image"])
+        expect(tab(".tile")).to_have_count(1)
+        tab.button("Dismiss").click()
+    expect(tab("#problem")).to_contain_text("The server does not answer")
+    tab.drop(tab(".grid"), tab.saved(tiny.images("plants", 10)))
+    expect(tab(".failures li", "does not answer")).to_have_count(20)
+    with served(bank, teach=True, port=client.base_url.port):
+        expect(tab("#problem")).to_be_hidden()
+        tab.button("Try again").click()
+        expect(tab("#tabs a", "Inbox")).to_contain_text("21")
+
+
+def test_an_upload_shows_how_many_are_left(tab, teacher):
+    tab.page.route("**/pictures?wait=false", lambda route: None)
+    tab.drop(tab("section[aria-label=red]"), tab.saved(COLD[:3]))
+    expect(tab("#activity")).to_contain_text("3 pictures left")
+
+
+def test_one_click_corrects_an_answer(tab, teacher):
+    tab.show("Try")
+    tab.drop(tab(".dropzone"), tab.saved(COLD[:1]))
+    expect(tab(".label")).to_have_text("Unknown")
+    expect(tab(".novelty")).to_contain_text("Unlike the examples")
+    expect(tab(".map")).to_have_js_property("naturalWidth", 32)
+    expect(tab(".neighbours img")).to_have_count(4)
+    wrong = next(name for name in COLOURS if name != teacher.answer(COLD[0])["label"])
+    tab.button(wrong).click()
+    expect(tab(".correction [aria-pressed=true]")).to_have_text(wrong)
+    expect(tab(".answer > .stack > :first-child")).to_contain_text(wrong)
+    comes_to(tab, teacher, **{wrong: 9})
+    tab.keys("Control+z")
+    expect(tab(".correction [aria-pressed=true]")).to_have_count(0)
+    comes_to(tab, teacher)
+
+
+def test_the_inbox_is_reviewed_by_keyboard(tab, teacher):
+    teacher.add([image for image, label in tiny.pairs("warm", 7, seed=9) if label == "red"])
+    order = [each["id"] for each in teacher.get("/inbox")["pictures"]]
+    tab.show("Inbox")
+    expect(tab(".guess")).to_have_text(["red"] * 7)
+    expect(tab(".grid")).to_be_focused()
+    tab.keys("Enter", "Shift+ArrowRight", str(COLOURS.index(OTHER) + 1), "Delete", "l")
+    tab.page.keyboard.type("ruby\n")
+    comes_to(tab, teacher, red=9, ruby=1, **{OTHER: 10})
+    assert order[0] in teacher.ids("red") and set(order[1:3]) < set(teacher.ids(OTHER))
+    assert teacher.ids("ruby") == [order[4]]
+    tab.keys("Control+a", "Enter")
+    comes_to(tab, teacher, red=11, ruby=1, **{OTHER: 10})
+    expect(tab(".dropzone")).to_be_visible()
+    tab.keys("Control+z")
+    expect(tab(".tile")).to_have_count(2)
+
+
+def test_a_round_of_guesses_is_accepted_at_once_and_the_rest_sorted_again(tab, teacher):
+    teacher.add(tiny.images("warm", 12, seed=9) + COLD[:1])
+    tab.show("Inbox")
+    expect(tab(".grid")).to_be_focused()
+    tab.keys("a")
+    expect(tab(".selection")).to_have_text("20 selected")
+    expect(tab(".tile[aria-selected=true] .warn")).to_have_count(0)
+    with tab.page.expect_request("**/inbox"):
+        tab.keys("Enter")
+    assert sum(teacher.counts().values()) == sum(EVEN.values()) + 20
+
+
+def test_a_group_of_strangers_is_named_as_a_class(tab, teacher):
+    teacher.add(tiny.images("cold", 5))
+    tab.show("Inbox")
+    expect(tab(".group")).to_have_count(len(tiny.DOMAINS["cold"]))
+    tab(".group").first.click()
+    tab(".tile").last.click()
+    tab.page.get_by_label("Name of the group").fill("ice")
+    tab.keys("Enter")
+    comes_to(tab, teacher, ice=4)
+
+
+def test_suspects_are_changed_kept_or_deleted(tab, teacher):
+    for (colour, rgb), wrong in zip(tiny.DOMAINS["cold"].items(), COLOURS, strict=True):
+        teacher.add([tiny.picture(rgb, seed) for seed in range(8)], colour)
+        teacher.move(teacher.ids(colour)[:1], colour, wrong)
+    tab.show("Check")
+    expect(tab(".suspect")).to_have_count(len(COLOURS))
+    expect(tab(".suspect").first.locator(".neighbours img")).to_have_count(4)
+    kept = tab(".suspect", f"Labelled {COLOURS[0]}")
+    kept.get_by_text("Keep").dblclick()
+    tab(".suspect", f"Labelled {COLOURS[1]}").get_by_text("Change to").click()
+    tab(".suspect", f"Labelled {COLOURS[2]}").get_by_text("Delete").click()
+    expect(tab("#view")).to_contain_text("No label is at odds")
+    comes_to(tab, teacher, **{COLOURS[0]: 9}, blue=7, teal=8, navy=7)
+
+
+def test_a_class_is_relabelled_renamed_merged_and_deleted_with_undo(tab, teacher):
+    open_class(tab, "red")
+    tab.keys("Space", "End", "Space", "i")
+    comes_to(tab, teacher, red=6)
+    tab(".toast button", "Undo").click()
+    expect(tab(".tile")).to_have_count(8)
+    tab(".tile").first.dblclick()
+    expect(tab("dialog img")).to_have_js_property("naturalWidth", 40)
+    tab.keys("Escape")
+
+    tab.button("Rename").click()
+    tab.page.keyboard.type("ruby\n")
+    comes_to(tab, teacher, red=None, ruby=8)
+    open_class(tab, "ruby")
+    tab.button("Merge").click()
+    tab.page.get_by_role("option", name=OTHER).click()
+    comes_to(tab, teacher, red=None, **{OTHER: 16})
+    open_class(tab, OTHER)
+    tab.button("Delete class").click()
+    tab("dialog button", "Delete").click()
+    comes_to(tab, teacher, red=None, **{OTHER: None})
+    expect(tab(".class-cards")).to_be_visible()
+    for change in ({"red": None, OTHER: 16}, {"red": None, "ruby": 8}, {}):
+        tab("#undo").click()
+        comes_to(tab, teacher, **change)
+
+
+def test_a_deletion_for_good_is_asked_about_and_undo_does_not_reach_past_it(
+    tab, teacher, monkeypatch
+):
+    monkeypatch.setattr("diki.serve.teach.history.HELD_BYTES", 1)
+    open_class(tab, "red")
+    tab.keys("i", "Delete")
+    tab.button("Cancel").click()
+    expect(tab(".tile")).to_have_count(7)
+    tab.keys("Delete")
+    tab.button("Delete for good").click()
+    comes_to(tab, teacher, red=6)
+    tab.keys("Control+z")
+    expect(tab(".toast")).to_contain_text("cannot be undone")
+    comes_to(tab, teacher, red=6)
+
+
+def test_two_tabs_see_each_other_and_undo_only_their_own(tab, teacher, client, open_tab):
+    other = open_tab(client, "#task=mine")
+    tab.drop(tab("section[aria-label=red]"), tab.saved(WARM[:1]))
+    comes_to(other, teacher, red=9)
+    other.drop(other("section[aria-label=red]"), other.saved(COLD[:2]))
+    comes_to(tab, teacher, red=11)
+    tab.keys("Control+z")
+    comes_to(other, teacher, red=10)
+    tab("#history").click()
+    tab(".history li", "2 pictures").get_by_text("Undo").click()
+    comes_to(other, teacher)
+
+    other.show("Ship")
+    other.button("Delete this task").click()
+    other.button("Delete for good").click()
+    expect(tab("#welcome")).to_contain_text("“mine” is gone")
+    expect(other("#task")).to_have_value("cold")
+
+
+def test_a_branch_is_cancelled_and_trained_and_the_task_downloaded(tab, bank, held_training):
+    tab.show("Ship")
+    tab.button("Train").click()
+    expect(tab("#view")).to_contain_text("Step 3 of 4")
+    tab.button("Cancel").click()
+    expect(tab("#view")).to_contain_text("Cancelled")
+    held_training.set()
+    tab.button("Train").click()
+    expect(tab("#view")).to_contain_text("This task has a branch")
+    for text, name in (("Task file", "mine.safetensors"), ("Small ONNX model", "mine-int8.onnx")):
+        with tab.page.expect_download(timeout=120_000) as download:
+            tab.button(text).click()
+        assert download.value.suggested_filename == name
+        assert b"classes" in download.value.path().read_bytes()
+
+
+def test_a_task_without_pictures_is_shown_and_one_of_tags_can_only_be_tried(client, bank, open_tab):
+    bank.learn(tiny.pairs("warm", 4), task="bare", method="ridge")
+    bank.learn(tiny.pairs("warm", 4), task="tags", multi_label=True)
+    tab = open_tab(client, "#task=bare&view=class&label=red")
+    expect(tab(".tile", "No picture kept")).to_have_count(4)
+    tab.page.select_option("#task", "tags")
+    expect(tab("#tabs a")).to_have_text(["Try", "Ship"])
+    expect(tab("#notices")).to_contain_text("several tags")
+
+
+def test_a_long_grid_holds_only_the_pictures_in_view(client, bank, open_tab):
+    bank.learn(tiny.pairs("plants", 300), task="many", method="ridge")
+    tab = open_tab(client, "#task=many&view=class&label=moss")
+    expect(tab(".grid")).to_be_focused()
+    tab.keys("End")
+    expect(tab(".tile[aria-posinset='300']")).to_be_in_viewport()
+    assert tab(".tile").count() < 100
+    tab.keys("Control+a", "i")
+    eventually(lambda: tab.page.title() and Teacher(client, "many").get()["inbox"] == 300)
+
+
+def test_every_view_fits_a_phone_in_the_dark(teacher, client, open_tab):
+    teacher.add(COLD, "a very long name " * 6)
+    teacher.add(tiny.images("plants", 5))
+    teacher.move(teacher.ids("red")[:1], "red", OTHER)
+    phone = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
+    tab = open_tab(client, "#task=mine", color_scheme="dark", **phone)
+    spills = "it => it.scrollWidth > Math.min(it.clientWidth, 360)"
+    views = {"Classes": ".covers", "Inbox": ".group", "Check": ".suspect", "Ship": ".offer"}
+    for view, content in views.items():
+        tab.show(view)
+        expect(tab(content).first).to_be_visible()
+        expect(tab(".accuracy")).to_be_in_viewport()
+        assert not any(tab(part).evaluate(spills) for part in ("html", "#workspace > main")), view
+    expect(tab("body")).to_have_css("background-color", "rgb(18, 21, 26)")
