@@ -269,7 +269,7 @@ def encoded_views(encoder: Encoder, images: Sequence[Decoded]) -> Views:
 def each_result(
     work: Work[T], images: Iterable[tuple[int, Decoded]], hardware: Hardware
 ) -> Iterator[tuple[Decoded, T | None]]:
-    """Yield each numbered image with its result, or None if it is unreadable, in constant memory."""
+    """Yield each numbered image with its result, or with None if it is unreadable."""
     return in_batches(lambda batch: work(pixels_of(batch.values()), [*batch]), images, hardware)
 
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from diki.data.formats import has_image_suffix
 from diki.data.labelled import Reading
+from diki.data.labels import MULTI_LABEL_HINT
 from diki.data.tables import Columns, Table, UnfitTableError, as_seen
-from diki.data.tags import POINTER, are_marks, labels_of, marked_tags
+from diki.data.tags import are_marks, labels_of, marked_tags
 from diki.errors import DikiError, listed
 
 LABEL_HEADERS = ["label", "class", "class_name", "category", "label_name", "labels", "target"]
@@ -165,7 +166,8 @@ def _marks(table: Table, at: dict[str, int], reading: Reading) -> list[list[str]
         if len(its) != 1 and not reading.multi_label:
             raise UnfitTableError(
                 f"{table.place(row)} is marked in {len(its)} of the columns {listed([*others])}. "
-                f"Mark one class in each row, or pick a column with --label-column. {POINTER}",
+                "Mark one class in each row, or pick a column with --label-column. "
+                f"{MULTI_LABEL_HINT}",
                 lists_images=True,
             )
     return labels
@@ -175,5 +177,5 @@ def _unfit(table: Table, missing: list[str]) -> UnfitTableError:
     options = " and ".join(_OPTIONS[name] for name in missing)
     remedy = f"Say which is meant with {options}, or call it {' and '.join(map(repr, missing))}."
     if sum(are_marks(_texts(table, at)) for at in range(len(table.header))) > 1:
-        remedy += f" If columns of 0 and 1 are the classes, delete the others. {POINTER}"
+        remedy += f" If columns of 0 and 1 are the classes, delete the others. {MULTI_LABEL_HINT}"
     return UnfitTableError(table.lacking(missing, remedy), lists_images="path" not in missing)

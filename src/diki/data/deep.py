@@ -102,11 +102,6 @@ def _three_bands(colour: np.ndarray) -> np.ndarray:
     return np.pad(colour, ((0, 0), (0, 0), (0, 1))) if colour.shape[2] == 2 else colour
 
 
-def is_deep_colour_png(header: bytes) -> bool:
-    """Pillow keeps the high byte of these, and so reads 12 bits in 16 as nearly black."""
-    return header.startswith(b"\x89PNG") and header[24] == 16 and header[25] != 0
-
-
 def open_deep_png(stream: IO[bytes], header: Image.Image, scaler: Scaler) -> Unread:
     def read() -> tuple[Image.Image, None]:
         from imagecodecs import png_decode

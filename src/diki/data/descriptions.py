@@ -3,15 +3,14 @@
 import json
 import logging
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from diki.data.columns import LABEL_HEADERS
 from diki.data.json_tables import read_json_lines
 from diki.data.labelled import LabelledSet
-from diki.data.labels import DEFAULT_TEMPLATE, label_key
+from diki.data.labels import label_key
 from diki.data.tables import as_seen, read_delimited, read_text
 from diki.errors import DikiError, listed
 
@@ -22,7 +21,6 @@ _COLUMNS = {
     "label": [*LABEL_HEADERS, "folder", "id", "name"],
     "description": ["description", "prompt", "text", "name"],
 }
-_NUMBER = re.compile(r"(class|label|category|type|[a-z])?[\W_]*\d[\W\d_]*", re.IGNORECASE)
 
 
 def describe(data: LabelledSet, descriptions: Descriptions) -> LabelledSet:
@@ -42,26 +40,6 @@ def describe(data: LabelledSet, descriptions: Descriptions) -> LabelledSet:
     if missing and by_key.keys() - known:  # together, they suggest a slip of spelling
         logger.warning("%s name unknown labels, and leave out %s.", source, listed(missing))
     return replace(data, descriptions={key: by_key[key] for key in known & by_key.keys()})
-
-
-def report_prompts(described: Mapping[str, str], template: str, *, are_read: bool) -> list[str]:
-    """`described` is by class name, and `are_read` says whether the backbone reads text."""
-    if are_read:
-        return _report_numbers([*described.values()], template)
-    if template == DEFAULT_TEMPLATE and all(name == text for name, text in described.items()):
-        return []
-    return ["The backbone reads no text, so a template and descriptions change nothing."]
-
-
-def _report_numbers(descriptions: Sequence[str], template: str) -> list[str]:
-    """With a template of its own, a number may mean something, such as a digit or a size."""
-    numbers = [text for text in descriptions if _NUMBER.fullmatch(text)]
-    if not numbers or template != DEFAULT_TEMPLATE:
-        return []
-    return [
-        f"The class names {listed(numbers, 3)} are numbers, which tell the model nothing. With "
-        "few images it learns better if --descriptions says what each one shows."
-    ]
 
 
 def _read_descriptions(file: Path, known: set[str]) -> dict[str, str]:

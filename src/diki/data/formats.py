@@ -70,6 +70,11 @@ def is_tiff(header: bytes) -> bool:
     return header.startswith(_TIFF_SIGNS)
 
 
+def is_deep_colour_png(header: bytes) -> bool:
+    """Pillow keeps the high byte of these, and so reads 12 bits in 16 as nearly black."""
+    return header.startswith(b"\x89PNG") and header[24] == 16 and header[25] != 0
+
+
 def unsupported_kind(name: str, header: bytes) -> Unsupported | None:
     """For a file that is no image of ours."""
     if header[128:132] == b"DICM":

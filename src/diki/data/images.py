@@ -23,8 +23,15 @@ import xxhash
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from diki.data.colours import Extent, Levels, Scaler, as_rgb, shrunk, transform_of
-from diki.data.deep import Unread, is_deep_colour_png, open_deep_png, open_tiff
-from diki.data.formats import HEADER_BYTES, RAW, is_tiff, open_image, unsupported_kind
+from diki.data.deep import Unread, open_deep_png, open_tiff
+from diki.data.formats import (
+    HEADER_BYTES,
+    RAW,
+    is_deep_colour_png,
+    is_tiff,
+    open_image,
+    unsupported_kind,
+)
 from diki.errors import UnreadableImageError, is_out_of_memory
 
 MAX_ASPECT = 20

@@ -1,13 +1,18 @@
-"""Class names: when two are the same, how long they may be, and how they are written out."""
+"""Class names: when two are the same, which ones deserve a warning, and how they are written."""
 
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
-from diki.errors import UsageError
+from diki.errors import UsageError, listed
 
 DEFAULT_TEMPLATE = "a photo of a {}."
 MAX_CLASSES = 10_000
 MAX_LABEL_LENGTH = 500
+MULTI_LABEL_HINT = "For several labels an image, learn with --multi-label (multi_label=True)."
+TAG_SEPARATORS = re.compile(r"[;|,]")
+_NUMBER = re.compile(r"(class|label|category|type|[a-z])?[\W_]*\d[\W\d_]*", re.IGNORECASE)
 
 
 def label_key(label: str) -> str:
@@ -56,6 +61,53 @@ def spreadsheet_text(text: str) -> str:
     """A CSV cell that a spreadsheet will not run as a formula."""
     text = text.encode(errors="backslashreplace").decode()  # a file name may be invalid Unicode
     return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+def report_prompts(described: Mapping[str, str], template: str, *, are_read: bool) -> list[str]:
+    """`described` is by class name, and `are_read` says whether the backbone reads text."""
+    if are_read:
+        return _report_numbers([*described.values()], template)
+    if template == DEFAULT_TEMPLATE and all(name == text for name, text in described.items()):
+        return []
+    return ["The backbone reads no text, so a template and descriptions change nothing."]
+
+
+def _report_numbers(descriptions: Sequence[str], template: str) -> list[str]:
+    """With a template of its own, a number may mean something, such as a digit or a size."""
+    numbers = [text for text in descriptions if _NUMBER.fullmatch(text)]
+    if not numbers or template != DEFAULT_TEMPLATE:
+        return []
+    return [
+        f"The class names {listed(numbers, 3)} are numbers, which tell the model nothing. With "
+        "few images it learns better if --descriptions says what each one shows."
+    ]
+
+
+def report_odd_classes(classes: Sequence[str]) -> list[str]:
+    return [*_of_joined_tags(classes), *_of_no_label(classes)]
+
+
+def _of_no_label(classes: Sequence[str]) -> list[str]:
+    """Roboflow and FiftyOne export the images without a label under such a name."""
+    names = [name for name in classes if name.lower().strip("_") in ("unlabeled", "unlabelled")]
+    return [
+        f"{name!r} is learned as a class. If it is none, remove it with `diki update --drop`."
+        for name in names
+    ]
+
+
+def _of_joined_tags(classes: Sequence[str]) -> list[str]:
+    """A comma counts only beside a part that another class shares."""
+    parts = {name: {part.strip() for part in TAG_SEPARATORS.split(name)} for name in classes}
+    counts = Counter(part for each in parts.values() for part in each)
+    joined = [
+        name
+        for name, each in parts.items()
+        if len(each) > 1 and ("," not in name or max(counts[part] for part in each) > 1)
+    ]
+    return [
+        f"Each of these is learned as one class: {listed(joined, 3)}. {MULTI_LABEL_HINT}"
+    ] * bool(joined)
 
 
 def _check_label(label: str) -> None:

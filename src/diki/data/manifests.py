@@ -8,10 +8,9 @@ from pathlib import Path
 from diki.data.columns import Listing, headers_for, read_columns, without_unlabelled
 from diki.data.json_tables import read_json, read_json_lines
 from diki.data.labelled import LabelledSet, Reading
-from diki.data.labels import label_key
+from diki.data.labels import MULTI_LABEL_HINT, label_key
 from diki.data.locating import locate, on_disk
 from diki.data.tables import Columns, Table, read_delimited
-from diki.data.tags import POINTER
 from diki.errors import DikiError
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json")
@@ -70,7 +69,7 @@ def _labelled(
         if not reading.multi_label and label_key(its[0]) != label_key(its[-1]):
             raise DikiError(
                 f"{table.place(row)}: {listing.images[row]} is labelled both {its[0]!r} and "
-                f"{its[-1]!r}. Keep one row. {POINTER}"
+                f"{its[-1]!r}. Keep one row. {MULTI_LABEL_HINT}"
             )
         groups[paths[row]] = groups.get(paths[row]) or listing.groups[row]
     images = list(labels)

@@ -54,7 +54,7 @@ def group_number(name: str) -> int:
 
 
 def stated_group(number: int, origins: Origins, labels: object, digest: int) -> int:
-    """Give an image's group as far as it is known without features: the user's, a name's or its own."""
+    """Give an image's group without its features: the user's, its file name's, or its own."""
     return number or next(
         (group_number(f"{labels} {name}") for name in original_names(origins)), digest
     )

@@ -3,14 +3,12 @@
 import ast
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from diki.errors import DikiError, listed
+from diki.data.labels import MULTI_LABEL_HINT, TAG_SEPARATORS
+from diki.errors import DikiError
 
-POINTER = "For several labels an image, learn with --multi-label (multi_label=True)."
-_SEPARATORS = re.compile(r"[;|,]")
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _WRITTEN_LIST = re.compile(rf"[\[({{](?:{_QUOTED}|np\.str_|None|nan|[\s,()])*[\])}}]")
 _CHOICES = re.compile(r'\{\s*"choices":\s*(\[.*\])\s*\}')  # Label Studio's cell for several
@@ -34,11 +32,13 @@ def labels_of(value: Any, where: str, *, multi_label: bool) -> list[str]:
         value = written if written or multi_label else value
     is_list = isinstance(value, list | tuple | set | frozenset)
     if is_list and not multi_label:
-        raise DikiError(f"{where} has the labels {value!r}. Give each image one class. {POINTER}")
+        raise DikiError(
+            f"{where} has the labels {value!r}. Give each image one class. {MULTI_LABEL_HINT}"
+        )
     if is_list:
         texts = [text_of(each) for each in value]
     elif multi_label:
-        texts = _SEPARATORS.split(re.sub(r"^\[(.*)\]$", r"\1", text_of(value)))
+        texts = TAG_SEPARATORS.split(re.sub(r"^\[(.*)\]$", r"\1", text_of(value)))
     else:
         texts = [text_of(value)]
     texts = [text.strip() for text in texts if text.strip()]
@@ -72,31 +72,6 @@ def marked_tags(
             if mark["set"]:
                 tags[row].append(name)
     return tags, others
-
-
-def report_odd_classes(classes: Sequence[str]) -> list[str]:
-    return [*_of_joined_tags(classes), *_of_no_label(classes)]
-
-
-def _of_no_label(classes: Sequence[str]) -> list[str]:
-    """Roboflow and FiftyOne export the images without a label under such a name."""
-    names = [name for name in classes if name.lower().strip("_") in ("unlabeled", "unlabelled")]
-    return [
-        f"{name!r} is learned as a class. If it is none, remove it with `diki update --drop`."
-        for name in names
-    ]
-
-
-def _of_joined_tags(classes: Sequence[str]) -> list[str]:
-    """A comma counts only beside a part that another class shares."""
-    parts = {name: {part.strip() for part in _SEPARATORS.split(name)} for name in classes}
-    counts = Counter(part for each in parts.values() for part in each)
-    joined = [
-        name
-        for name, each in parts.items()
-        if len(each) > 1 and ("," not in name or max(counts[part] for part in each) > 1)
-    ]
-    return [f"Each of these is learned as one class: {listed(joined, 3)}. {POINTER}"] * bool(joined)
 
 
 def are_marks(cells: Sequence[str]) -> bool:

@@ -186,7 +186,7 @@ class GaussianGate:
 
     @property
     def vetoes(self) -> bool:
-        """On few images the authors' gate shuts out even its own, so only a fitted one has a veto."""
+        """On few images the authors' gate shuts out its own, so only a fitted one has a veto."""
         return self.scale is not None
 
     @property

@@ -7,11 +7,10 @@ from torch import Tensor
 
 from diki.backbone.encoder import Encoder
 from diki.backbone.model import Backbone
-from diki.data.descriptions import report_prompts
 from diki.data.images import Preprocessing
 from diki.data.labelled import LabelledSet
+from diki.data.labels import report_odd_classes, report_prompts
 from diki.data.origins import stated_group
-from diki.data.tags import report_odd_classes
 from diki.errors import DikiError, UsageError
 from diki.model.examples import Classes, Examples, check_count
 from diki.model.groups import find_groups
@@ -84,7 +83,8 @@ def read_examples(
             )
         if not held_out:
             notes.append(
-                f"No image of {val.source} can be used to validate, so training images are held out."
+                f"No image of {val.source} can be used to validate, so training images are held "
+                "out."
             )
     notes += report_empty([*train.classes, *(val.classes if val else ())], classes)
     notes += _report_tags(examples) if classes.multi_label else report_odd_classes(classes.names)

@@ -33,7 +33,7 @@ from diki.model.training import (
 from diki.model.trust import Accuracy, Shapes
 
 TEXT_WEIGHTS = (0.0, 0.25, 0.5, 0.75, 1.0)
-# A Gaussian keeps no anchors to break a tie with, and its branch's weight says when zero-shot rules.
+# A Gaussian has no anchors to break a tie with, and its own weight says when zero-shot answers.
 _RULES = Rules(tie_margin=0.0, zero_shot_margin=1.0)
 
 

@@ -120,7 +120,7 @@ class Question:
         return self.backbone.scale * embeddings @ self.texts.T
 
     def spelling(self, at: int, *names: str | None) -> str:
-        """Spell a label as it was asked for, or else as the first of those tasks to know it spells it."""
+        """Spell a label as it was asked for, or else as the first of those tasks to know it."""
         for name in () if self.gives_labels else filter(None, names):
             classes = self.tasks[name].classes
             if self._keys[at] in classes.positions:

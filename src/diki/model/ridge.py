@@ -148,7 +148,7 @@ class Solve:
         chunks = everything.split(_CHUNK)
 
         def mean(values: Callable[[Tensor], Tensor]) -> Tensor:
-            sums = [balance[rows].double() @ values(rows).double() for rows in chunks]
+            sums = [(balance[rows] @ values(rows)).double() for rows in chunks]
             return (torch.stack(sums).sum(0) / len(targets)).float()
 
         self._mean = mean(lambda rows: features[rows].matrix(shares))
@@ -263,7 +263,7 @@ class SolveByTag:
         return replace(base, weights=weights.half(), bias=bias)
 
     def left_out(self, rows: Tensor, groups: Tensor) -> Tensor:
-        """Score `rows` as `Solve.left_out` does. A tag that rests on one group alone is left at even odds."""
+        """Score `rows` as `Solve.left_out` does. A tag that rests on one group gets 1/2."""
         ridge = self.ridge
         scores = torch.cat([ridge(self._features[chunk]) for chunk in rows.split(_CHUNK)])
         for checked, tags, solve in self._solves:

@@ -78,7 +78,7 @@ class Task:
         return all(isinstance(member, TextMember) for member in self.head.members)
 
     def match(self, features: Features) -> Match:
-        """Put frozen features through the gate. For a task of one class, novelty sets the margin."""
+        """Put frozen features through the gate. With one class, novelty sets the margin."""
         match = self.gate(features, self.classes.texts)
         if isinstance(self.head, OneClassHead):
             return match._replace(margin=self.head.fade_margin * (1 - self.novelties(features)))
@@ -124,7 +124,7 @@ class Fitted:
     anchors: Tensor | None = None  # the rows of the examples that the gate keeps
 
     def left_out_answers(self) -> dict[int, tuple[Tensor, bool]]:
-        """By digest: the probabilities of an example had it been left out, and if it is familiar."""
+        """Give, by digest, each left-out example's probabilities and whether it is familiar."""
         gate, examples, left_out = self.task.gate, self.examples, self.left_out
         if left_out is None or self.anchors is None or not isinstance(gate, NeighbourGate):
             return {}

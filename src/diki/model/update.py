@@ -15,11 +15,16 @@ from torch import Tensor
 
 from diki.backbone.encoder import Encoder, Features
 from diki.backbone.model import Backbone
-from diki.data.descriptions import Descriptions, describe, report_prompts
+from diki.data.descriptions import Descriptions, describe
 from diki.data.images import ImageSource, Preprocessing, decode
 from diki.data.labelled import LabelledSet
-from diki.data.labels import distinct_labels, label_key, tidy_label
-from diki.data.tags import report_odd_classes
+from diki.data.labels import (
+    distinct_labels,
+    label_key,
+    report_odd_classes,
+    report_prompts,
+    tidy_label,
+)
 from diki.errors import DikiError, UsageError, listed
 from diki.model.examples import LEAST_TO_HOLD_OUT, Classes, Examples, check_count
 from diki.model.forget import ForgetRequest, digests_to_forget, read_unwanted

@@ -79,7 +79,7 @@ def _against_tags(scores: Tensor, targets: Tensor, unchecked: Tensor) -> tuple[T
 
 
 def audit_page(name: str, suspects: Mapping[int, Suspect], examples: Examples, task: Task) -> bytes:
-    """Make the page of `audit --report`. It is for sharing, so it names each image from its labelled set on."""
+    """Make the page of `audit --report`. It is for sharing, so it shows no absolute path."""
     names = {origin.path: origin.name for its in examples.origins for origin in its[:1]}
 
     @cache

@@ -284,7 +284,7 @@ def evaluation_page(
     task: str | None,
     view: Preprocessing,
 ) -> bytes:
-    """Make the page of `evaluate --report`. It is for sharing, so it names each image from the labelled set on."""
+    """Make the page of `evaluate --report`. It is for sharing, so it shows no absolute path."""
     wrong = sorted((v for v in verdicts if v.label != v.truth), key=lambda v: -v.score)
     mistakes = []
     for verdict in wrong[:_MISTAKES]:

@@ -83,7 +83,7 @@ class TrainingImages:
         return fit_task(self._examples, self._backbone).left_out_answers()
 
     def _sketches(self) -> tuple[Tensor, Tensor]:
-        """Give the examples' sketches and sides. One that has none gets one if its file is there."""
+        """Give the examples' sketches and sides. A missing one is made if its file is there."""
         examples = self._examples
         sketches, sides = examples.sketches.clone(), examples.sizes.amin(1)
         lacking = (~sketches.any(1)).nonzero()[:, 0].tolist()

@@ -32,7 +32,7 @@ class Guess(NamedTuple):
 def guesses(
     task: Task, examples: Examples, pile: Features, digests: Sequence[int]
 ) -> dict[int, Guess]:
-    """Guess by row: first those that `suggest` would pick, in its order, then the rest, least sure first.
+    """Guess a label for each row: first those that `suggest` would pick, then the least sure.
 
     They are the frozen member's, since a branch would take a second pass over the whole pile.
     """
@@ -61,7 +61,7 @@ def strangers(found: Mapping[int, Guess]) -> list[int]:
 
 
 def alike(pile: Features, rows: Sequence[int], shares: Shares) -> list[list[int]]:
-    """Put some of those rows in groups, the largest group first, and in each the most typical first.
+    """Group some of those rows: the largest group first, and in each the most typical first.
 
     The images are standardised among themselves, or all that are far from a task would look alike.
     """

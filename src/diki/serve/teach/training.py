@@ -149,7 +149,7 @@ class Training:
         return self._current().read(identity)
 
     def _tuned(self, examples: Examples, pictures: Pictures) -> Tuning:
-        """Train as `learn` does, on the stored features. A picture that was just deleted is left out."""
+        """Train as `learn` does, on the stored features, and without pictures just deleted."""
         gone = set()
         for done, digest in enumerate(examples.digests.tolist()):
             self._progress("Reading", done, len(examples))
@@ -157,8 +157,8 @@ class Training:
                 gone.add(digest)
         if missing := len(self._current().places.keys() & map(example_id, gone)):
             raise UsageError(
-                f"A branch needs pictures, and the files of {missing:,} of this task's examples are "
-                "gone or changed. Drop them on their classes again, or delete those examples."
+                f"A branch needs pictures, and the files of {missing:,} of this task's examples "
+                "are gone or changed. Drop them on their classes again, or delete those examples."
             )
         examples = examples.take(
             ~torch.isin(examples.digests, torch.tensor([*gone], dtype=torch.long))
