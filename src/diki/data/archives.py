@@ -1,4 +1,4 @@
-"""A zip file, read as the folder that it unpacks to."""
+"""Read a zip file as the folder that it unpacks to."""
 
 import lzma
 import re
@@ -29,7 +29,7 @@ MAX_FILES = 200_000
 _PREFIX, _LOCK = "diki-zip-", "in-use"
 _UTF8 = 0x800
 _DRIVE = re.compile(r"^[A-Za-z]:/")
-# CP437's bytes that are no Latin letter or usual sign. Other code pages keep their letters there.
+# In CP437 these bytes are not Latin letters or usual signs. In other code pages they are letters.
 _NOT_IN_NAMES = re.compile(rb"[^\x00-\xa8\xe1\xe6\xf1\xf8\xfd]")
 
 
@@ -41,7 +41,7 @@ def zip_readers(file: Path, reading: Reading) -> Readers:
 
 
 class _UnpackedZip:
-    """A temporary folder, deleted with the last image that lies in it."""
+    """A zip file's temporary folder, which is deleted once nothing refers to its images."""
 
     def __init__(self, file: Path):
         self._file = file
@@ -85,12 +85,12 @@ class _UnpackedZip:
 
 
 def _scratch_folder(owner: object) -> Path:
-    """It goes with its owner. One whose process was killed goes when the next is made."""
+    """Make a folder that lives as long as `owner`, and delete those that killed processes left."""
     from filelock import FileLock
 
     for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_LOCK}"):
         with suppress(OSError):  # it is in use, or another user's
-            if (lock.parent / "set").exists():  # which is made only once the lock is held
+            if (lock.parent / "set").exists():  # "set" is made only once the lock is held
                 with FileLock(lock, blocking=False):
                     shutil.rmtree(lock.parent / "set")
                 shutil.rmtree(lock.parent)
@@ -102,7 +102,7 @@ def _scratch_folder(owner: object) -> Path:
 
 
 def _unpack(archive: zipfile.ZipFile, root: Path) -> None:
-    """Members of one name all stay: the later ones get a number, unless they are the same file."""
+    """Unpack every member. A later member of the same name is numbered, unless it is identical."""
     contents: dict[Path, set[tuple[int, int]]] = defaultdict(set)
     repeated = []
     for member in archive.infolist():
@@ -140,7 +140,7 @@ def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path) -> No
 
 
 def _name_of(member: zipfile.ZipInfo) -> str:
-    """A name that is not marked as UTF-8 is in CP437 by the standard, but in UTF-8 from macOS."""
+    """Decode a member's name. Without the UTF-8 flag it is CP437, but macOS still writes UTF-8."""
     if member.flag_bits & _UTF8:
         return member.filename
     stored = member.filename.encode("cp437")

@@ -1,4 +1,4 @@
-"""Any colour space, any bands, any transparency and any depth, as 8-bit sRGB.
+"""Convert an image of any colour space, bands, transparency and depth to 8-bit sRGB.
 
 A deep image, of 16 or 32 bits or of floats, is brought to 8 bits under one linear scale. A task
 chooses the values that become black and white from its training images, and keeps them, so that
@@ -17,12 +17,13 @@ from PIL import Image, ImageCms
 Levels = tuple[float, float]  # the values that become black and white
 
 _FULL_SCALES = (255, 4095, 65535)  # 8, 12 and 16 bits
-_SLACK = 0.1  # of a scale; filtering overshoots a float range a little
-_HEADROOM = 0.25  # of a stretched range, left on either side for later images
-_STRAY = 8  # times the range of nine in ten of each class, by which a stray image lies outside it
+_SLACK = 0.1  # the share by which values may overshoot a scale, as filtered floats do
+_HEADROOM = 0.25  # the share of a stretched range that is added at each end for later images
+# The usual range holds nine in ten images of each class. A stray is over so many widths beyond it.
+_STRAY = 8
 _NARROW_SET = 1 / 4  # a set that uses less of its full scale is stretched
-_NARROW_IMAGE = 1 / 64  # one image only if nothing would show, since it may just be a dull one
-_STRIP_PIXELS = 2**21  # converted at a time, so that no wider copy of a whole picture exists
+_NARROW_IMAGE = 1 / 64  # the same for one image; it is lower, since the image may just be dull
+_STRIP_PIXELS = 2**21  # pixels converted at a time, which avoids a float copy of a whole picture
 _SAMPLE_SIDE = 256
 _NEARLY_WHITE = 224
 _MODE_OF_SPACE = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}
@@ -37,7 +38,7 @@ class Extent(NamedTuple):
 
 
 class Scaler:
-    """Brings the bands of one image to 8 bits, and notes what it found on the way."""
+    """A scaler brings the bands of one image to 8 bits, and records their range and any problem."""
 
     def __init__(self, levels: Levels | None = None, verbatim: bool = False):
         self.levels, self.verbatim = levels, verbatim
@@ -63,29 +64,29 @@ class Scaler:
 
 
 def levels_of_set(extents_by_class: Collection[Sequence[Extent]]) -> Levels:
-    """One scale that holds every image, but for a stray one that would flatten all the others."""
+    """Choose one scale that holds every image, except strays that would flatten all the others."""
     low = min(
         np.quantile([it.low for it in its], 0.1, method="nearest") for its in extents_by_class
     )
     high = max(
         np.quantile([it.high for it in its], 0.9, method="nearest") for its in extents_by_class
     )
-    reach = _STRAY * (high - low)
+    margin = _STRAY * (high - low)
     extents = [extent for its in extents_by_class for extent in its]
     held = Extent(
-        min(it.low for it in extents if it.low >= low - reach),
-        max(it.high for it in extents if it.high <= high + reach),
+        min(it.low for it in extents if it.low >= low - margin),
+        max(it.high for it in extents if it.high <= high + margin),
         any(it.is_float for it in extents),
     )
     return _levels(held, _NARROW_SET)
 
 
 def by_brightest(values: np.ndarray) -> np.ndarray:
-    """Scale by the very extremes: for transparency, and for a task that reads `verbatim`."""
+    """Scale values to 8 bits by their true extremes, for transparency and `verbatim` tasks."""
     if values.dtype == np.uint8:
         return values
     if values.dtype == np.uint16 and values.shape[2:] > (1,) and values.max() > _FULL_SCALES[1]:
-        # As Pillow reads colour of a full 16 bits. Stored tasks know their images by those pixels.
+        # Pillow reads full 16-bit colour this way, and stored tasks identify images by its pixels.
         return np.right_shift(values, 8, out=np.empty(values.shape, np.uint8), casting="unsafe")
     extremes = [float(each) for _, strip in _strips(values) for each in (strip.min(), strip.max())]
     extent = Extent(min(extremes), max(extremes), values.dtype.kind == "f")
@@ -99,7 +100,7 @@ def row_strips(height: int, width: int, multiple: int = 1) -> list[slice]:
 
 
 def _levels(extent: Extent, narrow: float) -> Levels:
-    """The full scale makes an image equal to its twin of 8 bits, so it is used if it can be."""
+    """Choose black and white. The full scale is preferred: it matches the image's 8-bit version."""
     low, high, _ = extent
     white = _full_scale(extent)
     if white and (low == high or high - low >= narrow * white):
@@ -109,7 +110,7 @@ def _levels(extent: Extent, narrow: float) -> Levels:
 
 
 def _full_scale(extent: Extent) -> int | None:
-    """The first of 1 (floats only), 255, 4095 and 65535 that holds the values."""
+    """Return the first of 1 (floats only), 255, 4095 and 65535 that holds the values."""
     slack = _SLACK * extent.is_float
     for white in (1, *_FULL_SCALES) if extent.is_float else _FULL_SCALES:
         if -slack * white <= extent.low and extent.high <= (1 + slack) * white:
@@ -118,7 +119,7 @@ def _full_scale(extent: Extent) -> int | None:
 
 
 def _extent(values: np.ndarray, sample: np.ndarray, zero_is_blank: bool) -> Extent:
-    """A value counts if a hundredth of the pixels reach it, or any square of three by three."""
+    """Find the range of values that a hundredth of the pixels, or a whole 3 × 3 square, reach."""
     low, high = 0.0, 0.0
     if len(sample):
         low = np.quantile(sample, 0.01, method="higher")
@@ -136,9 +137,10 @@ def _over_squares(pick: np.ufunc, x: np.ndarray) -> np.ndarray:
 
 
 def _is_off_scale(sample: np.ndarray, extent: Extent, levels: Levels) -> bool:
-    """Most of the image lies beyond the scale, or some of it by the scale's own width.
+    """Say whether an image's values do not fit a task's levels.
 
-    Or it holds shares, from 0 to 1, where the task has counts.
+    They do not if most of them lie beyond the scale, if some lie beyond it by the scale's own
+    width, or if they are fractions from 0 to 1 where the task has counts.
     """
     black, white = levels
     width = white - black
@@ -162,7 +164,7 @@ def _strips(values: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
 
 
 def _floats(values: np.ndarray, zero_is_blank: bool) -> np.ndarray:
-    """With NaN wherever nothing was measured."""
+    """Convert values to floats, with NaN wherever nothing was measured."""
     floats = values.astype(np.float32)
     if values.dtype.kind == "f" or zero_is_blank:
         floats[np.isinf(floats) | (zero_is_blank & (floats == 0))] = np.nan
@@ -170,7 +172,7 @@ def _floats(values: np.ndarray, zero_is_blank: bool) -> np.ndarray:
 
 
 def as_rgb(picture: Image.Image, scaler: Scaler, profile: bytes | None) -> Image.Image:
-    """`profile` is the ICC profile to apply."""
+    """Convert a picture to opaque 8-bit sRGB. `profile` is the ICC profile to apply."""
     if _is_deep(picture):
         picture = Image.fromarray(scaler(np.asarray(picture)))
     transform = transform_of(profile)
@@ -185,13 +187,16 @@ def as_rgb(picture: Image.Image, scaler: Scaler, profile: bytes | None) -> Image
 
 @lru_cache(maxsize=16)
 def transform_of(profile: bytes | None) -> ImageCms.ImageCmsTransform | None:
-    """To sRGB. None for a profile that changes nothing, or is broken: viewers ignore those too."""
+    """Build a profile's transform to sRGB.
+
+    The result is None if the profile changes nothing or is broken. Viewers ignore those too.
+    """
     if not profile:
         return None
     try:
         source: Any = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         mode = _MODE_OF_SPACE[source.profile.xcolor_space.strip()]
-        shared = ImageCms.Flags.NOCACHE  # between threads
+        shared = ImageCms.Flags.NOCACHE  # so that threads can share the transform
         transform = ImageCms.buildTransform(
             source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=shared
         )
@@ -204,7 +209,7 @@ def transform_of(profile: bytes | None) -> ImageCms.ImageCmsTransform | None:
 
 
 def _opaque(picture: Image.Image) -> Image.Image:
-    """Transparency lies over white, or over black if nothing could be seen on white."""
+    """Lay a transparent picture over white, or over black if nothing could be seen on white."""
     if not picture.has_transparency_data:
         return picture.convert("RGB")
     picture = picture if picture.mode == "RGBA" else picture.convert("RGBA")
@@ -217,7 +222,7 @@ def _opaque(picture: Image.Image) -> Image.Image:
 
 
 def shrunk(picture: Image.Image, factor: int) -> Image.Image:
-    """The mean of each square of `factor` pixels."""
+    """Shrink a picture by averaging each square of `factor` × `factor` pixels."""
     mode = "RGBA" if picture.has_transparency_data else "RGB"
     if _is_deep(picture):
         mode = "F" if picture.mode == "F" else "I"
@@ -229,7 +234,7 @@ def shrunk(picture: Image.Image, factor: int) -> Image.Image:
 
 
 def picture_of_bands(colour: np.ndarray, alpha: np.ndarray | None, mode: str = "") -> Image.Image:
-    """`colour` is (height, width, bands), of 8 bits."""
+    """Make a picture from `colour`, which is (height, width, bands) of 8 bits, and `alpha`."""
     bands = colour if alpha is None else np.dstack([colour, by_brightest(alpha)])
     height, width, count = bands.shape
     mode = mode or ("L", "LA", "RGB", "RGBA")[count - 1]

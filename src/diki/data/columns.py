@@ -1,4 +1,4 @@
-"""What the columns of a table or a DataFrame say of each image."""
+"""Read each image's path, labels, group and split from the columns of a table or a DataFrame."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -18,7 +18,7 @@ _OPTIONS = {"path": "--image-column", "label": "--label-column", "group": "--gro
 
 
 class Listing(NamedTuple):
-    """A value for each row."""
+    """The contents of a table. Each list has one value for each row."""
 
     images: list[Any]
     labels: list[list[str]]
@@ -33,7 +33,7 @@ class Listing(NamedTuple):
 
 
 def headers_for(reading: Reading, *, pictures_first: bool = False) -> Columns:
-    """The headers that may name each column, the likeliest first."""
+    """List the headers that may name each column, the likeliest first."""
     tags = ["labels", "tags"] if reading.multi_label else []
     known = {
         "path": [*["image"] * pictures_first, *_PATHS, *_IDS],
@@ -53,7 +53,7 @@ def read_columns(table: Table, headers: Columns, reading: Reading) -> Listing:
         message = table.lacking([repr(header)], f"Give {option} one of them.")
         raise UnfitTableError(message, lists_images="path" in at)
     if "path" not in at:
-        raise _unfit(table, ["path"] if "label" in at else ["path", "label"])
+        raise _missing_columns_error(table, ["path"] if "label" in at else ["path", "label"])
     if _has_column_for_each_label(table, at, reading):
         for name in at.keys() - {"path", *_named(reading)}:
             if are_marks(_texts(table, at[name])):  # a class or tag that happens to have that name
@@ -70,7 +70,7 @@ def read_columns(table: Table, headers: Columns, reading: Reading) -> Listing:
 
 
 def without_unlabelled(table: Table, headers: Columns, reading: Reading) -> Table:
-    """Label Studio also exports the images that were skipped, and no one can fill those in."""
+    """Drop the skipped images from a Label Studio export, since no one can fill those rows in."""
     at = table.positions(headers)
     if (
         reading.multi_label
@@ -89,7 +89,7 @@ def without_unlabelled(table: Table, headers: Columns, reading: Reading) -> Tabl
 
 
 def _positions(table: Table, headers: Columns, reading: Reading) -> dict[str, int]:
-    """A column of file names, whatever its name, counts before an id, which may number rows."""
+    """Find each column. One of file names beats an id column, which may just number the rows."""
     at = table.positions(headers)
     if reading.image_column or table.positions({"path": _PATHS}) or not table.rows:
         return at
@@ -144,15 +144,15 @@ def _labels(table: Table, at: int, reading: Reading) -> list[list[str]]:
 
 
 def _marks(table: Table, at: dict[str, int], reading: Reading) -> list[list[str]]:
-    """From a column of 0 and 1 for each tag, or for each class."""
+    """Read the labels from a table that has a column of 0 and 1 for each tag or class."""
     others = {
         name: _texts(table, position)
         for position, name in enumerate(table.header)
         if name and position not in at.values()
     }
-    kept = [cells for cells in others.values() if are_marks(cells) or all(cells)]  # not notes
+    kept = [cells for cells in others.values() if are_marks(cells) or all(cells)]  # skips notes
     if not reading.multi_label and not (len(kept) > 1 and all(map(are_marks, kept))):
-        raise _unfit(table, ["label"])
+        raise _missing_columns_error(table, ["label"])
     labels, unread = marked_tags(others, table.place)
     if len(unread) == len(others):
         remedy = (
@@ -173,7 +173,7 @@ def _marks(table: Table, at: dict[str, int], reading: Reading) -> list[list[str]
     return labels
 
 
-def _unfit(table: Table, missing: list[str]) -> UnfitTableError:
+def _missing_columns_error(table: Table, missing: list[str]) -> UnfitTableError:
     options = " and ".join(_OPTIONS[name] for name in missing)
     remedy = f"Say which is meant with {options}, or call it {' and '.join(map(repr, missing))}."
     if sum(are_marks(_texts(table, at)) for at in range(len(table.header))) > 1:

@@ -1,4 +1,4 @@
-"""TIFF and PNG files with more bits or bands than Pillow keeps, from cameras and instruments."""
+"""Read TIFF and PNG files with more bits or bands than Pillow keeps, as instruments write them."""
 
 import math
 from collections.abc import Callable
@@ -20,8 +20,8 @@ _PREMULTIPLIED, _ALPHA = 1, 2  # the tag ExtraSamples
 _RAW_TAGS = (50706, 50752)  # DNG's version, and Canon's slices
 _NO_DATA = 42113  # GDAL's tag for the value that fills the margin of a map
 _COMMON_COMPRESSIONS = (1, 5, 6, 7, 8, 32773, 32946)  # none, LZW, JPEG, Deflate and PackBits
-_PREVIEWS = 4  # that may come before the picture
-_SOLID = 0.25  # of the pixels that transparency shows at all, it shows this share wholly
+_PREVIEWS = 4  # the most preview pages that may come before the picture
+_SOLID = 0.25  # in true transparency, over this share of the visible pixels is fully opaque
 NOT_TRANSPARENCY = (
     "its last band is marked as transparency, but looks like a measurement such as near-infrared, "
     "so it is ignored"
@@ -32,17 +32,17 @@ class Unread(NamedTuple):
     """An image of which only the header has been read."""
 
     size: tuple[int, int]
-    pixels: int  # that reading it holds in memory, at four bytes each
+    pixels: int  # the memory that reading it takes, in pixels of four bytes
     read: Callable[[], tuple[Image.Image, str | None]]  # the picture, and a warning
-    has_channels: bool = False  # beyond the first, which is all that `verbatim` reads
+    has_channels: bool = False  # it has channels beyond the first, which `verbatim` ignores
 
 
 def open_tiff(stream: IO[bytes], scaler: Scaler) -> Unread | int:
-    """Its first picture, or that picture's frame number if Pillow reads it well."""
+    """Open a TIFF's first picture, or return its frame number if Pillow reads it well."""
     from tifffile import TiffFile
 
     stream.seek(0)
-    tiff = TiffFile(stream)  # it leaves a stream that it was given open
+    tiff = TiffFile(stream)  # TiffFile does not close a stream that it was given
     pages = [page.aspage() for page in islice(tiff.pages, _PREVIEWS + 1)]
     if not pages:
         raise ValueError("it holds no page")
@@ -74,7 +74,7 @@ def open_tiff(stream: IO[bytes], scaler: Scaler) -> Unread | int:
 
 
 def _axes_of_stack(tiff: "TiffFile", page: "TiffPage") -> dict[str, int]:
-    """The lengths of the axes, such as C for channels, along which more pages like it follow."""
+    """Find the length of each axis, such as C for channels, along which pages like `page` stack."""
     series = tiff.series[0]
     lengths = zip(series.axes, series.shape, strict=True)
     axes = {axis: length for axis, length in lengths if length > 1 and axis not in "YX"}
@@ -98,7 +98,7 @@ def _open_stack(tiff: "TiffFile", page: "TiffPage", axes: dict[str, int], scaler
 
 
 def _three_bands(colour: np.ndarray) -> np.ndarray:
-    """Two channels are red and green."""
+    """Show two channels as red and green, by adding an empty blue one."""
     return np.pad(colour, ((0, 0), (0, 0), (0, 1))) if colour.shape[2] == 2 else colour
 
 
@@ -123,7 +123,7 @@ def _read_page(page: "TiffPage", colours: int, scaler: Scaler) -> tuple[Image.Im
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, height, width, bands)
     values = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1)
     if no_data := page.dtype != np.uint8 and page.tags.valueof(_NO_DATA):
-        for row in values:  # its text may have fewer digits than the value
+        for row in values:  # the tag's text may have fewer digits than the value
             row[np.isclose(row, np.float64(no_data), rtol=1e-6, atol=0)] = 0
     marks = page.extrasamples[colours - page.samplesperpixel :]
     alpha, mode, warning = None, "", None

@@ -1,4 +1,4 @@
-"""Text that stands for a class's name in its prompt."""
+"""Read descriptions: texts that replace the names of classes in their prompts."""
 
 import json
 import logging
@@ -24,7 +24,7 @@ _COLUMNS = {
 
 
 def describe(data: LabelledSet, descriptions: Descriptions) -> LabelledSet:
-    """The set with descriptions, from a mapping or a file, to stand for class names in prompts."""
+    """Give a set descriptions, from a mapping or a file, to replace class names in prompts."""
     known = {label_key(name) for name in data.classes}
     source = "The descriptions"
     if not isinstance(descriptions, Mapping):

@@ -1,4 +1,4 @@
-"""The tables that lie in a folder, and which of them label its images."""
+"""Find the tables in a folder, and decide which of them label its images."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -14,18 +14,18 @@ from diki.data.tables import UnfitTableError
 from diki.errors import DikiError, listed
 
 Sets = dict[str, LabelledSet]  # by split
-_METADATA = ("metadata.csv", "metadata.jsonl")  # Hugging Face's, which counts before any folders
+_METADATA = ("metadata.csv", "metadata.jsonl")  # Hugging Face's names; these beat class folders
 
 
 class FolderTables(NamedTuple):
     sets: Sets
-    fault: UnfitTableError | None  # of the likeliest table, if none could be used
+    fault: UnfitTableError | None  # the likeliest table's error, if no table could be used
     unfit: Mapping[Path, UnfitTableError]
 
 
 def tables_in(folder: Path) -> list[Path]:
     tables = (file for file in files_in(folder) if file.suffix.lower() in SUFFIXES)
-    return [file for file in tables if "submission" not in file.name.lower()]  # Kaggle's blank
+    return [file for file in tables if "submission" not in file.name.lower()]  # Kaggle's blank form
 
 
 def lists_images(file: Path, reading: Reading) -> bool:
@@ -59,7 +59,7 @@ def read_tables(root: Path, reading: Reading, *, only_metadata: bool) -> FolderT
 def report_unused(
     tables: Iterable[Path], unfit: Mapping[Path, UnfitTableError], used: str, reading: Reading
 ) -> None:
-    """Those that are known to be `unfit` are not read again."""
+    """Warn of each unused table that lists images. Tables in `unfit` are not read again."""
     for file in tables:
         if unfit[file].lists_images if file in unfit else lists_images(file, reading):
             reading.warn(
@@ -73,12 +73,12 @@ def _is_train(file: Path) -> bool:
 
 
 def _is_test(file: Path) -> bool:
-    """A competition's test table has no labels, and that is no fault."""
+    """Say whether a table is the test split's. In a competition, that one rightly has no labels."""
     return split_of(file.stem) == "test"
 
 
 def _joined(root: Path, read: Mapping[Path, Sets]) -> Sets:
-    """`train.csv` and `val.csv` are splits. Two tables for one split must say the same."""
+    """Join tables such as `train.csv` and `val.csv` by split. Two for one split must agree."""
     sets: Sets = {}
     is_split = any(split_of(file.stem) or [*its] != [""] for file, its in read.items())
     for file, its in read.items():

@@ -1,4 +1,4 @@
-"""Walking folders of images, as people keep them."""
+"""Find the images in folders, skipping the clutter that operating systems leave there."""
 
 import io
 import logging
@@ -36,7 +36,7 @@ def as_many(sources: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSourc
 
 
 def each_image(sources: ImageSource | Iterable[ImageSource]) -> Iterator[ImageSource]:
-    """One image or many, with each folder replaced by the images below it."""
+    """Yield one image or many, with each folder replaced by the images below it."""
     for source in as_many(sources):
         path = path_of(source)
         if path and os.path.isdir(path):  # noqa: PTH112 (false for impossible names too)
@@ -46,7 +46,7 @@ def each_image(sources: ImageSource | Iterable[ImageSource]) -> Iterator[ImageSo
 
 
 def _images_or_folder(folder: Path) -> Iterator[Path]:
-    """A folder that is empty or cannot be listed stands for itself, and so gets an error row."""
+    """Yield a folder's images. If it is empty or unreadable, yield it, so it gets an error row."""
     unsupported: list[tuple[Path, Unsupported]] = []
     found = images_among(files_below(folder), unsupported.append)
     try:
@@ -82,7 +82,7 @@ def images_among(files: Iterable[Path], passed_over: PassedOver | None = None) -
 def files_below(
     folder: Path, seen: set[Path] | None = None, levels: float = math.inf
 ) -> Iterator[Path]:
-    """In order of name, through links, and into no folder twice or that is already `seen`."""
+    """Yield files in order of name, following links, but enter no folder twice or in `seen`."""
     seen = set() if seen is None else seen
     if levels < 0 or (real := folder.resolve()) in seen:
         return

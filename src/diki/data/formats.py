@@ -1,4 +1,4 @@
-"""What a file is: an image that we read, pictures in a form that we do not, or neither."""
+"""Tell whether a file is an image that diki reads, pictures in an unsupported form, or neither."""
 
 import io
 from collections.abc import Iterable
@@ -49,7 +49,7 @@ _IMAGE_SUFFIXES = tuple(f".{each}" for each in _SUFFIXES.split())
 
 
 def open_image(stream: IO[bytes], header: bytes) -> Image.Image:
-    """Pillow's reader. That for HEIC is under the GPL, so it loads only for such a file."""
+    """Open an image with Pillow. The HEIC plugin is under the GPL, so only a HEIC file loads it."""
     if not _is_heic(header):
         return Image.open(stream, formats=_FORMATS)
     try:
@@ -71,12 +71,12 @@ def is_tiff(header: bytes) -> bool:
 
 
 def is_deep_colour_png(header: bytes) -> bool:
-    """Pillow keeps the high byte of these, and so reads 12 bits in 16 as nearly black."""
+    """Detect 16-bit colour PNG. Pillow keeps only the high byte, so 12-bit data looks black."""
     return header.startswith(b"\x89PNG") and header[24] == 16 and header[25] != 0
 
 
 def unsupported_kind(name: str, header: bytes) -> Unsupported | None:
-    """For a file that is no image of ours."""
+    """Find which unsupported kind a file is, if any, from its header or its suffix."""
     if header[128:132] == b"DICM":
         return DICOM
     path = Path(name.lower())
@@ -84,14 +84,18 @@ def unsupported_kind(name: str, header: bytes) -> Unsupported | None:
 
 
 def kind_of_file(path: Path) -> bool | Unsupported:
-    """True for an image, by name or else header: a broken `a.jpg` counts, and a good `a.dat`."""
+    """Return True for an image, the kind of an unsupported file, or False for anything else.
+
+    A file is an image by its name or else by its header, so a broken `a.jpg` counts, and so does a
+    good `a.dat`.
+    """
     if has_image_suffix(path.name):
         return True
     header = b""
     try:
         with path.open("rb") if path.is_file() else io.BytesIO() as stream:  # never a pipe
             header = stream.read(HEADER_BYTES)
-            if is_tiff(header):  # which most RAW files are, around a preview
+            if is_tiff(header):  # most RAW files are TIFFs that hold a preview
                 return RAW if unsupported_kind(path.name, header) is RAW else True
             if not _is_heic(header):
                 open_image(stream, header)
@@ -103,7 +107,7 @@ def kind_of_file(path: Path) -> bool | Unsupported:
 
 
 def report_unsupported(folder: Path, files: Iterable[tuple[Path, Unsupported]]) -> list[str]:
-    """A sentence for each kind."""
+    """Write one warning for each kind of unsupported file."""
     by_kind: dict[Unsupported, list[str]] = {}
     for path, kind in files:
         by_kind.setdefault(kind, []).append(path.relative_to(folder).as_posix())

@@ -52,7 +52,7 @@ _OVERSAMPLING = 3  # a JPEG reduced less than this scales to nearly the full dec
 
 
 class Budget:
-    """A bound on what all threads hold at once. A claim that is larger than it runs alone."""
+    """A bound on what all threads hold at once. A claim that exceeds the bound runs alone."""
 
     def __init__(self, total: int):
         self._total = total
@@ -78,7 +78,10 @@ _in_flight = Budget(PIXELS_IN_FLIGHT)
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """A backbone has its own, for zero-shot, and each task keeps the one that it learned with."""
+    """How a picture becomes a model's input.
+
+    A backbone has its own, for zero-shot, and each task keeps the one that it learned with.
+    """
 
     size: int
     shorter_side: int | None  # CLIP scales to this and crops the centre; None squashes the picture
@@ -90,7 +93,7 @@ class Preprocessing:
 
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> "Preprocessing":
-        """From the JSON of its fields."""
+        """Rebuild a preprocessing from the JSON of its fields."""
         values: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()
         }
@@ -100,7 +103,7 @@ class Preprocessing:
         return Scaler(self.levels, self.verbatim)
 
     def square(self, picture: Image.Image) -> np.ndarray:
-        """An RGB picture as uint8 pixels, (size, size, 3). The tower normalises them."""
+        """Turn an RGB picture into uint8 pixels, (size, size, 3). The tower normalises them."""
         if self.shorter_side is None:
             return np.array(picture.resize((self.size, self.size), self.resample))
         shortest = min(picture.size)
@@ -121,18 +124,18 @@ def _centre(picture: Image.Image, width: int, height: int) -> Image.Image:
 
 class Picture(NamedTuple):
     rgb: Image.Image
-    size: tuple[int, int]  # as it was stored
+    size: tuple[int, int]  # of the image as stored, before any reduction
     warning: str | None
-    is_plain: bool  # it is known to come out the same under any `Scaler`
+    is_plain: bool  # the picture is known to come out the same under any `Scaler`
 
 
 class Unpacked(os.PathLike[str]):
-    """A temporary copy of a file in an archive. It is known by its place in that archive."""
+    """A temporary copy of a file from an archive. Its `name` is its place in that archive."""
 
     def __init__(self, copy: Path, name: str, folder: object):
         self._copy = copy
         self.name = name
-        self._folder = folder  # which lives as long as any of its files
+        self._folder = folder  # keeps the temporary folder alive as long as this file
 
     def __fspath__(self) -> str:
         return os.fspath(self._copy)
@@ -142,10 +145,11 @@ class Unpacked(os.PathLike[str]):
 def opened_picture(
     source: ImageSource, scaler: Scaler, *, at_least: int, max_pixels: int = MAX_PIXELS
 ) -> Iterator[Picture]:
-    """The picture counts among the pixels in flight until the block ends, so scale it there.
+    """Open an image as an upright RGB picture.
 
-    A large JPEG is decoded at a reduced size, with no side below `at_least` pixels. `max_pixels`
-    bounds what is decoded.
+    The picture counts against `PIXELS_IN_FLIGHT` until the block ends, so scale it there. A large
+    JPEG is decoded at a reduced size, with no side below `at_least` pixels. `max_pixels` bounds
+    what is decoded.
     """
     try:
         with _unread(source, scaler, at_least) as image:
@@ -175,7 +179,7 @@ def read_picture(
 
 
 def from_bgr(source: ImageSource) -> ImageSource:
-    """An array in OpenCV's order of colours as one in ours. Anything else stays as it is."""
+    """Reorder an array's colours from OpenCV's BGR to RGB. Other sources stay as they are."""
     if isinstance(source, np.ndarray) and source.shape[2:] in ((3,), (4,)):
         return source[..., [2, 1, 0, 3][: source.shape[2]]]
     return source
@@ -239,7 +243,7 @@ def _open(stream: IO[bytes], name: str, scaler: Scaler, at_least: int) -> Unread
         picture.seek(frame)
     size = picture.size
     picture.draft(None, (at_least, at_least))
-    decoded = size if picture.info.get("progressive") else picture.size  # it holds every scan
+    decoded = size if picture.info.get("progressive") else picture.size  # all scans are in memory
 
     def load() -> tuple[Image.Image, None]:
         picture.load()
@@ -275,7 +279,7 @@ def _check_size(image: Unread, max_pixels: int) -> None:
 
 
 def _factor(area: int) -> int:
-    """It leaves a huge picture about 4,000 pixels a side, far more than any model reads."""
+    """Choose a factor that leaves a huge picture about 4,000 pixels a side, ample for any model."""
     return math.ceil(math.sqrt(area) / 4000)
 
 
@@ -301,7 +305,7 @@ class Decoded(NamedTuple):
     extent: Extent | None = None  # of a deep image's values
     scale_problem: str | None = None  # why the levels for deep images do not suit it
     views: Mapping[Preprocessing, "Decoded"] = MappingProxyType({})
-    again: Callable[..., "Decoded"] | None = None  # reads it under others, if that can be done
+    again: Callable[..., "Decoded"] | None = None  # decodes it anew under other preprocessings
 
     def under(self, preprocessing: Preprocessing) -> "Decoded":
         return self.views[preprocessing]._replace(views=self.views) if self.views else self
@@ -312,14 +316,14 @@ class Decoded(NamedTuple):
 
 
 def digest(pixels: np.ndarray) -> int:
-    """Names a picture whatever its file is called. It fits a signed 64-bit integer."""
+    """Hash pixels, to identify a picture whatever its file is called. The hash fits an int64."""
     return xxhash.xxh3_64_intdigest(np.ascontiguousarray(pixels).data) >> 1
 
 
 def decode(
     source: ImageSource | Decoded, *preprocessings: Preprocessing, max_pixels: int = MAX_PIXELS
 ) -> Decoded:
-    """Under the first of those, and unreadable unless it can be read under all."""
+    """Decode an image under each preprocessing, and return the first view. If one fails, all do."""
     if isinstance(source, Decoded):  # the server decodes an upload before it joins a batch
         is_stale = not source.error and any(each not in source.views for each in preprocessings)
         return source.again(*preprocessings) if source.again and is_stale else source
@@ -336,7 +340,7 @@ def decode(
 def _views(
     source: ImageSource, first: Preprocessing, wanted: Sequence[Preprocessing], max_pixels: int
 ) -> dict[Preprocessing, Decoded]:
-    """Under `first`, and under those of `wanted` that the same reading of the file serves."""
+    """Decode an image under `first`, and under any of `wanted` that can share that decoding."""
     path, scaler, at_least = path_of(source), first.scaler(), _OVERSAMPLING * first.size
     squares: dict[object, np.ndarray] = {}
     views = {}
@@ -353,7 +357,7 @@ def _views(
 def decode_all(
     sources: Iterable[ImageSource], *preprocessings: Preprocessing, ahead: int
 ) -> Iterator[Decoded]:
-    """In order, and in constant memory however many sources there are."""
+    """Decode images in threads, in order, and in constant memory however many there are."""
     with ThreadPoolExecutor(_WORKERS) as pool:
         pending: deque[Future[Decoded]] = deque()
         try:

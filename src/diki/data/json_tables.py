@@ -1,4 +1,4 @@
-"""JSON as a table: lines or a list of records, and the exports of Label Studio and FiftyOne."""
+"""Read JSON as a table: lines or a list of records, or an export of Label Studio or FiftyOne."""
 
 import io
 import json
@@ -32,9 +32,9 @@ def read_json(file: Path, reading: Reading) -> Table:
         raise UnfitTableError(f"{file} is not valid JSON ({error}). Export it again.") from error
     try:
         if isinstance(content, dict):
-            return _exported(file, _of_fiftyone(file, content), reading)
+            return _exported(file, _fiftyone_records(file, content), reading)
         if content and all({"data", "annotations"} <= each.keys() for each in content):
-            return _exported(file, _of_label_studio(content), reading)
+            return _exported(file, _label_studio_records(content), reading)
         return _table(file, [dict(each.items()) for each in content], _entry(file))
     except (LookupError, TypeError, AttributeError) as error:
         raise UnfitTableError(
@@ -43,8 +43,8 @@ def read_json(file: Path, reading: Reading) -> Table:
         ) from error
 
 
-def _of_fiftyone(file: Path, content: Record) -> list[Record]:
-    """An image's target is a class, its number, an object with that as `label`, or a list."""
+def _fiftyone_records(file: Path, content: Record) -> list[Record]:
+    """Read FiftyOne's labels: each a class, its number, an object with a `label`, or a list."""
     classes = content.get("classes") or []
     by_number = {str(number): name for number, name in enumerate(classes)}
 
@@ -64,8 +64,8 @@ def _of_fiftyone(file: Path, content: Record) -> list[Record]:
     return [{"image": name, "label": named(target)} for name, target in content["labels"].items()]
 
 
-def _of_label_studio(tasks: list[Record]) -> list[Record]:
-    """A record for each annotation of choices. A model's predictions are no labels."""
+def _label_studio_records(tasks: list[Record]) -> list[Record]:
+    """Make a record for each Label Studio annotation of choices. Model predictions are ignored."""
     records = []
     for task in tasks:
         answers = [each["result"] for each in task["annotations"] if not each.get("was_cancelled")]
@@ -80,7 +80,7 @@ def _of_label_studio(tasks: list[Record]) -> list[Record]:
 
 
 def _exported(file: Path, records: list[Record], reading: Reading) -> Table:
-    """A labelling tool also exports the images that no one has labelled yet."""
+    """Make a table of a labelling tool's export, without the images that have no label yet."""
     waiting = [each for each in records if each.get("label", "") is None]
     if len(waiting) == len(records):
         raise UnfitTableError(
@@ -106,7 +106,7 @@ def _table(file: Path, records: Sequence[Record], place: Callable[[int], str]) -
 
 
 def _cell(value: Any) -> str:
-    """As a CSV export would write it."""
+    """Write a JSON value as a CSV export would."""
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
         value = value[0] if not any(sign in value[0] for sign in ";|,") else value
     if isinstance(value, list):

@@ -15,7 +15,7 @@ from diki.reporting import Warnings
 
 
 class UnlabelledError(DikiError):
-    """A folder or a split in which no image has a class."""
+    """No image of a folder or a split has a class."""
 
 
 class LazyImages(Sequence[ImageSource]):
@@ -56,7 +56,7 @@ class LabelledSet:
         groups: Sequence[str] = (),
         multi_label: bool = False,
     ) -> "LabelledSet":
-        """Classes in order of name. Labels that match are one class."""
+        """Make a set from label names. Matching labels are one class, and classes sort by name."""
         spellings = {label: tidy_label(label) for its in labels for label in its}
         try:
             names = distinct_labels([*spellings.values(), *empty])
@@ -99,7 +99,7 @@ class LabelledSet:
         )
 
     def sample(self, shots: int, seed: int) -> "LabelledSet":
-        """At most `shots` images drawn for each class. Those drawn for one tag bring others."""
+        """Draw at most `shots` images for each class. Those drawn for a tag bring other tags."""
         by_class = defaultdict(list)
         for row, labels in enumerate(self.labels):
             for label in labels or (None,):
@@ -109,7 +109,7 @@ class LabelledSet:
         return self.take(sorted({row for rows in kept for row in rows}))
 
     def with_classes(self, classes: Sequence[str]) -> "LabelledSet":
-        """The images of the given classes, matched by name and numbered in that order."""
+        """Keep the images of the given classes, matched by name, and number those in that order."""
         positions = {label_key(name): position for position, name in enumerate(classes)}
         moved = [positions.get(label_key(name), -1) for name in self.classes]
         labels = [tuple(moved[at] for at in its if moved[at] >= 0) for its in self.labels]
@@ -119,7 +119,7 @@ class LabelledSet:
 
 @dataclass(frozen=True)
 class Reading:
-    """How one call reads its labelled sets."""
+    """The options with which one call reads its labelled sets."""
 
     multi_label: bool = False
     image_column: str | None = None

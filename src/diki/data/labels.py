@@ -16,13 +16,13 @@ _NUMBER = re.compile(r"(class|label|category|type|[a-z])?[\W_]*\d[\W\d_]*", re.I
 
 
 def label_key(label: str) -> str:
-    """Labels match as `folded` has them, but case counts in a lone letter: `A` is not `a`."""
+    """Make the key by which labels match. Case counts only in a lone letter: `A` is not `a`."""
     plain = unicodedata.normalize("NFKC", label).strip()
     return plain if len(plain) == 1 else folded(label)
 
 
 def folded(name: str) -> str:
-    """The name after Unicode normalisation, without case and outer spaces."""
+    """Normalise a name's Unicode, and drop its case and outer spaces."""
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
@@ -31,7 +31,7 @@ def tidy_label(label: str) -> str:
 
 
 def distinct_labels(labels: Iterable[str]) -> tuple[str, ...]:
-    """The first spelling of each label, in order, within the limits."""
+    """Keep the first spelling of each label, in order, and enforce the limits on labels."""
     spellings: dict[str, str] = {}
     for label in labels:
         _check_label(label)
@@ -53,18 +53,21 @@ def check_template(template: str) -> None:
 
 
 def prompt(template: str, name: str) -> str:
-    """A class with an empty description has no prompt."""
+    """Put a class's name or description into the template. An empty one gives no prompt."""
     return name and template.replace("{}", name).replace("_", " ")
 
 
 def spreadsheet_text(text: str) -> str:
-    """A CSV cell that a spreadsheet will not run as a formula."""
+    """Escape a CSV cell so that a spreadsheet will not run it as a formula."""
     text = text.encode(errors="backslashreplace").decode()  # a file name may be invalid Unicode
     return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 def report_prompts(described: Mapping[str, str], template: str, *, are_read: bool) -> list[str]:
-    """`described` is by class name, and `are_read` says whether the backbone reads text."""
+    """Warn of prompts that will not help.
+
+    `described` has each class's text by name. `are_read` says whether the backbone reads text.
+    """
     if are_read:
         return _report_numbers([*described.values()], template)
     if template == DEFAULT_TEMPLATE and all(name == text for name, text in described.items()):
@@ -73,7 +76,7 @@ def report_prompts(described: Mapping[str, str], template: str, *, are_read: boo
 
 
 def _report_numbers(descriptions: Sequence[str], template: str) -> list[str]:
-    """With a template of its own, a number may mean something, such as a digit or a size."""
+    """Warn of names that are numbers, unless a custom template may make them digits or sizes."""
     numbers = [text for text in descriptions if _NUMBER.fullmatch(text)]
     if not numbers or template != DEFAULT_TEMPLATE:
         return []
@@ -84,11 +87,11 @@ def _report_numbers(descriptions: Sequence[str], template: str) -> list[str]:
 
 
 def report_odd_classes(classes: Sequence[str]) -> list[str]:
-    return [*_of_joined_tags(classes), *_of_no_label(classes)]
+    return [*_report_joined_tags(classes), *_report_unlabelled_class(classes)]
 
 
-def _of_no_label(classes: Sequence[str]) -> list[str]:
-    """Roboflow and FiftyOne export the images without a label under such a name."""
+def _report_unlabelled_class(classes: Sequence[str]) -> list[str]:
+    """Warn of a class named "unlabeled", where Roboflow and FiftyOne put images without a label."""
     names = [name for name in classes if name.lower().strip("_") in ("unlabeled", "unlabelled")]
     return [
         f"{name!r} is learned as a class. If it is none, remove it with `diki update --drop`."
@@ -96,8 +99,8 @@ def _of_no_label(classes: Sequence[str]) -> list[str]:
     ]
 
 
-def _of_joined_tags(classes: Sequence[str]) -> list[str]:
-    """A comma counts only beside a part that another class shares."""
+def _report_joined_tags(classes: Sequence[str]) -> list[str]:
+    """Warn of names that look like joined tags. A comma counts only if classes share a part."""
     parts = {name: {part.strip() for part in TAG_SEPARATORS.split(name)} for name in classes}
     counts = Counter(part for each in parts.values() for part in each)
     joined = [

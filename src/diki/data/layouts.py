@@ -1,4 +1,4 @@
-"""What a folder holds: class folders, tables, splits of either, or one folder around them."""
+"""Work out a folder's layout: class folders, tables, splits of either, or a folder around them."""
 
 import filecmp
 import os
@@ -27,7 +27,7 @@ from diki.data.split_names import (
 from diki.errors import DikiError, listed
 
 Readers = dict[str, Callable[[], LabelledSet]]  # by split; the key is empty for an unsplit set
-_WRAPPERS = 8  # one inside another; a link to its own folder would make them endless
+_WRAPPERS = 8  # the most nested lone folders to follow, since a link could make them endless
 Found = dict[Path, list[Path]]  # the images of each class folder
 
 
@@ -56,7 +56,7 @@ def ready(sets: Mapping[str, LabelledSet]) -> Readers:
 
 
 def _sets_of_tables(root: Path, reading: Reading) -> dict[str, LabelledSet]:
-    """Folders that can be classes count before a table, which may be no more than notes."""
+    """Read a folder's tables. Beside class folders only metadata counts; others may be notes."""
     by_folders = not reading.expects_table and _holds_classes(root)
     sets, fault, unfit = read_tables(root, reading, only_metadata=by_folders)
     if sets:
@@ -109,7 +109,7 @@ def _read_classes(root: Path, reading: Reading) -> LabelledSet:
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
-    """A class may be called "train". Then it holds images, and lies beside other classes."""
+    """Find each split's folder. A "train" that holds images beside other classes is a class."""
     folders = {folder.name: folder for folder in subfolders(root)}
     named = splits_among(list(folders))
     nested = any(subfolders(folders[name]) or tables_in(folders[name]) for name in named)
@@ -125,7 +125,7 @@ def _split_folders(root: Path) -> dict[str, Path]:
 
 
 def _lone_folder(root: Path) -> Path | None:
-    """The only one with images. Folders of annotations may lie beside it."""
+    """Find the only subfolder with images, if any. Folders of annotations may lie beside it."""
     folders = subfolders(root)
     if len(folders) > 1:
         folders = list(islice(filter(_has_images, folders), 2))
@@ -141,7 +141,7 @@ def _names_no_class(folder: Path) -> bool:
 
 
 def _holds_set(folder: Path) -> bool:
-    """Whether several folders, or a table, lie in it or at the end of a chain of lone folders."""
+    """Say whether a folder, or a chain of lone folders below it, has several folders or a table."""
     for _ in range(_WRAPPERS):
         inner = subfolders(folder)
         if len(inner) > 1 or any(lists_images(file, Reading()) for file in tables_in(folder)):
@@ -153,7 +153,7 @@ def _holds_set(folder: Path) -> bool:
 
 
 def _holds_classes(folder: Path) -> bool:
-    """Whether its folders, or those of its splits, can be classes."""
+    """Say whether a folder's subfolders, or those of its splits, can be classes."""
     if splits := _split_folders(folder):
         return any(tables_in(each) or _holds_classes(each) for each in splits.values())
     names = [each.name for each in subfolders(folder)]
@@ -162,7 +162,7 @@ def _holds_classes(folder: Path) -> bool:
 
 
 def _only_holds_images(root: Path) -> bool:
-    """As `images/` or `train/` do, with nothing in their names or below them to label by."""
+    """Say whether every subfolder is like `images/` or `train/`, with nothing to label by."""
     folders = subfolders(root)
     containers = containers_among([folder.name for folder in folders])
     return all(
@@ -178,7 +178,7 @@ def _report_others(root: Path, used: Iterable[Path], reading: Reading) -> None:
 
 
 def read_class_folders(root: Path, reading: Reading | None = None) -> LabelledSet:
-    """Each folder in `root` is a class, and every image below that folder belongs to it."""
+    """Read each folder in `root` as a class, which holds every image below that folder."""
     reading = reading or Reading()
     index = meanings_for(root, reading.task)
     folders = {it: unicodedata.normalize("NFC", it.name) for it in _without_copies(root, reading)}
@@ -206,7 +206,7 @@ def read_class_folders(root: Path, reading: Reading | None = None) -> LabelledSe
     passed_over = report_unsupported(root, unsupported)
     if passed_over and not images:
         raise UnlabelledError(" ".join([f"{root} has no class folder with images.", *passed_over]))
-    for warning in (*passed_over, *_of_same_folders(root, found, reading)):
+    for warning in (*passed_over, *_report_same_subfolders(root, found, reading)):
         reading.warn(warning)
     if images and loose:
         reading.warn(f"Images in no class folder of {root} are left out: {listed(loose, 3)}.")
@@ -214,9 +214,9 @@ def read_class_folders(root: Path, reading: Reading | None = None) -> LabelledSe
 
 
 def _without_copies(root: Path, reading: Reading) -> list[Path]:
-    """Some archives hold the whole set a second time, in a folder beside its classes.
+    """List the class folders, without any that holds the whole set again, as some archives do.
 
-    Names alone do not show that: the classes 1 to 5 may each have the folders 1 and 2.
+    Files are compared, since names alone mislead: classes 1 to 5 may each have the folders 1 and 2.
     """
     folders = subfolders(root)
     inside = {folder.name: {each.name for each in subfolders(folder)} for folder in folders}
@@ -243,7 +243,7 @@ def _has_twin(file: Path, folder: Path, root: Path) -> bool:
 
 
 def _check_apart(root: Path, names: Iterable[str]) -> None:
-    """Whoever made two folders meant two classes."""
+    """Refuse two folders whose names match as labels, since their maker meant two classes."""
     first: dict[str, str] = {}
     for name in map(str.strip, names):
         if first.setdefault(label_key(name), name) != name:
@@ -254,7 +254,7 @@ def _check_apart(root: Path, names: Iterable[str]) -> None:
 
 
 def _without_links_between(found: Found, reading: Reading) -> Found:
-    """An image that several classes reach belongs to the one that holds it without a link."""
+    """Keep an image that several classes reach only in the class that holds it without a link."""
     ways: dict[str, list[tuple[int, Path]]] = defaultdict(list)
     for folder, images in found.items():
         real, is_link = folder.resolve(), folder.is_symlink()
@@ -274,8 +274,8 @@ def _without_links_between(found: Found, reading: Reading) -> Found:
     return kept
 
 
-def _of_same_folders(root: Path, found: Found, reading: Reading) -> list[str]:
-    """Folds, years or splits of an unknown name look like classes that all hold the same ones."""
+def _report_same_subfolders(root: Path, found: Found, reading: Reading) -> list[str]:
+    """Warn if all classes hold the same subfolders: they may really be folds, years or splits."""
     inner = [
         {image.relative_to(folder).parts[0] for image in images if image.parent != folder}
         for folder, images in found.items()

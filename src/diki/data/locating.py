@@ -1,4 +1,4 @@
-"""The files that a table's rows mean, when it gives ids, bare names or another machine's paths."""
+"""Find the files that a table's rows mean, given ids, bare names or another machine's paths."""
 
 import os
 import re
@@ -17,8 +17,8 @@ from diki.data.tables import UnfitTableError
 from diki.errors import DikiError, listed
 
 PathParts = tuple[str, ...]
-_LEVELS = 4  # of folders that a table may leave out
-_SAMPLE = 1000  # rows that show whether the paths lead to files
+_LEVELS = 4  # how many levels of folders a table's paths may leave out
+_SAMPLE = 1000  # how many rows are tried to see whether the paths lead to files
 _ELSEWHERE = re.compile(r"/|\w+:/")  # an absolute path, or a URL
 _UPLOAD = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before a file's name
 
@@ -26,10 +26,11 @@ _UPLOAD = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before a file's
 def locate(
     written: Sequence[str], splits: Sequence[str], table: str, beside: Path, reading: Reading
 ) -> list[Path]:
-    """Paths start from the table's folder, `beside`. If none leads to a file, they are sought.
+    """Find the file for each path in a table.
 
-    `splits` has a name for each row, which may say what split it is in. A file that is not found
-    keeps its path as written, and is reported when it is read.
+    Paths start from the table's folder, `beside`. If none leads to a file, the folders below are
+    searched. `splits` has a name for each row, which may say what split it is in. A file that is
+    not found keeps its path as written, and is reported when it is read.
     """
     folder = _image_folder(beside, reading)
     written = [each.replace("\\", "/") for each in written]
@@ -43,7 +44,7 @@ def locate(
             "below it. Give their folder with --image-folder, or their column with --image-column."
         )
     if any(len(files) > 1 for files in matches):
-        matches = [_of_split(*each, folder) for each in zip(matches, splits, strict=True)]
+        matches = [_files_in_split(*each, folder) for each in zip(matches, splits, strict=True)]
     for name, files in zip(written, matches, strict=True):
         if len(files) > 1:
             choices = listed([file.relative_to(folder).as_posix() for file in files], 3)
@@ -67,7 +68,7 @@ def locate(
 
 
 def on_disk(folder: Path, written: str) -> Path:
-    """In the Unicode form that the disk uses for it."""
+    """Join a path to a folder, in the Unicode form in which the disk has it."""
     forms = (written, *(unicodedata.normalize(form, written) for form in ("NFC", "NFD")))
     spellings = (folder / each for each in dict.fromkeys(forms))
     return next(filter(os.path.exists, spellings), folder / written)
@@ -83,7 +84,7 @@ def _image_folder(beside: Path, reading: Reading) -> Path:
 
 
 def _matches(written: Sequence[str], folder: Path, *, may_move: bool) -> list[list[Path]]:
-    """The files whose path ends as each row's does, with or without the extension.
+    """Find, for each row, the files whose path ends like the row's, with or without a suffix.
 
     Paths from elsewhere lose the folders that they all share, one by one, until some are found.
     """
@@ -123,8 +124,8 @@ def _lies_in(file: Path, folders: list[str]) -> bool:
     return not folders or [*map(_key, above[-len(folders) :])] == folders
 
 
-def _of_split(files: list[Path], split_name: str, folder: Path) -> list[Path]:
-    """Where ids recur in `train/` and `test/`, a row never takes the file of the other one."""
+def _files_in_split(files: list[Path], split_name: str, folder: Path) -> list[Path]:
+    """Keep the files in a row's own split, since ids may recur in `train/` and `test/`."""
 
     def lying_in(*wanted: str | None) -> list[Path]:
         splits = (filter(None, map(split_of, f.parent.relative_to(folder).parts)) for f in files)

@@ -18,11 +18,11 @@ _WORKBOOKS = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers", ".parquet", ".feathe
 
 
 def read_manifest(file: Path, reading: Reading) -> dict[str, LabelledSet]:
-    """The set for each value of the `split` column; without one, the only key is empty."""
+    """Read a set for each value of the `split` column. Without that column, the one key is ""."""
     try:
         return _read_sets(file, reading)
     except MemoryError:
-        pass  # and with the exception goes all that was read
+        pass  # leaving this block frees the exception, and with it all that was read
     raise DikiError(f"There is not enough memory to read {file}. Keep fewer rows or columns.")
 
 

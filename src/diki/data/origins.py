@@ -17,12 +17,12 @@ _EXPORTED = re.compile(r"(.+)\.rf\.[0-9A-Za-z]+(\.\w+)?")
 
 
 class Origin(NamedTuple):
-    name: str  # from the labelled set on, with forward slashes
+    name: str  # relative to the labelled set, with forward slashes
     folder: str = ""  # where that set lay; empty if the bank does not know
 
     @classmethod
     def of(cls, path: str, folder: str | None, labels: Iterable[str]) -> "Origin":
-        """Name a file from the labelled set at `folder` on, if it lies in that set."""
+        """Name a file relative to the labelled set at `folder`, if it lies in that set."""
         file = Path(absolute(path))
         if folder and file.is_relative_to(folder):
             return cls(file.relative_to(folder).as_posix(), folder)
@@ -30,7 +30,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def outside_a_set(cls, file: PurePath, labels: Iterable[str]) -> "Origin":
-        """The name is the file's own, with its folder's only if that tells no more than a label."""
+        """Name a file by its own name, with its folder's only if that is one of its labels."""
         is_class = label_key(file.parent.name) in map(label_key, labels)
         folder = file.parent.parent if is_class else file.parent
         return cls(file.relative_to(folder).as_posix(), str(folder))
@@ -61,7 +61,7 @@ def stated_group(number: int, origins: Origins, labels: object, digest: int) -> 
 
 
 def original_names(origins: Origins) -> list[str]:
-    """Roboflow names each augmented copy `NAME.rf.HASH`. These are the NAMEs among `origins`.
+    """List the NAMEs among `origins` of Roboflow's augmented copies, called `NAME.rf.HASH`.
 
     Files of two classes often had one name, such as `001`, so it counts only within a class.
     """

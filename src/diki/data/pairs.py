@@ -21,7 +21,7 @@ _SOURCE = "the given DataFrame"
 
 
 def read_pairs(pairs: Iterable[Any], multi_label: bool) -> LabelledSet:
-    """A sequence is indexed again for each image, so a lazy one never sits in memory whole."""
+    """Read (image, label) pairs. Images are fetched by index, so a lazy sequence stays lazy."""
     try:
         indexed = hasattr(pairs, "__getitem__") and hasattr(pairs, "__len__")
         rows: Any = pairs if indexed else list(pairs)
@@ -45,7 +45,7 @@ def is_dataset(data: Any) -> bool:
 
 
 def read_dataset(dataset: Any, reading: Reading) -> LabelledSet:
-    """Images stay encoded until our own reader gets them. A `ClassLabel` gives the names."""
+    """Read a Hugging Face dataset, leaving its images encoded. A `ClassLabel` gives the names."""
     from datasets import ClassLabel, Image
 
     multi_label = reading.multi_label
@@ -53,7 +53,7 @@ def read_dataset(dataset: Any, reading: Reading) -> LabelledSet:
     label_column = _column(dataset, reading.label_column, _LABEL_COLUMNS, ClassLabel)
     dataset = dataset.with_format(None)
     feature = dataset.features[label_column]
-    feature = getattr(feature, "feature", feature)  # that of a list's items
+    feature = getattr(feature, "feature", feature)  # for a list, the feature of its items
 
     def named(value: Any) -> Any:
         if isinstance(value, list):
@@ -91,7 +91,7 @@ def _label_and_group(item: Any) -> tuple[Any, str]:
 
 
 def group_text(value: Any) -> str:
-    """As a table would have it: 7.0 is 7, and a missing value is no group."""
+    """Write a group as a table would have it: 7.0 is 7, and a missing value is no group."""
     value = value.item() if hasattr(value, "item") else value
     return text_of(int(value) if isinstance(value, float) and value.is_integer() else value)
 
@@ -115,9 +115,9 @@ def is_frame(data: Any) -> bool:
 
 
 def read_frame(frame: Any, reading: Reading) -> dict[str, LabelledSet]:
-    """The set for each value of the `split` column; without one, the only key is empty.
+    """Read a set for each value of the `split` column. Without that column, the one key is "".
 
-    Its columns are named as in a table. A cell holds an image, or a path from the working folder.
+    Columns are named as in a table. A cell holds an image, or a path from the working folder.
     """
     columns = [_cells(frame.iloc[:, at]) for at in range(len(frame.columns))]
     table = Table(
@@ -143,7 +143,7 @@ def read_frame(frame: Any, reading: Reading) -> dict[str, LabelledSet]:
 
 
 def _cells(column: Any) -> list[Any]:
-    """A gap is empty text. pandas turns a column of whole numbers into floats once it has one."""
+    """List a column's cells: "" for a gap, and ints for the floats that gaps make of integers."""
     return [
         "" if gap else int(cell) if isinstance(cell, float) and cell.is_integer() else cell
         for cell, gap in zip(column.tolist(), column.isna().tolist(), strict=True)

@@ -16,7 +16,7 @@ INDEX = ".diki-sorted.jsonl"
 
 class Meaning(NamedTuple):
     labels: list[str] | None
-    task: str | None = None  # whose label it is
+    task: str | None = None  # the task that gave the labels
 
 
 def read_index(root: Path) -> dict[str, Meaning]:
@@ -32,7 +32,7 @@ def read_index(root: Path) -> dict[str, Meaning]:
 
 
 def meanings_for(root: Path, task: str | None) -> dict[str, list[str] | None]:
-    """Each folder's labels. If some were sorted for `task`, those of other tasks have none."""
+    """Give each folder's labels. If some were sorted for `task`, other tasks' folders get None."""
     index = read_index(root)
     if task and any(its.task == task for its in index.values()):
         return {

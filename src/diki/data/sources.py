@@ -1,4 +1,4 @@
-"""Whatever a user calls a labelled set, as its training, validation and test parts."""
+"""Read any supported form of labelled set as its training, validation and test parts."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -33,7 +33,7 @@ class Parts:
         self._readers = self._readers_of(data)
 
     def first(self, *splits: str) -> LabelledSet:
-        """The first of `splits` that the data has, or all of it if it is not split."""
+        """Read the first of `splits` that the data has, or all the data if it is not split."""
         if present := [split for split in ("", *splits) if split in self._readers]:
             found = filter(None, map(self.get, present[:-1]))
             return next(found, None) or self._read(present[-1])
@@ -43,7 +43,7 @@ class Parts:
         )
 
     def get(self, split: str) -> LabelledSet | None:
-        """That very split, if the data has it, with labels."""
+        """Read exactly that split. Return None if it is missing or has no labels."""
         try:
             return self._read(split) if split in self._readers else None
         except UnlabelledError as error:
@@ -98,7 +98,7 @@ def read_labelled(data: Data, *splits: str, reading: Reading | None = None) -> L
 
 
 def with_groups(data: LabelledSet, reading: Reading) -> LabelledSet:
-    """The set, unless a column of groups was named and it has none."""
+    """Return the set, or raise an error if a group column was named and it has no groups."""
     if reading.group_column and not any(data.groups):
         raise UsageError(
             f"There are no groups in a column {reading.group_column!r} of {data.source}. Give a "
@@ -112,7 +112,7 @@ def _read_whole(data: Data, reading: Reading) -> LabelledSet:
 
 
 def default_name(data: Data) -> str | None:
-    """The name of the folder or table, or of the folder above one called `train` or the like."""
+    """Name a task after its folder or table, or the folder above one with a name like `train`."""
     if not isinstance(data, str | os.PathLike):
         return None
     path = Path(absolute(data))

@@ -24,25 +24,25 @@ _FILLERS = _CONTAINERS | {"image", "set", "split"}
 
 
 def split_of(name: str) -> str | None:
-    """`seg_train`, `TrainingSet` and `val2017` each name one."""
+    """Find the split that a name mentions, as `seg_train`, `TrainingSet` and `val2017` do."""
     named = {_WORDS[word] for word in _words(name) if word in _WORDS}
     return named.pop() if len(named) == 1 else None
 
 
 def splits_among(names: Sequence[str]) -> dict[str, str]:
-    """The split of each name that stands for one, among those of neighbouring folders.
+    """Find which names of neighbouring folders stand for splits, and give each one's split.
 
     `freight_train` and `test_tube` are classes. A name with more in it counts only if the rest says
     nothing, as in `test_set`, or is shared with another split's, as in `seg_train` and `seg_test`.
     """
     named = {name: split for name in names if (split := split_of(name))}
-    rests = {name: _rest(name) for name in named}
+    rests = {name: _other_words(name) for name in named}
     sharing = Counter(rest for rest, _ in {(rests[name], named[name]) for name in named})
     return {name: named[name] for name in named if not rests[name] or sharing[rests[name]] > 1}
 
 
 def by_split(source: str, parts: Mapping[str, T], hint: str = "") -> dict[str, T]:
-    """Under the keys train, val and test. A lone part with an empty name is unsplit."""
+    """Rename the keys of `parts` to train, val and test. A lone empty key means no splits."""
     known = {split_of(str(name)) or "": part for name, part in parts.items()}
     if list(parts) != [""] and ("" in known or len(known) < len(parts)):
         raise DikiError(
@@ -53,11 +53,11 @@ def by_split(source: str, parts: Mapping[str, T], hint: str = "") -> dict[str, T
 
 
 def containers_among(names: Sequence[str]) -> set[str]:
-    """Those that say only that images lie in a folder: `images`, or `skin_images_1` and `_2`.
+    """Pick the names that say only "images are here": `images`, or `skin_images_1` and `_2`.
 
     `cat_images` and `dog_images` are classes.
     """
-    rests = {name: _rest(name) for name in names if not _CONTAINERS.isdisjoint(_words(name))}
+    rests = {name: _other_words(name) for name in names if not _CONTAINERS.isdisjoint(_words(name))}
     sharing = Counter(rests.values())
     return {name for name, rest in rests.items() if not rest or sharing[rest] > 1}
 
@@ -66,7 +66,7 @@ def is_one_word(name: str) -> bool:
     return name.lower() in _WORDS
 
 
-def _rest(name: str) -> frozenset[str]:
+def _other_words(name: str) -> frozenset[str]:
     return frozenset(_words(name)).difference(_WORDS, _FILLERS)
 
 

@@ -1,4 +1,4 @@
-"""Rows of a CSV or TSV file, as spreadsheets and people save them."""
+"""Read the rows of a CSV or TSV file, as spreadsheets and people save them."""
 
 import csv
 import io
@@ -48,7 +48,7 @@ class Table:
         return cells
 
     def positions(self, columns: Columns) -> dict[str, int]:
-        """Where each of those columns is, if it is there."""
+        """Find the position of each of `columns` that the table has."""
         found, plain = positions_of(self.header, columns), list(map(_plain, self.header))
         for at in found.values():
             if plain.count(plain[at]) > 1:
@@ -66,9 +66,10 @@ class Table:
 def read_delimited(
     file: Path, columns: Columns, is_first_row: Callable[[list[str]], bool]
 ) -> Table:
-    """The header is the first line that names the first two of `columns`, or else the likeliest.
+    """Read a CSV or TSV file, and find its delimiter and its header.
 
-    A table of just those two needs no header if `is_first_row` knows its first row for data.
+    The header is the first line that names the first two of `columns`, or else the likeliest line.
+    A table of just those two needs no header if `is_first_row` recognises its first row as data.
     """
     text = read_text(file)
     try:
@@ -107,14 +108,14 @@ def read_text(file: Path) -> str:
 
 
 def as_seen(cell: object) -> str:
-    """No-break, doubled and padding spaces are not seen in a sheet, so they must not count."""
+    """Tidy away no-break, doubled and padding spaces, which nobody sees in a spreadsheet."""
     return " ".join(str(cell).replace("\0", " ").split())
 
 
 def _find_header(
     text: str, columns: Columns, is_first_row: Callable[[list[str]], bool]
 ) -> tuple[str, int, list[str]]:
-    """The delimiter, the header's line, which is 0 if there is none, and the header."""
+    """Return the delimiter, the header's line number (0 if there is none) and the header."""
     needed = dict(islice(columns.items(), 2))
     candidates = []
     for delimiter in _DELIMITERS:

@@ -1,4 +1,4 @@
-"""An image's labels as people write them: one class, joined tags, a list, or a column a tag."""
+"""Parse an image's labels as people write them: a class, joined tags, a list or a column a tag."""
 
 import ast
 import math
@@ -11,14 +11,14 @@ from diki.errors import DikiError
 
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _WRITTEN_LIST = re.compile(rf"[\[({{](?:{_QUOTED}|np\.str_|None|nan|[\s,()])*[\])}}]")
-_CHOICES = re.compile(r'\{\s*"choices":\s*(\[.*\])\s*\}')  # Label Studio's cell for several
+_CHOICES = re.compile(r'\{\s*"choices":\s*(\[.*\])\s*\}')  # Label Studio's cell of several labels
 _OBJECTS = re.compile(r"""\[?\s*\{\s*["'][^"']*["']\s*:""")
 _ZEROS = r"([.,]0*)?(e\+?0+)?"  # as spreadsheets and NumPy write whole numbers
 _MARK = re.compile(rf"(?P<set>1{_ZEROS}|true|yes|y|x)|0{_ZEROS}|false|no|n|", re.I)
 
 
 def labels_of(value: Any, where: str, *, multi_label: bool) -> list[str]:
-    """What a cell or a pair says of its image. A missing value gives no label."""
+    """Read the labels in a cell or a pair. A missing value gives no label."""
     if getattr(value, "ndim", 0) > 0 and (multi_label or math.prod(value.shape) != 1):
         value = value.tolist()
     if isinstance(value, str) and (choices := _CHOICES.fullmatch(value)):
@@ -58,7 +58,7 @@ def text_of(value: Any) -> str:
 def marked_tags(
     columns: Mapping[str, Sequence[str]], place: Callable[[int], str]
 ) -> tuple[list[list[str]], list[str]]:
-    """Each row's tags, from the columns that hold 0 and 1, and the names of the other columns."""
+    """Return each row's tags, from the columns of 0 and 1, and the names of the other columns."""
     tags: list[list[str]] = [[] for _ in next(iter(columns.values()), ())]
     others = []
     for name, cells in columns.items():
@@ -79,7 +79,7 @@ def are_marks(cells: Sequence[str]) -> bool:
 
 
 def _can_be_names(marks: Sequence[str]) -> bool:
-    """Tags may be numbered, or called x and y."""
+    """Say whether values that look like marks may be tag names, such as 0 and 1 or x and y."""
     return len(set(marks)) == len(marks) and all(len(mark) == 1 for mark in marks)
 
 
