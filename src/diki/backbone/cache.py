@@ -1,4 +1,4 @@
-"""Features that were already computed: on disk, a file for each, or the last few in memory.
+"""Caches of computed features: on disk, with a file for each, or the last few in memory.
 
 An entry on disk is a checksum, the seconds that it took, and its content. Entries appear by a
 rename and never change, so any number of processes and machines may share the folder without a
@@ -34,7 +34,7 @@ class Cache(Protocol):
 
 
 class FeatureCache:
-    """A key names the pixels and what was made of them. The backbone names the subfolder."""
+    """A cache on disk, with a subfolder for each backbone. A key names the pixels and the pass."""
 
     def __init__(self, folder: str | os.PathLike[str], backbone: Backbone):
         model = (backbone.checkpoint.fingerprint, backbone.hardware.precision)
@@ -84,7 +84,7 @@ class FeatureCache:
             ) from error
 
     def on_reuse(self, key: str, seconds: float) -> None:
-        """For a subclass that counts the time saved."""
+        """Do nothing. A subclass overrides this to count the time that a cache hit saved."""
 
     def _file(self, key: str) -> Path:
         name = _hashed(key)
@@ -92,7 +92,7 @@ class FeatureCache:
 
 
 def source_key(files: Iterable[Path]) -> str:
-    """A hash of some source files, wherever they lie."""
+    """Hash the contents of some source files, whatever their paths and order."""
     return _hashed(repr(sorted(_hashed(file.read_text("utf-8", "replace")) for file in files)))
 
 
@@ -107,7 +107,7 @@ def _hashed(text: str) -> str:
 
 
 class RecentFeatures:
-    """The features of the last few images, for someone who asks about them again."""
+    """A cache in memory of the last few images' features, for repeated questions about them."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[str, Tensor] = OrderedDict()

@@ -1,4 +1,4 @@
-"""A backbone's files: where they are, what they say, and which weights they hold.
+"""Find a backbone's files, read their settings and weights, and fingerprint them.
 
 They are read without `transformers`, whose import alone takes longer than a prediction.
 """
@@ -44,7 +44,7 @@ class Checkpoint:
 
     @classmethod
     def find(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
-        """A local folder, else the hub's cache, else a download."""
+        """Look for a backbone as a local folder, then in the hub's cache, and else download it."""
         path = Path(name).expanduser()
         if path.is_dir():
             return cls(str(path.resolve()), None, path.resolve())
@@ -56,7 +56,7 @@ class Checkpoint:
         return _download(str(name), revision)
 
     def tokenizer_folder(self) -> Path:
-        """Fetched only now if the cache lacks it, since stored labels are answered without it.
+        """Give the tokenizer's folder, fetching its files only now: stored labels need none.
 
         Without a vocabulary, `transformers` would make up an empty one, and read all texts alike.
         """
@@ -81,7 +81,7 @@ class Checkpoint:
     @cached_property
     def config(self) -> dict[str, Any]:
         config = self.read_json("config.json")
-        if config.get("model_type") == "siglip2":  # those of a fixed size call themselves siglip
+        if config.get("model_type") == "siglip2":  # SigLIP 2 of a fixed size says "siglip"
             raise DikiError(
                 f"{self.name} is a NaFlex model, whose images have no fixed size, and diki does "
                 "not support that. Choose a SigLIP 2 of fixed size, such as "
@@ -126,7 +126,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _is_whole(checkpoint: Checkpoint) -> bool:
-    """But for the tokenizer. Other programs share the cache, and fetch only what they need."""
+    """Check that all but the tokenizer is cached. Other programs fetch only what they need."""
     folder, weights = checkpoint.folder, _weight_files(checkpoint.folder)
     if not weights or not any((folder / file).exists() for file in _PROCESSOR_FILES):
         return False
@@ -151,24 +151,24 @@ def _download(name: str, revision: str | None) -> Checkpoint:
             for shard in _shards(checkpoint, index):
                 fetch(shard)
             break
-    for file in _TOKENIZER_FILES + _PROCESSOR_FILES:  # the processor last: it marks a whole copy
+    for file in _TOKENIZER_FILES + _PROCESSOR_FILES:  # the processor, last, marks a whole copy
         fetch(file)
     return checkpoint
 
 
 class SavedWeights(Mapping[str, Tensor]):
-    """With `dtype`, each comes in that type, so that a whole model is never held in a wider one."""
+    """Weights read on demand, each cast to `dtype`, so no whole model is held in a wider type."""
 
     def __init__(self, files: Sequence[Path], dtype: torch.dtype | None = None):
         self._dtype = dtype
         self._readers: dict[str, tuple[Path, Callable[[], Tensor]]] = {}
         for file in files:
-            with _naming_faults(file):
+            with _explaining_read_errors(file):
                 self._readers |= {name: (file, read) for name, read in _readers(file).items()}
 
     def __getitem__(self, name: str) -> Tensor:
         file, read = self._readers[name]
-        with _naming_faults(file):
+        with _explaining_read_errors(file):
             return read().to(self._dtype)
 
     def __contains__(self, name: object) -> bool:
@@ -191,7 +191,7 @@ def _readers(file: Path) -> dict[str, Callable[[], Tensor]]:
 
 
 @contextmanager
-def _naming_faults(file: Path) -> Iterator[None]:
+def _explaining_read_errors(file: Path) -> Iterator[None]:
     try:
         yield
     except (SafetensorError, RuntimeError, OSError, MemoryError) as error:
@@ -203,13 +203,13 @@ def _naming_faults(file: Path) -> Iterator[None]:
 
 
 def fingerprint_of(files: Sequence[Path]) -> str:
-    """It does not depend on how the weights are split into files.
+    """Hash the weights, in a way that does not depend on how they are split into files.
 
-    Reading them all would take longer than a prediction, so Hugging Face's cache remembers it.
+    Reading them all takes longer than a prediction, so the hash is kept in Hugging Face's cache.
     """
     note = None
     with suppress(OSError, ValueError):  # a cache that cannot be used only costs time
-        note = _note_for(files)
+        note = _fingerprint_file(files)
         if len(known := note.read_text("ascii")) == _DIGITS:
             return known
     digest, weights = xxhash.xxh3_128(), SavedWeights(files)
@@ -223,7 +223,7 @@ def fingerprint_of(files: Sequence[Path]) -> str:
     return digest.hexdigest()
 
 
-def _note_for(files: Sequence[Path]) -> Path:
+def _fingerprint_file(files: Sequence[Path]) -> Path:
     from huggingface_hub import cached_assets_path
 
     states = [(file, file.stat()) for file in files]

@@ -1,4 +1,4 @@
-"""Pixels to named features: the passes through the image tower, and the one batching loop."""
+"""Turn pixels into named features: the passes through the image tower, and the batching loop."""
 
 import math
 from collections import defaultdict
@@ -26,7 +26,7 @@ Batch = dict[int, Decoded]  # readable images, by row
 
 
 class Part(NamedTuple):
-    """One vector an image: the tower's output, or a statistic of the tokens after `block`."""
+    """One kind of feature vector: the tower's output, or a token statistic after `block`."""
 
     kind: str  # "embedding", "adapted", "mean" or "deviation"
     block: int = 0
@@ -41,33 +41,32 @@ class Part(NamedTuple):
         return cls(kind, int(block or 0))
 
 
-EMBEDDING = Part("embedding")  # the frozen model's output, which meets text
+EMBEDDING = Part("embedding")  # the frozen model's output, which is compared with text
 ADAPTED = Part("adapted")  # the same through a task's branch
 BRANCH_WEIGHT = Part("weight")  # (images, 1): how far that branch was on, if not fully
 Shares = Mapping[Part, float]  # how much of the variance each part gets; they sum to 1
 
 
 def two_thirds(depth: int) -> int:
-    """The block where the default branch ends and tokens are first read: 8 of 12."""
+    """Give the block where the default branch ends and tokens are first read: 8 of 12."""
     return max(2 * depth // 3, 1)
 
 
 def head_shares(depth: int) -> Shares:
-    """Tokens from inside the tower keep detail that captions never name."""
+    """Weigh the parts that a head reads. Inner tokens keep detail that captions never name."""
     middle, late = two_thirds(depth), math.ceil(5 * depth / 6)
     inner = {Part("mean", middle), Part("deviation", middle), Part("mean", late)}
     return {EMBEDDING: 1 / 2} | dict.fromkeys(sorted(inner), 1 / 2 / len(inner))
 
 
 def gate_shares(depth: int) -> Shares:
-    """Gates are compared with each other, so changing these would unsettle stored tasks."""
+    """Weigh the parts that a gate reads. Gates compete, so a change would upset stored tasks."""
     return {EMBEDDING: 2 / 3, Part("mean", two_thirds(depth)): 1 / 3}
 
 
 @dataclass(frozen=True)
 class Features:
-    """What the image tower makes of some images. Each part is (images, width),
-    with rows of unit length, on the CPU."""
+    """The features of some images. Each part is (images, width), in unit rows, on the CPU."""
 
     parts: Mapping[Part, Tensor]
 
@@ -92,7 +91,7 @@ class Features:
         return Features({part: values.to(dtype) for part, values in self.parts.items()})
 
     def matrix(self, parts: Iterable[Part]) -> Tensor:
-        """Those parts side by side, in fp32."""
+        """Put the given parts side by side, in fp32."""
         return torch.cat([self.parts[part] for part in parts], dim=1).float()
 
     @property
@@ -101,7 +100,7 @@ class Features:
 
     @staticmethod
     def of_matrix(matrix: Tensor, widths: Mapping[Part, int]) -> "Features":
-        """Reverse `matrix`, and keep that tensor's precision."""
+        """Split a matrix back into its parts, keeping its precision."""
         return Features(dict(zip(widths, matrix.split([*widths.values()], dim=1), strict=True)))
 
     @staticmethod
@@ -137,7 +136,10 @@ def frozen_pass(tower: ImageTower, pixels: Tensor, parts: Sequence[Part] = ()) -
 def adapted_pass(
     tower: ImageTower, pixels: Tensor, branch: RowsByBlock, tokens: Tensor | None = None
 ) -> Tensor:
-    """Give unit embeddings on the device, with a gradient for the branch. `tokens` picks some."""
+    """Give unit embeddings on the device, with a gradient for the branch.
+
+    If `tokens` is given, only the tokens at those positions are passed through.
+    """
     x = tower.embed(pixels)
     return F.normalize(tower.finish(x if tokens is None else x[:, tokens], branch=branch))
 
@@ -157,9 +159,9 @@ def adapted_passes(tower: ImageTower, pixels: Tensor, requests: Sequence[Adaptat
 
 
 class Encoder:
-    """A backbone's passes, behind a cache if there is one.
+    """An encoder runs a backbone's passes, behind a cache if there is one.
 
-    Its frozen parts are those of a new task and any of `more`, so one entry serves all uses.
+    A frozen pass gives the parts of a new task and those in `more`, so one entry serves all uses.
     """
 
     def __init__(self, backbone: Backbone, cache: Cache | None = None, more: Iterable[Part] = ()):
@@ -175,7 +177,7 @@ class Encoder:
         return sorted({*head_shares(self.backbone.depth), *self._more})
 
     def frozen(self, pixels: Tensor) -> Tensor:
-        """The parts side by side, (images, all their widths). `named` tells them apart."""
+        """Compute the frozen parts side by side, (images, total width). `named` splits them."""
         parts = self.parts
 
         def compute(rows: list[int]) -> Tensor:
@@ -192,16 +194,16 @@ class Encoder:
         return Features.of_matrix(frozen, widths)
 
     def features(self, pixels: Tensor, branch: Branch | None = None) -> Features:
-        """The frozen parts and, with a branch, the embedding through it."""
+        """Compute the frozen parts and, given a branch, the embedding through it."""
         features = self.named(self.frozen(pixels))
         return features.with_adapted(self.through(branch, pixels)) if branch else features
 
     def through(self, branch: Branch, pixels: Tensor) -> Tensor:
-        """Unit embeddings with the branch fully on."""
+        """Compute unit embeddings with the branch fully on."""
         return self.adapted(pixels, [Adaptation(row, branch, 1.0) for row in range(len(pixels))])
 
     def adapted(self, pixels: Tensor, requests: Sequence[Adaptation]) -> Tensor:
-        """The unit embedding for each request."""
+        """Compute the unit embedding for each request."""
 
         def compute(positions: list[int]) -> Tensor:
             wanted = [requests[position] for position in positions]
@@ -223,7 +225,7 @@ class Encoder:
 
 
 class Encoded(Protocol):
-    """Some images, as answering needs them: one batch of a user's, or a benchmark's whole set."""
+    """The encoded images that answering needs: a user's batch, or a benchmark's whole set."""
 
     @property
     def frozen(self) -> Features: ...
@@ -244,7 +246,7 @@ class EncodedBatch(NamedTuple):
 
 
 def encoded_views(encoder: Encoder, images: Sequence[Decoded]) -> Views:
-    """An image takes another pass only where a preprocessing gives it other pixels."""
+    """Encode images under each preprocessing on demand, with a new pass only for new pixels."""
     passed: list[list[tuple[Tensor, Tensor]]] = [[] for _ in images]  # pixels and features
 
     @cache
@@ -280,7 +282,7 @@ def in_batches(
 
     def results_of(readable: Batch) -> dict[int, T]:
         results: dict[int, T] = {}
-        for rows in batched(readable, hardware.batch_size):  # which may have been halved meanwhile
+        for rows in batched(readable, hardware.batch_size):  # the size may have halved meanwhile
             with torch.no_grad():
                 results.update(zip(rows, work({row: readable[row] for row in rows}), strict=True))
         return results

@@ -99,7 +99,7 @@ def read_preprocessing(checkpoint: Checkpoint) -> Preprocessing:
 
 
 def read_whole_picture(checkpoint: Checkpoint) -> Preprocessing:
-    """The model's preprocessing without its crop, and with no rim that the patches leave out."""
+    """Read the model's preprocessing, without its crop or any rim that the patches leave out."""
     own, patch = read_preprocessing(checkpoint), _settings(checkpoint, "vision")["patch_size"]
     return replace(own, size=own.size // patch * patch, shorter_side=None)
 
@@ -196,7 +196,7 @@ def _vit_image(
 
 
 def _dinov2_image(saved: Saved, depth: int) -> Weights:
-    """A ViT that scales each channel of what a block adds. The scales fold into the weights."""
+    """Read DINOv2 as a ViT, folding each block's per-channel layer scales into its weights."""
     weights, stem = _vit_image(saved, depth, _DINOV2_BLOCK_NAMES), _stem(saved)
     for index in range(depth):
         for ours, theirs in (("out", "layer_scale1"), ("down", "layer_scale2")):
@@ -207,12 +207,12 @@ def _dinov2_image(saved: Saved, depth: int) -> Weights:
 
 
 def _stem(saved: Saved) -> str:
-    """A model that was saved with a classifier has its own name before that of each weight."""
+    """Find the prefix that weight names have if the model was saved with a classifier."""
     return next((stem for stem in ("vit.", "dinov2.") if f"{stem}layernorm.weight" in saved), "")
 
 
 def _resampled(positions: Tensor, grid: int) -> Tensor:
-    """The class token's position, and the patches' scaled to `grid` a side."""
+    """Resize the patches' position embeddings to `grid` a side, and keep the class token's."""
     side = math.isqrt(len(positions) - 1)
     planes = positions[1:].T.reshape(1, -1, side, side).float()
     scaled = F.interpolate(planes, (grid, grid), mode="bicubic")[0].flatten(1).T
@@ -229,7 +229,7 @@ def _blocks(saved: Saved, stem: str, names: Mapping[str, list[str]], depth: int)
 
 
 def _layer(saved: Saved, ours: str, *theirs: str) -> Weights:
-    """One layer's weight and bias under our name; several layers are stacked into one."""
+    """Read a layer's weight and bias under our name. Several layers are stacked into one."""
     weights = {}
     for kind in ("weight", "bias") if f"{theirs[0]}.bias" in saved else ("weight",):
         parts = [saved[f"{name}.{kind}"] for name in theirs]
@@ -257,7 +257,7 @@ def read_shape(checkpoint: Checkpoint, tower: str) -> Shape:
             f"{checkpoint.name} uses the activation {activation!r}, which diki does not support. "
             "Choose another backbone."
         )
-    hidden = int(settings["hidden_size"] * settings.get("mlp_ratio", 0))  # DINOv2 states it so
+    hidden = int(settings["hidden_size"] * settings.get("mlp_ratio", 0))  # DINOv2 gives a ratio
     return Shape(
         width=settings["hidden_size"],
         depth=settings["num_hidden_layers"],

@@ -41,14 +41,17 @@ class Hardware:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of floating-point work, which int8 has too."""
+        """The type of floating-point work. Even int8 does some."""
         return _FLOATS[_fastest_float(self.device) if self.precision == "int8" else self.precision]
 
     def __str__(self) -> str:
         return f"{self.device} in {self.precision}"
 
     def fitting_memory(self, work: Callable[[], T]) -> T:
-        """`work` goes through its images `batch_size` at a time, and can be begun again."""
+        """Run `work`, and halve `batch_size` and start again whenever memory runs out.
+
+        `work` must take its images `batch_size` at a time, and be safe to repeat.
+        """
         with self.explaining_memory():
             while True:
                 tried = self.batch_size
@@ -117,7 +120,7 @@ def _device_for_int8(name: str | None) -> torch.device:
 
 @cache
 def _fault_of(device: torch.device) -> str | None:
-    """A card counts as available even if this torch has no kernels for it, so one is run."""
+    """Run a kernel and return any error, since torch lists even cards that it cannot drive."""
     try:
         ones = torch.ones(2, 2, device=device)
         (ones @ ones).softmax(1).cpu()
@@ -127,7 +130,7 @@ def _fault_of(device: torch.device) -> str | None:
 
 
 def _fastest_float(device: torch.device) -> str:
-    """Emulated bf16 is several times slower than fp32."""
+    """Choose bf16 only where it is native, since emulating it is several times slower than fp32."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
     is_native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")

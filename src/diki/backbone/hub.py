@@ -1,4 +1,4 @@
-"""A model's files, from the Hugging Face hub or its cache, and why they did not come.
+"""Fetch a model's files from the Hugging Face hub or its cache, and explain any failure.
 
 Files are asked for by name, because a mirror of the hub may not list them.
 """
@@ -16,7 +16,7 @@ _NO_ACCESS = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 def cached_folder(name: str, revision: str | None) -> Path | None:
-    """Where the cache keeps that model, however little of it is there."""
+    """Find the folder in which the cache keeps a model, however little of it is there."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -27,7 +27,7 @@ def cached_folder(name: str, revision: str | None) -> Path | None:
 
 
 def fetch(name: str, revision: str | None, file: str, *, if_absent: str = "") -> Path | None:
-    """None if the model has no such file, unless `if_absent` says why it is needed."""
+    """Fetch one file. A missing one gives None, or an error that ends with `if_absent` if given."""
     from huggingface_hub import errors, hf_hub_download
 
     try:
@@ -40,7 +40,7 @@ def fetch(name: str, revision: str | None, file: str, *, if_absent: str = "") ->
         if not if_absent:
             return None
         problem = f"{name} has no {file}."
-        if not isinstance(error, errors.RemoteEntryNotFoundError):  # a mirror does not tell
+        if not isinstance(error, errors.RemoteEntryNotFoundError):  # a mirror's 404 is ambiguous
             problem = f"{name} is not cached, and there is no such model, or it has no {file}."
         raise DikiError(f"The backbone {problem} {if_absent}") from error
 

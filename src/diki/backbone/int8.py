@@ -20,14 +20,14 @@ from torch import Tensor, nn
 from diki.backbone.linear import ACTIVATIONS, FUSED_GELU, HAS_AVX512, Linear
 from diki.backbone.tower import Block, ImageTower
 
-_STEPS_PER_DEVIATION = 30  # a byte then reaches to 4.2 standard deviations
+_STEPS_PER_DEVIATION = 30  # a byte then covers ±4.2 standard deviations
 _MIDDLE = 128  # the byte that stands for 0 among values of either sign
 _GELU_ZERO = 32  # the same after a GELU, which leaves most bytes for what lies above
 _GELU_DIP = 0.17  # no GELU gives less than minus this
 
 
 def quantise(tower: ImageTower) -> None:
-    """Change a frozen tower in place. It takes no gradient afterwards."""
+    """Convert a frozen tower to int8 in place. No gradient flows through it afterwards."""
     tower.first_norm = nn.Sequential(tower.first_norm, Rotation(1))
     tower.unrotate = Rotation(-1)
     steps = _weight_steps()
@@ -43,13 +43,13 @@ def quantise(tower: ImageTower) -> None:
 
 
 def can_quantise() -> bool:
-    """The products are oneDNN's, through calls that are private to torch and not in every build."""
+    """Say whether oneDNN's int8 products work. Torch keeps them private, and may lack them."""
     return _weight_steps() > 0
 
 
 @cache
 def _weight_steps() -> int:
-    """How large a weight's byte may be, or 0 if no product comes out right.
+    """Find the largest byte that a weight may have, or 0 if no product comes out right.
 
     An x86 without VNNI adds each two products in 16 bits, and cuts off what does not fit.
     """
@@ -82,7 +82,7 @@ class Rotation(nn.Module):
 
 
 def _rotate(block: Block) -> None:
-    """The same block for rotated tokens, in fp32, with norms that give a byte's range."""
+    """Adapt a block in place to rotated tokens, in fp32, with norms that fill a byte's range."""
     rotate = Rotation(1)
     block.float()
     for norm, layer in ((block.norm1, block.qkv), (block.norm2, block.up)):
@@ -96,7 +96,7 @@ def _rotate(block: Block) -> None:
 
 
 class _Int8Linear(nn.Module):
-    """Weights as signed bytes with a scale for each output; inputs as unsigned bytes."""
+    """A linear layer with signed-byte weights, scaled for each output, and unsigned-byte inputs."""
 
     def __init__(self, layer: Linear, weight_steps: int, zero: int = _MIDDLE):
         super().__init__()
@@ -108,7 +108,7 @@ class _Int8Linear(nn.Module):
         self._offsets = torch.zeros(len(rounded), dtype=torch.long)
 
     def product(self, steps: Tensor, bias: Tensor | None, gelu: str = "") -> Tensor:
-        """`steps` lies from -zero to 255 - zero, and is used up."""
+        """Multiply `steps` (from -zero to 255 - zero) by the weights. `steps` is overwritten."""
         # A negative float has no defined unsigned value, but a negative integer wraps around.
         signed = steps.round_().to(torch.int8 if self.zero == _MIDDLE else torch.int16)
         codes = signed.to(torch.uint8).add_(self.zero)
@@ -129,17 +129,18 @@ class _AfterNorm(_Int8Linear):
 class _ByToken(_Int8Linear):
     def forward(self, x: Tensor) -> Tensor:
         if self.zero == _GELU_ZERO:
-            reach = _highest(x).clamp(min=_GELU_DIP * 255 / _GELU_ZERO)
+            peak = _highest(x).clamp(min=_GELU_DIP * 255 / _GELU_ZERO)
         else:
-            reach = _highest(x.abs()).clamp(min=1e-20)
-        step = reach / (254 - self.zero)  # one to spare, for the rounding of half precision
+            peak = _highest(x.abs()).clamp(min=1e-20)
+        step = peak / (254 - self.zero)  # one to spare, for the rounding of half precision
         return self.product(x.div_(step), None).mul_(step).add_(self.bias)
 
 
 def _highest(x: Tensor) -> Tensor:
-    """Of each token, if it is positive. Such floats are in the order of their bits.
+    """Find each token's largest value. The result is right only if that value is positive.
 
-    As integers, those of half precision need no conversion, which is most of the time.
+    Positive floats sort like their bits. Comparing the bits as integers spares half precision a
+    conversion, which would take most of the time.
     """
     bits = x.view(torch.int16 if x.element_size() == 2 else torch.int32)
     return bits.amax(-1, keepdim=True).view(x.dtype)

@@ -27,7 +27,7 @@ class Linear(nn.Linear):
         self._packed: _Packed | None = None
 
     def reset_parameters(self) -> None:
-        """Weights always come from a checkpoint."""
+        """Skip the random initialisation, since weights always come from a checkpoint."""
 
     def pack(self) -> None:
         """Lay the weights out for oneDNN once instead of at every call, and keep only that copy."""
@@ -76,7 +76,7 @@ class _Packed:
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """y = x·Wᵀ + b with a gradient for x alone, so that no input is kept for the way back."""
+    """y = x·Wᵀ + b with a gradient for x alone, so that the backward pass keeps no input."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, packed: _Packed) -> Tensor:

@@ -58,8 +58,9 @@ class Tokenizer:
         self._lock = threading.Lock()  # a call changes the tokenizer's padding settings
 
     def __call__(self, texts: Sequence[str]) -> Tokens:
-        """SigLIP was trained on lower case padded to full length, and silently fails without.
+        """Tokenize texts in lower case, padded as the text tower needs.
 
+        SigLIP was trained on lower case padded to full length, and silently fails on anything else.
         CLIP's tower is causal, so nothing after the longest text's end token matters.
         """
         with self._lock:
@@ -79,7 +80,7 @@ class Tokenizer:
 
 
 class Backbone:
-    """Each tower loads on first use, so that a prediction from stored labels never reads text."""
+    """A frozen model. Towers load on first use, so stored labels never need the text tower."""
 
     def __init__(self, checkpoint: Checkpoint, hardware: Hardware):
         self.checkpoint = checkpoint
@@ -99,7 +100,7 @@ class Backbone:
 
     @property
     def image(self) -> ImageTower:
-        """In floating point, so that it has a gradient: for training and for maps."""
+        """The image tower in floating point, which passes gradients for training and for maps."""
         with self._loading, self.hardware.explaining_memory():
             if self._image is None:
                 self._image = self._frozen(load_image_tower(self.checkpoint, self.hardware.dtype))
@@ -144,14 +145,14 @@ class Backbone:
         return float(logarithm.float().exp())
 
     def class_texts(self, prompts: Sequence[str]) -> Tensor:
-        """Zeros without a text tower or a prompt, so that names count for nothing in a task."""
+        """Encode prompts. With no prompt or text tower, give zeros, so that names do not count."""
         if self.has_text and any(prompts):
             given = torch.tensor([bool(prompt) for prompt in prompts])
             return self.encode_texts(prompts) * given[:, None]
         return torch.zeros(len(prompts), self.inference.features)
 
     def encode_texts(self, texts: Sequence[str], branch: RowsByBlock | None = None) -> Tensor:
-        """Unit features on the CPU, (texts, features)."""
+        """Encode texts as unit features on the CPU, (texts, features)."""
         tokens = self.tokenize(texts)
         with torch.no_grad():
             return self.hardware.fitting_memory(lambda: self.encode_tokens(tokens, branch)).cpu()
@@ -159,7 +160,7 @@ class Backbone:
     def encode_tokens(
         self, tokens: Tokens, branch: RowsByBlock | None = None, prefix: RowsByBlock | None = None
     ) -> Tensor:
-        """Unit features on the device, with a gradient for the branch or prefix."""
+        """Encode tokens as unit features on the device, with a gradient for branch or prefix."""
 
         def encode(ids: Tensor, ends: Tensor) -> Tensor:
             x = self.text.run(self.text.embed(ids), branch=branch, prefix=prefix)
@@ -180,7 +181,7 @@ class Backbone:
 
 
 def with_recomputing(function: Callable[..., Tensor], size: int, *inputs: Tensor) -> Tensor:
-    """`function` over all rows. Each batch is recomputed on the way back, to keep memory flat."""
+    """Run `function` in batches, recomputing each in the backward pass to keep memory flat."""
     batches = list(zip(*(tensor.split(size) for tensor in inputs), strict=True))
     if len(batches) > 1 and torch.is_grad_enabled():
         return torch.cat([recompute(function, *batch, use_reentrant=False) for batch in batches])

@@ -142,7 +142,7 @@ class Tower(nn.Module):
         prefix: RowsByBlock | None = None,
         maps: list[Tensor] | None = None,
     ) -> Tensor:
-        """Tokens through the blocks from `start` up to, not including, `stop`."""
+        """Pass tokens through the blocks from `start` up to, not including, `stop`."""
         branch, prefix = branch or {}, prefix or {}
         for index in range(self.shape.depth)[start:stop]:
             x = self.blocks[index](x, branch.get(index), prefix.get(index), maps)
@@ -150,7 +150,7 @@ class Tower(nn.Module):
 
 
 class ImageTower(Tower):
-    """CLIP's, DINOv2's and ViT's read a class token; SigLIP's has none and pools by attention."""
+    """The image tower. CLIP, DINOv2 and ViT read a class token, and SigLIP pools by attention."""
 
     def __init__(
         self,
@@ -177,7 +177,7 @@ class ImageTower(Tower):
         self.unrotate: nn.Module = nn.Identity()  # in int8, blocks pass their tokens on rotated
 
     def embed(self, pixels: Tensor) -> Tensor:
-        """uint8 pixels (batch, size, size, 3), on any device, as tokens."""
+        """Turn uint8 pixels (batch, size, size, 3), on any device, into tokens."""
         covered = self.grid * self.patch
         x = pixels.to(self.positions.device)[:, :covered, :covered]
         x = x.reshape(len(x), self.grid, self.patch, self.grid, self.patch, 3)
@@ -189,7 +189,7 @@ class ImageTower(Tower):
         return self.first_norm(x + self.positions)
 
     def normalised(self, x: Tensor) -> Tensor:
-        """Tokens as statistics read them: a few huge ones must not be the whole of a mean."""
+        """Normalise tokens for statistics, so that a few huge ones do not dominate a mean."""
         return self.unrotate(F.layer_norm(x, x.shape[-1:]).float())
 
     def finish(
@@ -200,7 +200,7 @@ class ImageTower(Tower):
         branch: RowsByBlock | None = None,
         prefix: RowsByBlock | None = None,
     ) -> Tensor:
-        """`run` and `pool`. If only a class token is read, the last block computes no other."""
+        """Call `run` and `pool`. If a class token is read, the last block computes no other."""
         last = self.shape.depth - 1
         if self.class_token is None or start > last:
             return self.pool(self.run(x, start=start, branch=branch, prefix=prefix))
@@ -209,7 +209,7 @@ class ImageTower(Tower):
         return self.pool(self.blocks[last](x, *rows, kept=1))
 
     def pool(self, x: Tensor, maps: list[Tensor] | None = None) -> Tensor:
-        """Tokens as one fp32 vector an image, not yet of unit length."""
+        """Pool each image's tokens into one fp32 vector, not yet of unit length."""
         if self.attention_pool is not None:
             return self.attention_pool(self.norm(self.unrotate(x)), maps).float()
         return self.project(self.norm(self.unrotate(x[:, 0]))).float()
@@ -235,7 +235,7 @@ class AttentionPool(nn.Module):
 
 
 class TextTower(Tower):
-    """CLIP's is causal and reads the end token; SigLIP's sees both ways and reads the last one."""
+    """CLIP's text tower is causal and reads the end token; SigLIP's is not, and reads the last."""
 
     def __init__(self, shape: Shape, vocabulary: int, length: int, projection: int, causal: bool):
         super().__init__(shape, length, causal)
@@ -247,7 +247,7 @@ class TextTower(Tower):
         return self.words[ids.to(self.words.device)] + self.positions[: ids.shape[1]]
 
     def pool(self, x: Tensor, ends: Tensor) -> Tensor:
-        """The token at `ends` of each text as one fp32 vector, not yet of unit length."""
+        """Project each text's token at `ends` to one fp32 vector, not yet of unit length."""
         return self.project(self.norm(x[torch.arange(len(x)), ends])).float()
 
 
@@ -269,7 +269,7 @@ class Branch:
         key_bound: float = 1.0,
         value_bound: float = 0.0,
     ) -> "Branch":
-        """In the first `depth` blocks. K_r ~ U(−1, 1) and V_r = 0, so it starts as the identity."""
+        """Start a branch in the first `depth` blocks as the identity: K_r ~ U(−1, 1), V_r = 0."""
         blocks = tuple(range(min(depth, tower.shape.depth)))
 
         def uniform(bound: float) -> Tensor:
@@ -284,7 +284,7 @@ class Branch:
 
     @property
     def layout(self) -> tuple[object, ...]:
-        """Branches of one layout can run side by side in a batch."""
+        """What branches must have in common to run side by side in a batch."""
         return (self.blocks, self.keys.shape, self.sigmoid)
 
     def fingerprint(self) -> str:
@@ -304,7 +304,7 @@ class Branch:
 
 
 def side_by_side(branches: Sequence[Branch], weights: Sequence[float]) -> RowsByBlock:
-    """Rows that give each image of a batch its own branch and weight."""
+    """Stack rows so that each image of a batch has its own branch and weight."""
     keys = torch.stack([branch.keys for branch in branches], dim=1)
     values = torch.stack([w * b.values for b, w in zip(branches, weights, strict=True)], dim=1)
     return replace(branches[0], keys=keys, values=values).rows()
