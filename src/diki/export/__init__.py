@@ -1,1 +1,1 @@
-"""A task as one ONNX file, which answers without torch."""
+"""Export a task as one ONNX file, which answers without torch."""

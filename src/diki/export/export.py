@@ -1,4 +1,4 @@
-"""Tracing a task, checking that the result answers as the bank does, and only then writing it."""
+"""Trace a task, check that the result answers as the bank does, and only then write it."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -44,7 +44,7 @@ def export(
     skip_unreadable: bool,
     progress: Progress,
 ) -> ExportReport:
-    """`question` names the one task. The bank goes through `data` first, since that can fail."""
+    """Export the one task in `question`. The bank judges `data` first, since that can fail."""
     ((name, task),) = question.tasks.items()
     report = ExportReport(name, str(file), 0, int8, list(task.classes.names))
     if data is not None:
@@ -83,7 +83,7 @@ def export(
 
 
 class Outputs(NamedTuple):
-    """For one image. It can stand in for an encoded batch."""
+    """The export's outputs for one image. They can stand in for an encoded batch."""
 
     probabilities: Tensor
     familiar: bool
@@ -98,7 +98,7 @@ class Outputs(NamedTuple):
 
 
 class Exported:
-    """The traced model of the one task of a question, as ONNX Runtime runs it."""
+    """A traced task, run by ONNX Runtime."""
 
     def __init__(self, content: bytes, question: Question):
         self._question = question
@@ -106,7 +106,7 @@ class Exported:
         self._session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
     def check_itself(self, least_cosine: float) -> None:
-        """In two halves, so that drawn images, which no task knows, still test all of it.
+        """Check the export in two steps, so that even images unknown to the task test it all.
 
         The export's features must be near the bank's. From those very features, the bank must
         give the export's answers.
@@ -120,20 +120,20 @@ class Exported:
             for part in self._task.parts:
                 cosine = float(features.parts[part][0] @ found.frozen.parts[part][0])
                 if not cosine >= least_cosine:
-                    raise _unlike(f"its {part.name} has a cosine of {cosine:.4f} to the bank's")
+                    raise _mismatch(f"its {part.name} has a cosine of {cosine:.4f} to the bank's")
             (expected,) = answer(self._question, found.under)
             ours = [*found.probabilities, found.familiar, found.novelty]
             theirs = [*expected.probabilities, expected.familiar, expected.novelty]
             if not np.allclose(
                 np.array(ours, float), np.array(theirs, float), rtol=1e-3, atol=1e-4
             ):
-                raise _unlike("it gives other answers from the same features")
+                raise _mismatch("it gives other answers from the same features")
 
     def labels(self, data: LabelledSet, verdicts: list[Verdict], progress: Progress) -> list[str]:
-        """Its answer for each image that the bank gave a verdict on, in the same words."""
+        """Label each image that the bank gave a verdict on, in the same words as the bank."""
         classes, labels = self._task.classes, []
         for verdict in verdicts:
-            # Whole, as a caller would give it. The bank decodes a large JPEG at a reduced size.
+            # Decode at full size, as a caller would. The bank reduces a large JPEG as it decodes.
             source, scaler = data.images[verdict.row], self._task.preprocessing.scaler()
             found = self._run(read_picture(source, at_least=MAX_SIDE, scaler=scaler))
             labels.append(answered(found.probabilities, found.familiar, classes.names, classes)[0])
@@ -148,14 +148,14 @@ class Exported:
 
 
 def _probes() -> Iterator[Image.Image]:
-    """Patches of colour, to be scaled down, up and not at all."""
+    """Draw test pictures of coloured patches, to be scaled down, up and not at all."""
     generator = np.random.default_rng(0)
     for size in _PROBE_SIZES:
         colours = generator.integers(256, size=(5, 7, 3), dtype=np.uint8)
         yield Image.fromarray(colours).resize(size, Image.Resampling.NEAREST)
 
 
-def _unlike(how: str) -> DikiError:
+def _mismatch(how: str) -> DikiError:
     return DikiError(
         f"The export is unlike the bank, so nothing was written: {how}. Leave --int8 out if you "
         "gave it, or else upgrade onnxruntime and onnxscript."

@@ -1,4 +1,4 @@
-"""Tracing the functions that answer for a task asked by name."""
+"""Trace into an ONNX graph the functions that answer for one task."""
 
 import logging
 import warnings
@@ -32,7 +32,7 @@ def parts_of(task: Task) -> list[Part]:
 
 
 def traced(task: Task, backbone: Backbone, *, int8: bool) -> onnx.ModelProto:
-    """After `OUTPUTS` comes each of `parts_of` the task, for the model to be checked by."""
+    """Trace a task. Its outputs are `OUTPUTS`, and then `parts_of(task)` for checking the model."""
     tower = load_image_tower(backbone.checkpoint, torch.float32).requires_grad_(False)
     model = _Answering(tower, task).eval()
     example = torch.zeros(48, 64, 3, dtype=torch.uint8)
@@ -77,7 +77,10 @@ class _Answering(nn.Module):
 
 
 def _shrink(tower: ImageTower) -> None:
-    """ONNX Runtime also rounds the inputs of 8-bit weights, which the first layers cannot bear."""
+    """Store weights in 8 bits, but the first layers' in fp16.
+
+    ONNX Runtime also rounds the inputs of 8-bit weights, which those layers cannot bear.
+    """
     for name, layer in list(tower.named_modules()):
         if isinstance(layer, Linear):
             is_first = name.startswith(("patches", "blocks.0."))
@@ -91,7 +94,7 @@ class _SmallLinear(nn.Module, ABC):
 
     @abstractmethod
     def weights(self) -> Tensor:
-        """In fp32: (inputs, outputs)."""
+        """Return the weights in fp32, (inputs, outputs)."""
 
     def forward(self, x: Tensor) -> Tensor:
         y = x @ self.weights()
@@ -108,7 +111,7 @@ class _HalfLinear(_SmallLinear):
 
 
 class _ByteLinear(_SmallLinear):
-    """Weights as signed bytes, with a scale for each block of inputs to each output."""
+    """A linear layer of signed bytes, with a scale for each block of inputs to each output."""
 
     def __init__(self, layer: Linear):
         super().__init__(layer)
@@ -131,7 +134,7 @@ class _ByteLinear(_SmallLinear):
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns of its own insides, which no user can act on."""
+    """Silence the exporter's warnings about its own internals, which no user can act on."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -1,4 +1,4 @@
-"""`Preprocessing.square` as tensor operations, since Pillow cannot be traced.
+"""Redo `Preprocessing.square` in tensor operations, since Pillow cannot be traced.
 
 Pillow filters the rows, rounds to bytes, and then filters the columns. Here each of the two is a
 matrix product in double precision, which gives Pillow's very bytes, as no runtime's own resizing
@@ -30,7 +30,7 @@ _KERNELS: dict[int, Callable[[Tensor], Tensor]] = {
 
 
 def square(image: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """uint8 (height, width, 3), as (size, size, 3)."""
+    """Resize a uint8 image from (height, width, 3) to (size, size, 3)."""
     if preprocessing.resample not in _KERNELS:
         raise DikiError(
             f"The backbone scales images with Pillow's filter {preprocessing.resample}, and only "
@@ -44,7 +44,7 @@ def square(image: Tensor, preprocessing: Preprocessing) -> Tensor:
 
 
 def _filter(image: Tensor, axis: int, shortest: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """Each source pixel's weight in each pixel of the square, along one axis: (size, length)."""
+    """Weigh each source pixel in each pixel of the square, along one axis: (size, length)."""
     size, length = preprocessing.size, _length(image, axis)
     kept, scaled = length, torch.tensor(size)
     if preprocessing.shorter_side:
@@ -62,7 +62,7 @@ def _middles(pixels: int) -> Tensor:
 
 
 def _length(image: Tensor, axis: int) -> Tensor:
-    """As a tensor, so that no size is fixed by the trace."""
+    """Give an axis's length as a tensor, so that the trace fixes no size."""
     return torch.scalar_tensor(image.shape[axis], dtype=torch.long)
 
 
