@@ -80,7 +80,7 @@ def main() -> None:
 
 
 def _explain(error: Exception) -> str | None:
-    """None for what can only be a bug."""
+    """Word an error for the user, or return None if it can only be a bug."""
     if isinstance(error, DikiError):
         return str(error)
     if is_out_of_memory(error):
@@ -93,7 +93,7 @@ def _explain(error: Exception) -> str | None:
 
 
 def _drop_unwritten_output() -> None:
-    """Python would try it once more as it exits, and print that failure."""
+    """Discard unwritable output, or Python would retry it at exit and print the failure."""
     try:
         sys.stdout.flush()
     except OSError:

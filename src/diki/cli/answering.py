@@ -131,7 +131,7 @@ def show_predictions(predictions: Iterable[Prediction], style: Format, runners_u
 
 
 def _extra_keys(predictions: Iterator[Prediction]) -> tuple[list[str], Iterator[Prediction]]:
-    """The keys that only some questions have, by the first image that could be read."""
+    """Find the keys that only some questions have, by peeking at the first readable image."""
     first = []
     for found in predictions:
         first.append(found)

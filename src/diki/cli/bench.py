@@ -1,4 +1,4 @@
-"""diki bench: list, data, run, study and report."""
+"""The `diki bench` commands: list, data, run, study and report."""
 
 import tomllib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A tour of the promises, on real handwritten digits and on washers that are drawn here."""
+"""The `diki demo` command shows what diki promises, on real digits and on drawn washers."""
 
 import tempfile
 from pathlib import Path

@@ -12,7 +12,7 @@ _WRITER_APART = 20  # neighbouring scans are by one hand, and look alike
 
 
 def digits(per_class: int, *, skip: int = 0) -> Pairs:
-    """Handwritten digits of 8 × 8 pixels (Alpaydin and Kaynak, UCI), in ink on white."""
+    """Load handwritten digits of 8 × 8 pixels (Alpaydin and Kaynak, UCI), in ink on white."""
     scans = load_digits()
     pairs = []
     for digit in range(10):
@@ -27,7 +27,7 @@ def photos() -> dict[str, np.ndarray]:
 
 
 def washers(per_class: int, *, seed: int) -> Pairs:
-    """A factory's own grades, which no model could guess: rust is rework, and a crack is scrap."""
+    """Draw washers in grades that no model could guess: rust is rework, and a crack is scrap."""
     draw = random.Random(seed)
     grades = ("pass", "rework", "scrap")
     return [(_washer(grade, draw), grade) for grade in grades for _ in range(per_class)]
@@ -39,8 +39,8 @@ def _washer(grade: str, draw: random.Random) -> Image.Image:
     pen = ImageDraw.Draw(image)
     x, y, radius = draw.randint(95, 129), draw.randint(95, 129), draw.randint(65, 90)
 
-    def at(turn: float, reach: float) -> tuple[float, float]:
-        return x + reach * radius * math.cos(turn), y + reach * radius * math.sin(turn)
+    def at(turn: float, radii: float) -> tuple[float, float]:
+        return x + radii * radius * math.cos(turn), y + radii * radius * math.sin(turn)
 
     pen.circle((x, y), radius, fill=(draw.randint(160, 220),) * 3)
     pen.circle((x, y), 0.4 * radius, fill=belt)

@@ -184,7 +184,7 @@ def update(
 
 
 def _old_and_new(text: str, bank: Path, task: str) -> tuple[str, str]:
-    """Where a name holds `=` too, the task's classes say which one parts the two."""
+    """Split OLD=NEW. If a name holds `=` too, split where OLD is one of the task's classes."""
     readings = [(text[:at], text[at + 1 :]) for at, sign in enumerate(text) if sign == "="]
     if len(readings) > 1:
         tasks = BankFolder(bank).describe()

@@ -94,7 +94,7 @@ BatchSize = Annotated[
 
 
 def import_torch() -> None:
-    """Out of the garbage collector's sight, whose searches through it cost a quarter of a start."""
+    """Import torch hidden from the garbage collector, whose scans cost a quarter of start-up."""
     if "torch" not in sys.modules:
         gc.disable()
         try:

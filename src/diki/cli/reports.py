@@ -1,4 +1,4 @@
-"""What `learn` and `update` did and what `evaluate` found, in words."""
+"""Print in words what `learn` and `update` did, and what `evaluate` found."""
 
 from collections.abc import Iterator
 
@@ -85,7 +85,7 @@ def _show_worst(found: LearnReport | Evaluation) -> None:
 
 
 def _recalls(recall: dict[str, float]) -> str:
-    """The lowest first."""
+    """List the classes' recalls, the lowest first."""
     names = sorted(recall, key=recall.__getitem__)
     shown = ", ".join(f"{name!r} {percent(recall[name])}" for name in names[:_RECALLS])
     more = f", and {len(names) - _RECALLS} more in --json" if len(names) > _RECALLS else ""

@@ -1,4 +1,4 @@
-"""diki serve."""
+"""The `diki serve` command."""
 
 import ipaddress
 import logging

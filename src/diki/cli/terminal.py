@@ -21,7 +21,7 @@ _LOG_SECONDS = 15
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that a label cannot steer the terminal."""
+    """Spell out control characters, so that a label cannot steer the terminal."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -34,7 +34,7 @@ def show_json(value: Any, indent: int | None = 2) -> None:
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns that are never wrapped or cut, so that they survive a pipe."""
+    """Print aligned columns that are never wrapped or cut, so that they survive a pipe."""
     from rich.cells import cell_len
 
     lines = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
@@ -45,7 +45,7 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def show_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    """Numbers stay numbers, and text stays text. It is UTF-8, whatever the console's encoding."""
+    """Print CSV, always in UTF-8. In a spreadsheet, numbers stay numbers and text stays text."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     for row in chain([header], rows):
@@ -72,7 +72,7 @@ def paths_of(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def show_device(device: str) -> None:
-    """For a person who is watching. A script's standard error stays empty."""
+    """Name the device, but only on a terminal, so that a script's standard error stays empty."""
     if sys.stderr.isatty():
         print(f"Device: {device}", file=sys.stderr)
 
@@ -88,7 +88,7 @@ class WarningHandler(logging.Handler):
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
-    """Bars on a terminal; in a log, a line now and then. Both give the time left."""
+    """Show progress and the time left: as bars on a terminal, or as occasional lines in a log."""
     if not sys.stderr.isatty() or "LOCAL_RANK" in os.environ:
         yield _ProgressLines()
         return
