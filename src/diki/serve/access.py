@@ -1,4 +1,4 @@
-"""Who may ask: the token, and on a server that teaches, which site a browser asks for."""
+"""Check who may ask: the token and, on a teaching server, the site that a browser comes from."""
 
 import ipaddress
 import secrets
@@ -63,7 +63,11 @@ def _is_local(host: str) -> bool:
 
 
 def _is_from_elsewhere(headers: Headers) -> bool:
-    """Browsers send `Sec-Fetch-Site` only to loopback and over TLS. Programs send neither."""
+    """Say whether a browser sent the request from another site.
+
+    Browsers send `Sec-Fetch-Site` only to loopback and over TLS, so `Origin` is the fallback.
+    Programs send neither.
+    """
     if site := headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
     origin = headers.get("origin")

@@ -40,7 +40,7 @@ from diki.serve.site import add_pages
 from diki.serve.teach import routes
 from diki.serve.teach.workspace import Workspace
 
-_WARNINGS = 3  # proxies refuse a long header
+_WARNINGS = 3  # the most in one response, since proxies refuse a long header
 _STATUS = {
     NotFoundError: 404,
     ConflictError: 409,
@@ -62,7 +62,7 @@ async def _hint(
         float | None, Form(description="Accept only answers that are right this often.")
     ] = None,
 ) -> Hint:
-    if "labels" in await request.form():  # Python's spelling; ignored, it gives a wrong answer
+    if "labels" in await request.form():  # Python's spelling; ignoring it would mislead
         raise UsageError("The form field is `label`. Repeat it for each label.")
     if label and len(label) > MAX_LABELS:
         raise UsageError(f"{len(label)} labels are over the limit of {MAX_LABELS}. Send fewer.")
@@ -71,7 +71,7 @@ async def _hint(
 
 
 def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None = None) -> FastAPI:
-    """Only with a running `workspace` can anything change the bank."""
+    """Build the app. No route can change the bank unless a running `workspace` is given."""
     app = FastAPI(title="diki", version=__version__, docs_url=None, redoc_url=None)
     app.add_middleware(RequestGuard)
     app.add_middleware(Access, token=token, own_site_only=workspace is not None)
@@ -82,7 +82,7 @@ def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None
     decoding = ThreadPoolExecutor(MAX_WAITING_REQUESTS)
 
     async def decoded(images: list[UploadFile], hint: Hint) -> list[Decoded]:
-        """Each request decodes its own, so that a large image holds up no one else."""
+        """Decode a request's images outside the batch, so that a large one holds up no one else."""
         check_image_count(len(images))
         loop = asyncio.get_running_loop()
         views = await loop.run_in_executor(decoding, views_of, bank, hint.task, hint.labels)
@@ -131,7 +131,7 @@ def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None
 
 
 def _decoded(upload: UploadFile, *views: Preprocessing) -> Decoded:
-    """It is read again if a task with another view has come by the time that it is answered."""
+    """Decode an upload. It can be decoded again if a task with a new preprocessing appears."""
     upload.file.seek(0)
     image = decode(upload.file.read(), *views, max_pixels=MAX_PIXELS)
     return image._replace(again=partial(_decoded, upload))
@@ -156,7 +156,7 @@ def _explained(bank: Bank, hint: Hint, image: Decoded) -> dict[str, Any]:
 
 
 def _refuse(request: Request, error: Exception) -> JSONResponse:
-    """Every refusal is one sentence in `detail`. It is 503 when the fault is the bank's."""
+    """Answer an error with one sentence in `detail`. The status is 503 if the bank is at fault."""
     if isinstance(error, RequestValidationError):
         faults = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         remedy = " Upload files in the form field `images`." if "body.images" in faults else ""

@@ -29,7 +29,7 @@ class _Job:
 
 
 class Batcher:
-    """No request waits for company: a batch is whatever gathered during the last one."""
+    """A batcher never waits to fill a batch: it takes whatever gathered during the last one."""
 
     def __init__(self, bank: Bank, model_thread: Executor):
         self._bank = bank

@@ -14,7 +14,7 @@ from diki.errors import UsageError
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_IMAGES = 64
-MAX_PIXELS = 51_000_000  # beside one of these, the pixels in flight have room for a phone's photo
+MAX_PIXELS = 51_000_000  # leaves room in PIXELS_IN_FLIGHT for a phone's photo beside it
 MAX_LABELS = 1000
 MAX_WAITING_REQUESTS = 64
 STALL_SECONDS = 10
@@ -31,7 +31,7 @@ def check_image_count(count: int) -> None:
 
 
 class RequestGuard:
-    """Checks the body. A request takes a place in the queue once it is all there."""
+    """Middleware that checks a request's body. A request queues only once its body is whole."""
 
     def __init__(self, app: ASGIApp):
         self._app = app
@@ -72,7 +72,7 @@ class RequestGuard:
 
 
 class _Upload:
-    """A request's body, checked as it arrives: one sent in chunks states no length."""
+    """A request's body, checked as it arrives, since a chunked body states no length."""
 
     def __init__(self, receive: Receive, headers: Headers):
         self.received = 0

@@ -17,7 +17,7 @@ mimetypes.add_type("text/javascript", ".js")  # Windows may say text/plain, whic
 
 
 def add_pages(app: FastAPI, *, teach: bool, has_text: bool) -> None:
-    """Call it last, since `/docs` describes the routes that the app has by then."""
+    """Add the pages. Call this last, since `/docs` describes the routes that exist by then."""
 
     def add(path: str, page: bytes, policy: str = _POLICY) -> None:
         async def show() -> HTMLResponse:
@@ -39,7 +39,7 @@ def add_pages(app: FastAPI, *, teach: bool, has_text: bool) -> None:
 
 
 def _fields(operation: dict[str, Any], schemas: dict[str, Any]) -> list[tuple[str, str, bool, str]]:
-    """Each field's name, where it goes, whether it is required, and what it is."""
+    """List each field's name, where it goes, whether it is required, and its description."""
     fields = [
         (each["name"], each["in"], each["required"], each.get("description", ""))
         for each in operation.get("parameters", [])

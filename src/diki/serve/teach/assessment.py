@@ -26,7 +26,7 @@ class Advice:
 
 @dataclass(frozen=True)
 class Assessment:
-    """The figures are from left-out answers, as in `learn`'s report, and None without any."""
+    """A task's figures, from left-out answers as in `learn`'s report, or None without any."""
 
     accuracy: float | None = None
     accuracy_interval: tuple[float, float] | None = None
@@ -56,7 +56,7 @@ def assess(fitted: Fitted | None) -> Assessment:
 def advise(
     found: Assessment, counts: Mapping[str, int], *, inbox: int, sure_suspects: int
 ) -> list[Advice]:
-    """The most useful first. `counts` has each class's pictures, the empty classes' too."""
+    """Give advice, the most useful first. `counts` has the size of every class, even if empty."""
     return list(islice(_advice(found, counts, inbox, sure_suspects), _PIECES_OF_ADVICE)) or [
         Advice("ship", "Nothing stands out. Try pictures from another day or camera, then ship it.")
     ]

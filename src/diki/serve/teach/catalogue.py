@@ -61,7 +61,7 @@ class Picture:
 @dataclass(frozen=True)
 class Encoding:
     features: Features  # of one picture, in fp16
-    branch: str | None  # the fingerprint of the one that its adapted part went through
+    branch: str | None  # the fingerprint of the branch that the adapted part went through
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,12 @@ class Entry:
 
 
 def picture_files(folder: Path) -> list[Path]:
-    """Those that are named as uploads are. Any other file is someone else's."""
+    """List the files that are named as uploads are. Any other file is someone else's."""
     return sorted(file for file in folder.glob("*") if _OUR_FILE.fullmatch(file.name))
 
 
 def destroy(folder: Path) -> None:
-    """Delete a catalogue with its pictures. It needs no free space, and may be damaged."""
+    """Delete a catalogue with its pictures. This works on a full disk, and on a damaged file."""
     sweep(folder)
     try:
         for file in (*picture_files(folder), folder / CATALOGUE):
@@ -94,7 +94,7 @@ def destroy(folder: Path) -> None:
 
 
 class Catalogue:
-    """Pictures and features are mirrored in memory. One process has it open at a time."""
+    """A task's catalogue, open in one process at a time. Pictures and features stay in memory."""
 
     def __init__(self, folder: Path, model: Preprocessing):
         """`model` is the backbone's own preprocessing."""
@@ -120,7 +120,7 @@ class Catalogue:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """All of it reaches the disk, or none, the pictures' files included."""
+        """Make all changes in the block reach the disk or none, the pictures' files included."""
         with self.lock, self._explaining():
             if self._db.in_transaction:
                 yield
@@ -141,11 +141,11 @@ class Catalogue:
             _run(self._if_done)
 
     def if_failed(self, restore: Callable[[], object]) -> None:
-        """Call it in a transaction, for what is changed along with the rows."""
+        """Have `restore` undo a change outside the database if the current transaction fails."""
         self._if_failed.append(restore)
 
     def rows(self, table: str, key: object = None) -> list[Row]:
-        """All of them, or that of one key."""
+        """Read all rows of a table, or the row with that key."""
         where, values = ("", ()) if key is None else (f"WHERE {_key(table)} = ?", (key,))
         with self.lock, self.parsing():
             query = f"SELECT * FROM {table} {where} ORDER BY rowid"
@@ -155,11 +155,11 @@ class Catalogue:
         return [row[:-1] for row in found]
 
     def table(self, name: str) -> dict[Any, Any]:
-        """One of two columns."""
+        """Read a table of two columns as a dict."""
         return {row[0]: row[1] for row in self.rows(name)}
 
     def put(self, table: str, values: Mapping[Any, Any]) -> None:
-        """Into one of two columns."""
+        """Write keys and values into a table of two columns."""
         self._put(table, values.items())
 
     def remove(self, table: str, keys: Iterable[object]) -> None:
@@ -168,7 +168,7 @@ class Catalogue:
             self._db.executemany(f"DELETE FROM {table} WHERE {_key(table)} = ?", zip(keys))
 
     def next_step(self) -> int:
-        """A number that no step has had."""
+        """Give a number that no step has had."""
         with self.lock, self.parsing():
             return int(dict(self._db.execute("SELECT * FROM sqlite_sequence")).get("steps", 0)) + 1
 
@@ -225,12 +225,12 @@ class Catalogue:
         return Entry(picture, content, self.thumbnail(identity), self.encodings.get(identity))
 
     def unlisted(self) -> list[Path]:
-        """The pictures that have no row, as when the catalogue was lost."""
+        """List the picture files that have no row, as when the catalogue was lost."""
         listed = {picture.file for picture in list(self.pictures.values())}
         return [file for file in picture_files(self.folder) if file.name not in listed]
 
     def unlist(self, identities: Iterable[str]) -> None:
-        """Their files stay."""
+        """Remove the pictures' rows, and keep their files."""
         with self.transaction():
             for identity in identities:
                 for table in _BY_PICTURE:
@@ -255,7 +255,7 @@ class Catalogue:
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
-        """Whatever is amiss in the rows is reported as damage to the file."""
+        """Report whatever is amiss in the rows as damage to the file."""
         with self._explaining(ValueError, TypeError, LookupError, RuntimeError, MemoryError):
             yield
 
@@ -267,7 +267,7 @@ class Catalogue:
             self._db.executemany(f"REPLACE INTO {table} VALUES ({marks})", signed)
 
     def _set_aside(self, file: Path) -> None:
-        """It is deleted once the transaction is done."""
+        """Move a file away, to be deleted if the transaction succeeds and restored if it fails."""
         if file.is_file():
             aside = file.replace(draft_path(file))
             self.if_failed(partial(aside.replace, file))
@@ -283,7 +283,7 @@ class Catalogue:
             raise ValueError(" ".join(verdict.split()))
         if found == _FORMAT:
             return
-        self._db.execute("BEGIN")  # whoever calls closes the file if this fails, which undoes it
+        self._db.execute("BEGIN")  # on failure the caller closes the file, which rolls this back
         rows = migrate.catalogue_rows(self._db, model) if found else {}
         for table, columns in _TABLES.items():
             self._db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns}, checksum INTEGER)")

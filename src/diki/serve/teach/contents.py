@@ -1,4 +1,4 @@
-"""What a task holds as its teacher sees it: what is learned, with what is pending laid over it."""
+"""A task's contents as its teacher sees them: what is learned, with pending labels on top."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from diki.serve.teach.task_file import Snapshot, TaskFile
 
 @dataclass(frozen=True, eq=False)
 class Contents:
-    """It does not change; an action makes a new one."""
+    """A task's contents at one moment. They never change; an action makes new ones."""
 
     version: int  # the catalogue's
     folder: Path
@@ -28,12 +28,12 @@ class Contents:
     preprocessing: Preprocessing  # under which the pictures have their ids and features
     pictures: dict[str, Picture]
     encodings: dict[str, Encoding]
-    pending: dict[str, Place]  # None: it is to be no example
+    pending: dict[str, Place]  # labels not learned yet; None takes an example out of the task
     unlearned_classes: dict[str, str]  # with their descriptions
 
     @cached_property
     def places(self) -> dict[str, Place]:
-        """Of every picture, by id: examples from elsewhere, and then uploads as they came."""
+        """Each picture's place by id: first examples from elsewhere, then uploads as they came."""
         learned = self.stored.labels
         known = [*(each for each in learned if each not in self.pictures), *self.pictures]
         places = {each: self.pending.get(each, learned.get(each)) for each in known}
@@ -59,7 +59,7 @@ class Contents:
 
     @cached_property
     def _descriptions(self) -> dict[str, str]:
-        """By `label_key`."""
+        """Each class's description by its `label_key`."""
         described = list(self.unlearned_classes.items())
         if task := self.stored.task:
             described += task.classes.described.items()
@@ -74,14 +74,14 @@ class Contents:
         return [each for each, its in self.places.items() if its == place]
 
     def spelling(self, label: str) -> str:
-        """That of the class which it matches, or else that of a new one."""
+        """Spell a label as the class that it matches, or tidy it if it is new."""
         return self.classes.get(label_key(label)) or tidy_label(label)
 
     def description(self, name: str) -> str:
         return self._descriptions.get(label_key(name), name)
 
     def checked(self, label: Place) -> Place:
-        """As `spelling`, for a label that someone typed."""
+        """Validate a label that someone typed, and give its `spelling`."""
         return None if label is None else self.spelling(*distinct_labels([label]))
 
     def known_class(self, label: str) -> str:
@@ -109,12 +109,12 @@ class Contents:
         return Picture(identity, None, 0, examples.origins[row], (width, height), group, sketch)
 
     def name(self, identity: str) -> str:
-        """What its file was called, as text that can be shown."""
+        """Give the original name of a picture's file, as text that can be shown."""
         name = PurePath(next((it.name for it in self.origins(identity)), "")).name
         return name.encode(errors="replace").decode()
 
     def file(self, identity: str) -> str | None:
-        """Its upload, or else the file that it was learned from, which may have changed or gone."""
+        """Give a picture's upload, or else the file it was learned from, which may be stale."""
         if (picture := self.pictures.get(identity)) and picture.file:
             return str(self.folder.absolute() / picture.file)
         return next((origin.path for origin in self.origins(identity)), None)
@@ -126,7 +126,7 @@ class Contents:
 
 
 class CurrentContents:
-    """Call it for the task's contents as they are now."""
+    """A callable that gives the task's contents as they are now."""
 
     def __init__(self, catalogue: Catalogue, file: TaskFile, whole_picture: Preprocessing):
         self.catalogue, self.file, self._whole_picture = catalogue, file, whole_picture
@@ -160,13 +160,13 @@ class CurrentContents:
         return contents
 
     def _listed_under(self) -> Preprocessing | None:
-        """The catalogue's levels lapse with its last deep picture."""
+        """Give the catalogue's preprocessing, without levels if no deep picture is left."""
         saved = self.catalogue.preprocessing
         has_deep = any(picture.is_deep for picture in self.catalogue.pictures.values())
         return saved if has_deep or saved is None else replace(saved, levels=None)
 
     def _preprocessing(self, stored: Snapshot) -> Preprocessing:
-        """The task's. Its levels may still be with pictures that it has not learned."""
+        """Give the task's preprocessing. Its levels may come from pictures not learned yet."""
         own = self._listed_under() or self._whole_picture
         its = stored.task.preprocessing if stored.task else own
         return its if its.levels or its.verbatim else replace(its, levels=own.levels)
@@ -177,7 +177,7 @@ class CurrentContents:
         if self._listed_under() not in (None, wanted, replace(wanted, levels=None)):
             list_anew(catalogue, self.history, wanted)
         if not self._has_looked:
-            with catalogue.transaction():  # which may be that of an action that is then refused
+            with catalogue.transaction():  # an enclosing action may yet be refused
                 catalogue.if_failed(partial(setattr, self, "_has_looked", False))
                 self._has_looked = True
                 list_lost(catalogue, wanted)

@@ -51,15 +51,15 @@ class Editor:
         *,
         new: bool,
     ) -> Done:
-        """A picture that the task has takes the label. Given to the inbox, it stays where it is.
+        """Add pictures, which were read under `preprocessing`, to a class or to the inbox.
 
-        `preprocessing` is that under which the entries were read.
+        A picture that the task already has moves to that class, but never to the inbox.
         """
         with self._catalogue.transaction():
             contents = self._current.teachable()
             if contents.preprocessing not in (preprocessing, replace(preprocessing, levels=None)):
                 raise ConflictError("The task has changed how it reads pictures. Send these again.")
-            to, by_id = self._meant(contents, label, new), {it.picture.id: it for it in entries}
+            to, by_id = self._resolve(contents, label, new), {it.picture.id: it for it in entries}
             known = contents.places.keys() | contents.stored.unpaired
             step = Step(f"to {_called(to)}", "Added")
             step.added = [(each, to) for each in by_id if each not in known]
@@ -77,7 +77,7 @@ class Editor:
     def move(self, moves: Sequence[Move], *, new: bool) -> Done:
         with self._catalogue.transaction():
             contents = self._current.teachable()
-            meant = {to: self._meant(contents, to, new) for to in {to for _, _, to in moves}}
+            meant = {to: self._resolve(contents, to, new) for to in {to for _, _, to in moves}}
             found = [(each, at, meant[to]) for each, at, to in moves if contents.is_at(each, at)]
             moved, new_classes = self._move(contents, found)
             targets = {to for _, _, to in moved}
@@ -86,7 +86,7 @@ class Editor:
             return self._done(step, len(moves) - len(found))
 
     def confirm(self, labels: dict[str, str]) -> Done:
-        """Their pictures are no suspects for as long as they keep these labels."""
+        """Confirm labels, so that their pictures are not suspects while they keep them."""
         with self._catalogue.transaction():
             contents = self._current.teachable()
             kept = {
@@ -113,7 +113,7 @@ class Editor:
             return self._delete(contents, step, for_good)
 
     def rename(self, old: str, new: str, *, merge: bool) -> Done:
-        """Onto another class's name, only with `merge`."""
+        """Rename a class. It may take another class's name only with `merge`."""
         with self._learner.solving:
             contents = self._current.teachable()
             old, (new,) = contents.known_class(old), distinct_labels([new])
@@ -137,7 +137,7 @@ class Editor:
             return done
 
     def undo(self, number: int, *, for_good: bool) -> Done:
-        """Undoing an upload is a deletion, and so a step that can be undone in turn."""
+        """Undo a step. Undoing an upload is a deletion, which can be undone in turn."""
         with self._catalogue.transaction():
             step, entries = self.history.get(number)
             if step.old_classes or not step.renamed:
@@ -174,7 +174,7 @@ class Editor:
         return Done(deletion.step, f"Undone: {step}", skipped)
 
     def _read_under(self, preprocessing: Preprocessing) -> None:
-        """Deleted pictures that are held under other levels could not come back as they were."""
+        """Save the preprocessing. New levels clear the history, as held pictures used the old."""
         saved = self._catalogue.preprocessing
         if saved and saved.levels and preprocessing.levels is None:
             return
@@ -182,8 +182,8 @@ class Editor:
             self.history.clear()
         self._catalogue.set_preprocessing(preprocessing)
 
-    def _meant(self, contents: Contents, label: Place, new: bool) -> Place:
-        """Whoever names a class that was just renamed means what it became, unless it is `new`."""
+    def _resolve(self, contents: Contents, label: Place, new: bool) -> Place:
+        """Resolve a label. A renamed class's old name means its new one, unless `new` is set."""
         label = contents.checked(label)
         if new or label is None or label_key(label) in contents.classes:
             return label
@@ -192,7 +192,7 @@ class Editor:
     def _move(
         self, contents: Contents, moves: Sequence[Move], also: Sequence[Place] = ()
     ) -> tuple[list[Move], list[str]]:
-        """The moves that were any, and the classes that they or `also` made."""
+        """Move pictures. Return the moves that changed a place, and classes they or `also` made."""
         moved = [(it, at, to) for it, at, to in moves if label_key(at or "") != label_key(to or "")]
         leaving = {each for each, _, to in moved if to is None}
         _check_some_stay(contents, leaving)
@@ -228,7 +228,7 @@ class Editor:
         return _entry_of_example(contents, identity)
 
     def _relabel(self, old: str, new: str) -> None:
-        """In the catalogue, once the class has its new name in the task's file."""
+        """Rename a class in the catalogue, once it has its new name in the task's file."""
         with self._catalogue.transaction():
             for table in ("pending", "confirmed"):
                 labels = self._catalogue.table(table).items()
@@ -240,7 +240,7 @@ class Editor:
                 self._catalogue.put("classes", {new: new if description == old else description})
 
     def _declare(self, contents: Contents, places: Iterable[Place]) -> list[str]:
-        """So that a class outlives its last picture. It gives those that are new."""
+        """Record classes, so that they outlive their last picture. Return those that are new."""
         names = {label_key(name): contents.spelling(name) for name in set(places) if name}
         distinct_labels([*contents.classes.values(), *names.values()])  # refuses too many
         for name in names.values():
@@ -254,7 +254,10 @@ class Editor:
 
 
 def _check_some_stay(contents: Contents, leaving: set[str]) -> None:
-    """A task's file goes with its last example, and undo can bring back only the examples."""
+    """Refuse to empty a task, and so delete its file, if that would lose a branch or template.
+
+    Undo can bring back only the examples.
+    """
     task = contents.stored.task
     is_plain = task is None or (task.branch is None and task.classes.template == DEFAULT_TEMPLATE)
     if leaving and not is_plain and all(it in leaving for it, at in contents.places.items() if at):
@@ -278,7 +281,7 @@ def _has_file(contents: Contents, identity: str) -> bool:
 
 
 def _entry_of_example(contents: Contents, identity: str) -> Entry:
-    """One from elsewhere, with all that it takes to learn it again without its picture."""
+    """Make an entry for an example from elsewhere, so it can be relearned without its picture."""
     examples, row = contents.stored.examples, contents.stored.rows[identity]
     assert examples
     encoding = Encoding(examples.features[[row]], contents.stored.branch)

@@ -36,7 +36,7 @@ class Step:
         return len(self.moved) + len(self.added) + len(self.deleted) + len(self.confirmed)
 
     def take_in(self, earlier: "Step") -> None:
-        """A picture that both have goes from its first place to its last."""
+        """Merge in an earlier step. A picture in both goes from its first place to its last."""
         moves = [*earlier.moved, *self.moved]
         first = {each: at for each, at, _ in reversed(moves)}
         last = {each: to for each, _, to in moves}
@@ -56,7 +56,7 @@ def can_hold(pictures: Iterable[Picture]) -> bool:
 
 
 class History:
-    """Deleted pictures are held in memory alone, so that they are truly gone from the disk."""
+    """The steps that can be undone. Deleted pictures stay in memory only, never on the disk."""
 
     def __init__(self, catalogue: Catalogue):
         self._catalogue = catalogue
@@ -72,7 +72,7 @@ class History:
             return dict(self._steps)
 
     def record(self, step: Step, joining: int | None = None) -> int:
-        """With `joining`, it becomes part of that step, as the pieces of one upload do."""
+        """Record a step. With `joining`, merge it into that step, as for pieces of one upload."""
         with self._transaction():
             if (earlier := self._steps.get(joining or 0)) and earlier.verb == step.verb:
                 step.take_in(earlier)
@@ -86,7 +86,7 @@ class History:
         return number
 
     def became(self, place: Place, *, after: int = 0) -> Place:
-        """What later steps have renamed a class to, or merged it into."""
+        """Give the name that later steps have renamed a class to, or merged it into."""
         for number, step in self.steps().items():
             old, new = step.renamed or ("", "")
             if place and number > after and label_key(old) == label_key(place):
@@ -94,7 +94,7 @@ class History:
         return place
 
     def hold(self, number: int, entries: list[Entry]) -> None:
-        """The oldest deletions make room, and can then no longer be undone."""
+        """Keep deleted pictures for undo. The oldest deletions make room, and become final."""
         with self._transaction():
             self._held[number] = entries
             while not can_hold(entry.picture for its in self._held.values() for entry in its):
@@ -117,7 +117,7 @@ class History:
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
-        """What is in memory goes back too, if the catalogue does."""
+        """Open a catalogue transaction that also rolls back the steps in memory if it fails."""
         with self._catalogue.transaction():
             steps, held = dict(self._steps), dict(self._held)
 

@@ -19,11 +19,11 @@ _CHOSEN = 40  # each takes a pass over the pile's covariance, and a person sorts
 _MOST_GROUPED = 1000
 _MOST_GROUPS = 30
 _LEAST_IN_GROUP = 3
-_LEAST_SILHOUETTE = 0.1  # below, the images are of one kind
+_LEAST_SILHOUETTE = 0.1  # below this, the images count as one kind
 
 
 class Guess(NamedTuple):
-    label: str | None  # None if a task of one class rejects it
+    label: str | None  # None if a task of one class rejects the image
     score: float
     familiar: bool
     novelty: float
@@ -34,7 +34,7 @@ def guesses(
 ) -> dict[int, Guess]:
     """Guess a label for each row: first those that `suggest` would pick, then the least sure.
 
-    They are the frozen member's, since a branch would take a second pass over the whole pile.
+    Only the head's frozen member guesses, since a branch would take a second pass over the pile.
     """
     task = replace(task, head=replace(task.head, members=task.head.members[:1], weights=(1.0,)))
     margins = task.match(pile).margin
@@ -55,7 +55,7 @@ def guesses(
 
 
 def strangers(found: Mapping[int, Guess]) -> list[int]:
-    """The rows that fit no class, the most novel first."""
+    """List the rows that fit no class, the most novel first."""
     unfit = [row for row, guess in found.items() if guess.novelty > 1 or not guess.familiar]
     return sorted(unfit, key=lambda row: -found[row].novelty)
 

@@ -1,4 +1,4 @@
-"""Brings a task's file into line with the labels that are pending, a batch at a time."""
+"""The learner brings a task's file into line with the pending labels, a batch at a time."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ from diki.serve.teach.history import Place
 from diki.serve.teach.task_file import Snapshot
 
 UNLEARNED = "unlearned"  # the flag of a task that was made by hand and has no file now
-_REST = 4  # while pictures keep coming, so many times a solve's duration pass before the next
+_REST = 4  # while pictures keep coming, the pause after a solve is this many times its duration
 
 
 class Learner:
@@ -31,16 +31,16 @@ class Learner:
         self._next_solve = 0.0
 
     def unencoded(self, contents: Contents) -> list[str]:
-        """The pictures that still need a pass, those with a label first."""
+        """List the pictures that still need encoding, those with a label first."""
         inbox = [each for each in contents.at(None) if each not in contents.encodings]
         return [*_unready(contents), *(each for each in inbox if not contents.pictures[each].error)]
 
     def behind(self) -> int:
-        """How many labelled pictures still need a pass."""
+        """Count the labelled pictures that still need encoding."""
         return len(_unready(self._current()))
 
     def work(self) -> bool:
-        """One batch, and a solve if it is time for one. False if there was nothing to do."""
+        """Encode one batch, and solve if it is time. Return False if there was nothing to do."""
         contents, size = self._current(), self._encoder.backbone.hardware.batch_size
         if contents.stored.refusal:
             return False
@@ -52,13 +52,13 @@ class Learner:
         return bool(waiting or contents.pending)
 
     def learn(self, identities: Iterable[str]) -> None:
-        """These at once, however many others wait."""
+        """Encode and learn these pictures at once, however many others wait."""
         waiting = set(self.unencoded(self._current()))
         self.encode([each for each in identities if each in waiting])
         self.solve()
 
     def encode(self, identities: Sequence[str]) -> None:
-        """Only those with a label go through the task's branch."""
+        """Encode pictures and keep their features. The branch runs only if some have a label."""
         contents = self._current()
         examples = contents.stored.examples
         encoder = self._encoder.with_parts(examples.features.parts if examples else ())
@@ -101,7 +101,7 @@ class Learner:
             self._next_solve = time.monotonic() + _REST * (time.monotonic() - started)
 
     def rename(self, old: str, new: str) -> None:
-        """In the task's file, so that the class keeps what a branch has learned of it."""
+        """Rename a class in the task's file, so it keeps what a branch has learned of it."""
 
         def change(stored: Snapshot) -> Examples | None:
             if not stored.examples or label_key(old) not in stored.examples.classes.positions:
@@ -139,7 +139,7 @@ class Learner:
         ).examples
 
     def _settle(self, done: dict[str, Place]) -> None:
-        """A picture that was moved again meanwhile stays pending."""
+        """Clear the pending labels that were learned. A picture moved meanwhile stays pending."""
         with self._catalogue.transaction():
             unmoved = done.items() & self._catalogue.table("pending").items()
             self._catalogue.remove("pending", [each for each, _ in unmoved])
@@ -152,7 +152,10 @@ class Learner:
 
 
 def _ready(contents: Contents) -> dict[str, Place]:
-    """A task's last examples stay while others are on their way, or it would lose its branch."""
+    """Pick the pending labels that can be learned now.
+
+    A task's last examples stay while others are on their way, or it would lose its branch.
+    """
     ready = {each: to for each, to in contents.pending.items() if _is_ready(contents, each)}
     is_emptying = not any(ready.values()) and ready.keys() >= contents.stored.rows.keys()
     return {} if is_emptying and len(ready) < len(contents.pending) else ready
@@ -163,7 +166,7 @@ def _unready(contents: Contents) -> list[str]:
 
 
 def _is_ready(contents: Contents, identity: str) -> bool:
-    """Its pending label can be learned without a pass."""
+    """Say whether a picture's pending label can be learned without encoding it."""
     stored = contents.stored
     if not contents.pending[identity] or identity in stored.rows:
         return True

@@ -19,7 +19,7 @@ _AT_ONCE = 16
 
 
 def list_lost(catalogue: Catalogue, preprocessing: Preprocessing) -> None:
-    """A picture that the task has not learned goes to the inbox."""
+    """List the picture files that have no row. Those not learned by the task go to the inbox."""
     if files := catalogue.unlisted():
         logger.warning(
             "%s lacked %d of the pictures beside it, which are now listed again.",
@@ -30,7 +30,10 @@ def list_lost(catalogue: Catalogue, preprocessing: Preprocessing) -> None:
 
 
 def list_anew(catalogue: Catalogue, history: History, preprocessing: Preprocessing) -> None:
-    """Uploads keep their pending labels. An example from elsewhere has no file to read again."""
+    """List all uploads again under a new preprocessing. They keep their pending labels.
+
+    Examples from elsewhere leave the catalogue, since they have no file to read again.
+    """
     with catalogue.transaction():
         old = {picture.file: picture for picture in catalogue.pictures.values() if picture.file}
         pending = catalogue.table("pending")

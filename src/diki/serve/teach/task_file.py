@@ -1,4 +1,4 @@
-"""A task's file as teaching sees it: read once for each version, whoever wrote that."""
+"""A task's file as teaching sees it. Each version is read once, whoever wrote it."""
 
 import threading
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _NO_EXAMPLES = "This task is of the method diki, which keeps no examples to add 
 
 @dataclass(eq=False)
 class Snapshot:
-    """With no file, it has no task. A task that cannot be taught by hand has no examples."""
+    """A version of a task's file. `task` is None without a file; `examples`, if unteachable."""
 
     version: tuple[int, ...] = ()
     task: Task | None = None
@@ -30,7 +30,7 @@ class Snapshot:
 
     @cached_property
     def rows(self) -> dict[str, int]:
-        """Of the examples, by id."""
+        """Each example's row, by its id."""
         digests = self.examples.digests.tolist() if self.examples else []
         return {example_id(digest): row for row, digest in enumerate(digests)}
 
@@ -43,7 +43,7 @@ class Snapshot:
 
     @cached_property
     def labelled(self) -> set[tuple[str, str]]:
-        """Each id with a `label_key`. `learn` may have been given one picture under two labels."""
+        """Pairs of id and `label_key`. `learn` may have been given a picture under two labels."""
         if not self.examples:
             return set()
         keys = [*self.examples.classes.positions]
@@ -97,14 +97,14 @@ class TaskFile:
         return b"".join(task_content(task, examples, self._backbone).pieces)
 
     def fitted(self) -> Fitted | None:
-        """What learning it reported. The file does not keep that, so it may be worked out again."""
+        """Give the result of fitting the task. The file lacks it, so this may fit again."""
         snapshot = self.read()
         if snapshot.fitted is None and snapshot.examples:
             snapshot.fitted = fit_task(snapshot.examples, self._backbone)
         return snapshot.fitted
 
     def revise(self, change: Callable[[Snapshot], Examples | None]) -> None:
-        """No other process writes in between. With no examples left, the file goes."""
+        """Apply `change` to the file under the bank's lock. Delete it if no example is left."""
         with self._folder.locked():
             before = self.read()
             if (after := change(before)) is before.examples:

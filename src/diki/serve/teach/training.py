@@ -21,7 +21,7 @@ from diki.serve.teach.task_file import Snapshot
 
 logger = logging.getLogger("diki")
 _POLL_SECONDS = 0.2
-_FLAG = "training"  # set until it ends or is cancelled, so that a restart begins it again
+_FLAG = "training"  # set until training ends or is cancelled, so that a restart begins it again
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Training:
             self._begin()
 
     def cancel(self) -> None:
-        """It ends within a step, and the task stays as it is."""
+        """Cancel the training, which ends within a step. The task stays as it is."""
         self._current.catalogue.set_flag(_FLAG, False)
         self._stop.set()
 
@@ -110,7 +110,7 @@ class Training:
         self.status = status
 
     def _train(self) -> None:
-        """The examples may change meanwhile. Those that came since go through the branch last."""
+        """Train a branch and store it. Examples that were added meanwhile go through it last."""
         pictures = Pictures(self._encoder, self._progress)
 
         def offer(examples: Examples) -> None:
@@ -134,7 +134,7 @@ class Training:
             raise UsageError("A branch needs two classes with pictures. Add those first.")
         offer(trained)
         tuning, positions = self._tuned(trained, pictures), trained.classes.positions
-        with suppress(UnreadableImageError):  # the slow part, which keeps no correction waiting
+        with suppress(UnreadableImageError):  # the slow part, before the lock blocks corrections
             change(self._current.file.read())
         with self._learner.solving:
             while True:

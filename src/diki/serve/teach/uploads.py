@@ -1,4 +1,4 @@
-"""Uploaded files as pictures to keep, and pictures as a browser can show them."""
+"""Turn uploaded files into pictures to keep, and pictures into JPEGs for a browser."""
 
 import io
 import re
@@ -29,7 +29,7 @@ _NAME_LENGTH = 200
 def entries_of(
     files: Sequence[tuple[str, bytes]], preprocessing: Preprocessing, max_pixels: int = MAX_PIXELS
 ) -> tuple[Preprocessing, list[Entry | str]]:
-    """An entry for each named file, or why it has none. A task's first deep ones set its levels."""
+    """Make each file's entry, or say why not. A task's first deep images set its levels."""
     images = [decode(content, preprocessing, max_pixels=max_pixels) for _, content in files]
     extents = [image.extent for image in images if image.extent]
     if extents and preprocessing.levels is None:
@@ -40,7 +40,7 @@ def entries_of(
 
 
 def _entry(name: str, content: bytes, image: Decoded, preprocessing: Preprocessing) -> Entry | str:
-    """Its file is named by its pixels, with one of the known suffixes. Its own name stays text."""
+    """Make an upload's entry. Its file gets its id and a known suffix, never the uploaded name."""
     name = re.split(r"[/\\]", name)[-1][-_NAME_LENGTH:]
     unsupported = unsupported_kind(name, content)
     if image.pixels is None or image.scale_problem or (unsupported is RAW and is_tiff(content)):
@@ -62,7 +62,7 @@ def _entry(name: str, content: bytes, image: Decoded, preprocessing: Preprocessi
 
 
 def jpeg(source: ImageSource, side: int, preprocessing: Preprocessing) -> bytes:
-    """Always encoded anew: an upload's own bytes are never sent to a browser."""
+    """Encode a picture anew as JPEG, since an upload's own bytes are never sent to a browser."""
     picture = read_picture(source, at_least=side, scaler=preprocessing.scaler())
     picture.thumbnail((side, side))
     picture.save(encoded := io.BytesIO(), "JPEG", quality=85, comment=b"")

@@ -36,7 +36,7 @@ class Views:
         self._current, self._encoder, self._backbone = current, encoder, encoder.backbone
 
     def pictures(self, label: Place) -> list[Json]:
-        """The latest first."""
+        """List the pictures of a class, or of the inbox, the latest first."""
         contents = self._current()
         place = None if label is None else contents.known_class(label)
         return [_listed(contents, each) for each in reversed(contents.at(place))]
@@ -72,7 +72,7 @@ class Views:
         ]
 
     def inbox(self) -> Json:
-        """In the order to label it. Pictures that have had no pass yet come last, with no guess."""
+        """List the inbox in the order to label it. Unencoded pictures come last, with no guess."""
         contents, depth = self._current.teachable(), self._backbone.depth
         task, examples = contents.stored.task, contents.stored.examples
         parts = task.parts - {ADAPTED} if task else set(head_shares(depth))
@@ -95,7 +95,7 @@ class Views:
         return {"pictures": pictures, "groups": groups}
 
     def answer(self, content: bytes, max_pixels: int, *, with_map: bool) -> Json:
-        """The prediction, with the nearest examples and the class that the picture has here."""
+        """Predict for an upload, and add the nearest examples and the class it was taught as."""
         contents, name = self._current(), self._current.file.name
         if (task := contents.stored.task) is None:
             raise UsageError("This task has learned nothing yet. Add pictures to a class first.")
@@ -138,5 +138,5 @@ def _listed(contents: Contents, identity: str) -> Json:
 
 
 def _named(contents: Contents, example: Any) -> Json:
-    """A suspect or a neighbour, with its file's name in place of a path on this machine."""
+    """Give a suspect or neighbour as JSON, with its file's name in place of a local path."""
     return asdict(example) | {"image": contents.name(example.id)}

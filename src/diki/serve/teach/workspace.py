@@ -50,14 +50,14 @@ class OpenTask:
         self._opened = time.time_ns()
 
     def has_work_of_its_own(self) -> bool:
-        """Then it is a task even without a file. So is one whose catalogue cannot tell."""
+        """Say whether the catalogue makes this a task even without a file. A damaged one does."""
         catalogue = self.catalogue
         with suppress(DamagedBankError):
             return bool(catalogue.pictures or catalogue.has_flag(UNLEARNED) or catalogue.unlisted())
         return True
 
     def state(self) -> dict[str, Any]:
-        """It waits for no learning, so a page can ask again and again."""
+        """Describe the task without waiting for any learning, so that a page can poll it."""
         contents = self.contents()
         stored = contents.stored
         covers: dict[Place, list[str]] = {name: [] for name in (None, *contents.counts)}
@@ -83,14 +83,14 @@ class OpenTask:
 
 
 class Workspace:
-    """One process at a time has it. Others may still learn, update and remove the bank's tasks."""
+    """A bank that one process is teaching. Others may still learn, update and remove its tasks."""
 
     def __init__(self, bank: Bank, quota_gb: float = QUOTA_GB):
         self.bank, self.quota = bank, round(quota_gb * 10**9)
         self._folder = BankFolder(bank.path)
         self._encoder = remember_recent(bank)
         self._open: dict[str, OpenTask] = {}
-        self._unopened: set[str] = set()  # whose catalogue is damaged
+        self._unopened: set[str] = set()  # tasks whose catalogue is damaged
         self._lock = threading.RLock()  # for the set of tasks, and the quota
         self._working = threading.Lock()  # so that no task is deleted under the learner
         self._turn = threading.Lock()  # one training at a time
@@ -98,7 +98,7 @@ class Workspace:
 
     @contextmanager
     def running(self) -> Iterator["Workspace"]:
-        """It takes up whatever was left unfinished."""
+        """Lock the workspace, start the learner, and resume whatever was left unfinished."""
         self._folder.check_writable()
         owner = FileLock(self._folder.path / ".diki-teach-lock", blocking=False, thread_local=False)
         try:
@@ -156,7 +156,7 @@ class Workspace:
         return task
 
     def delete(self, name: str) -> None:
-        """With its pictures, for good."""
+        """Delete a task with its pictures, for good."""
         name = self._known(name)
         task = self._open.get(name)
         if task:
@@ -184,21 +184,21 @@ class Workspace:
             return task.editor.add(entries, preprocessing, label, joining, new=new)
 
     def undo(self, task: OpenTask, step: int, *, for_good: bool) -> Done:
-        """Deleted pictures come back only if there is still room for them."""
+        """Undo a step. Deleted pictures come back only if there is still room for them."""
         _, entries = task.editor.history.get(step)
         with self._lock if entries else nullcontext():
             self._check_room(task, entries)
             return task.editor.undo(step, for_good=for_good)
 
     def used(self) -> int:
-        """The bytes of all uploads."""
+        """Count the bytes of all uploads."""
         pictures = [list(task.catalogue.pictures.values()) for task in list(self._open.values())]
         folders = (self._folder.pictures / name for name in list(self._unopened))
         unlisted = sum(file.stat().st_size for folder in folders for file in picture_files(folder))
         return unlisted + sum(picture.file_size for its in pictures for picture in its)
 
     def learn(self, task: OpenTask, identities: Sequence[str], *, wait: bool) -> None:
-        """What is pending. With `wait`, those pictures are learned when it returns."""
+        """Wake the learner. With `wait`, those pictures are learned before this returns."""
         try:
             if wait:
                 task.learner.learn(identities)
@@ -208,7 +208,7 @@ class Workspace:
             self._wake.set()
 
     def finish(self, task: OpenTask) -> None:
-        """So that its file has every label that was given."""
+        """Make sure that the task's file has every label given, or refuse if encoding lags."""
         if behind := task.learner.behind():
             raise ConflictError(f"{behind:,} pictures are still being learned. Wait for them.")
         self.learn(task, (), wait=True)
@@ -240,7 +240,7 @@ class Workspace:
             return self._open[name]
 
     def _learn(self) -> None:
-        with suppress(DikiError):  # whoever needs it next is told
+        with suppress(DikiError):  # the next call that needs the text tower gets the error
             self._encoder.backbone.class_texts(["loading the text tower takes seconds"])
         while not self._is_closing:
             self._wake.clear()
