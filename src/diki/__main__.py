@@ -18,7 +18,7 @@ def main() -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)  # Windows has no SIGHUP
         if number and signal.getsignal(number) in (signal.default_int_handler, signal.SIG_DFL):
-            signal.signal(number, _interrupt)  # or else it is to be ignored
+            signal.signal(number, _interrupt)  # a signal that was ignored stays ignored
     sys.unraisablehook = _keep_interrupt
     received: list[int] = []
     atexit.register(_die_of, received)  # the first to be registered runs last
@@ -34,14 +34,14 @@ def main() -> None:
 
 
 def _die_of(received: list[int]) -> None:
-    """Whoever sent the signal expects to see that it ended the process."""
+    """End the process by the signal that it received, as the signal's sender expects."""
     for number in received:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    """An import can turn an exception into another, lose it, or abort, so it may finish first."""
+    """Raise for a signal, but after any import, which might alter or lose the error, or abort."""
     while frame and frame.f_globals.get("__name__") != "importlib._bootstrap":
         frame = frame.f_back
     if frame is None:
@@ -50,7 +50,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 def _keep_interrupt(lost: "sys.UnraisableHookArgs") -> None:
-    """In a finaliser or a library's callback, Python prints an exception and goes on."""
+    """Send again an interrupt that hit a finaliser or callback, where Python only prints it."""
     if lost.exc_type is KeyboardInterrupt:
         _interrupt_later(signal.SIGINT)
     elif isinstance(lost.exc_value, _Terminated):

@@ -57,7 +57,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def listed(names: Sequence[str], most: int = 10) -> str:
-    """Names for a message, cut short if they are many."""
+    """List names for a message, cut short if they are many."""
     shown = ", ".join(repr(name) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 

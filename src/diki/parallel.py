@@ -1,4 +1,4 @@
-"""The processes that share one job under `torchrun`. Alone, each function does the obvious.
+"""Share one job among the processes of `torchrun`. Each function also works in a lone process.
 
 Row r of a set always belongs to process r mod n, so no process decodes another's images.
 """
@@ -46,7 +46,7 @@ def joined(device: torch.device) -> Iterator[None]:
 
 
 def _can_use_nccl(device: torch.device) -> bool:
-    """It needs a card of its own for every process, and Windows has none. All decide alike."""
+    """Decide, alike in every process, if NCCL works: it needs a card each, and not Windows."""
     card = (socket.gethostname(), str(device)) if device.type != "cpu" else None
     cards = list(filter(None, gather(card)))
     if len(set(cards)) < len(cards):
@@ -73,7 +73,7 @@ def own(rows: Tensor) -> Tensor:
 
 
 def by_rows(work: Callable[[list[int]], Tensor], rows: Sequence[int]) -> Tensor:
-    """`work` gives a result for each of this process's rows. Returns those of all `rows`."""
+    """Run `work` on this process's share of `rows`, and return the results for all of them."""
     if count() == 1:
         return work(list(rows))
     share = [row for row in rows if row % count() == rank()]
@@ -84,7 +84,7 @@ def by_rows(work: Callable[[list[int]], Tensor], rows: Sequence[int]) -> Tensor:
 
 
 def add_up(tensors: Sequence[Tensor]) -> None:
-    """Replace each tensor by its sum over the processes. Without NCCL, it goes by the CPU."""
+    """Replace each tensor by its sum over the processes. Without NCCL, the CPU does the sum."""
     for tensor in tensors if count() > 1 else ():
         group = _between_cards[0] if _between_cards and tensor.is_cuda else None
         total = (tensor.cpu() if group is None else tensor).contiguous()
@@ -93,7 +93,7 @@ def add_up(tensors: Sequence[Tensor]) -> None:
 
 
 def gather(item: T) -> list[T]:
-    """Every process's item, in order of rank."""
+    """Collect every process's item, in order of rank."""
     if count() == 1:
         return [item]
     items: list[Any] = [None] * count()
@@ -102,7 +102,7 @@ def gather(item: T) -> list[T]:
 
 
 def once(action: Callable[[], object]) -> None:
-    """Only the first process acts. The others wait for it, and fail if it does."""
+    """Run `action` in the first process only. The others wait for it, and fail if it does."""
     failure = None
     if rank() == 0:
         try:

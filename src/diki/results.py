@@ -39,9 +39,9 @@ class Prediction(_Result):
     top: tuple[LabelScore, ...] = ()
     error: str | None = None
     novelty: float | None = None  # 0 for the task's median example; 5% of them lie beyond 1
-    accepted: bool | None = None  # under `min_accuracy`
+    accepted: bool | None = None  # whether the answer meets `min_accuracy`, if that was given
     labels: tuple[str, ...] | None = None  # from a multi-label task, the likeliest first
-    warning: str | None = None  # why to doubt it, or why its task accepts none; it is logged too
+    warning: str | None = None  # why to doubt the answer, or why none is accepted; also logged
 
     def to_dict(self) -> dict[str, Any]:
         if self.error is not None:
@@ -97,7 +97,7 @@ class TaskInfo(_Result):
 
 @dataclass(frozen=True)
 class Changes:
-    """What an update did. The first three count images."""
+    """What an update did. The first three fields count images."""
 
     added: int
     relabelled: int
@@ -109,7 +109,7 @@ class Changes:
 
 @dataclass(frozen=True)
 class TagResult:
-    images: int  # that have the tag
+    images: int  # how many have the tag
     precision: float
     recall: float
     average_precision: float
@@ -136,7 +136,7 @@ class Recall:
 
 
 def by_class(recalls: Sequence[Recall]) -> dict[str, Any]:
-    """The fields of a report that keep a rare class from hiding in the accuracy."""
+    """Compute the fields of a report that keep a rare class from hiding in the accuracy."""
     return {
         "balanced_accuracy": fmean(each.recall for each in recalls) if recalls else None,
         "recall": {each.label: each.recall for each in recalls},
@@ -146,7 +146,10 @@ def by_class(recalls: Sequence[Recall]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class LearnReport(_Result):
-    """Both accuracies are on the held-out images, and None if there were too few to hold out."""
+    """The report of `learn` or `update`.
+
+    Both accuracies are on the held-out images, and None if there were too few to hold out.
+    """
 
     task: str
     method: str
@@ -162,7 +165,7 @@ class LearnReport(_Result):
     groups: int = 0  # among the held-out images; each counts once
     without_branch: int = 0  # held-out images that the branch trained on, and so did not judge
     tags: TagScores | None = None
-    device: str = "cpu"  # that did the work
+    device: str = "cpu"  # the device that did the work
     balanced_accuracy: float | None = None  # the mean of `recall`
     recall: dict[str, float] = field(default_factory=dict)  # of each class that was judged
     worst: Recall | None = None
@@ -202,7 +205,7 @@ class Evaluation(_Result):
     missing_classes: list[str]  # taught, but not in the data
     empty_classes: list[str]  # in the data, with no images
     extra_classes: list[str]  # in the data, but never taught; their images are not counted
-    training_images: int  # or their copies; each counts by its left-out answer, or not at all
+    training_images: int  # taught images or copies; each counts by its left-out answer, if any
     warnings: list[str]
     accuracy_interval: tuple[float, float] = (0.0, 1.0)  # at 95%
     coverage: list[Coverage] = field(default_factory=list)
@@ -215,7 +218,10 @@ class Evaluation(_Result):
 
 @dataclass(frozen=True)
 class ExportReport(_Result):
-    """The shares are None without images to check on. Accuracy takes only those not taught."""
+    """The report of `export`.
+
+    Agreement and accuracies are None without images to check on. Accuracies omit taught images.
+    """
 
     task: str
     file: str
@@ -223,7 +229,7 @@ class ExportReport(_Result):
     int8: bool
     classes: list[str]
     images: int = 0
-    agreement: float | None = None  # the export's label is the bank's
+    agreement: float | None = None  # the share of images that export and bank label alike
     accuracy: float | None = None
     bank_accuracy: float | None = None
     warnings: list[str] = field(default_factory=list)
@@ -231,7 +237,7 @@ class ExportReport(_Result):
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
-    """Each map has a value for each patch of `picture`; the higher, the more it counted."""
+    """Why an image got its label. Maps score each patch of `picture` by how much it counted."""
 
     prediction: Prediction
     zero_shot: LabelScore | None  # the frozen model's answer, among the same labels

@@ -32,10 +32,11 @@ __all__ = ["DikiClassifier"]
 
 
 class DikiClassifier(ClassifierMixin, BaseEstimator):
-    """X is a sequence of paths, bytes, PIL images or uint8 arrays, or one column of them.
+    """A scikit-learn classifier of images.
 
-    The parameters are those of `Bank.create` and `Bank.learn`. With `cache`, a folder, each image
-    goes through the model once, however many folds it is in. A pickle holds the task, and not the
+    X is a sequence of paths, bytes, PIL images or uint8 arrays, or one column of them. The
+    parameters are those of `Bank.create` and `Bank.learn`. With `cache`, a folder, each image goes
+    through the model once, however many folds it is in. A pickle holds the task, and not the
     backbone.
     """
 
@@ -63,7 +64,7 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
         self.bgr = bgr
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """`groups` has the patient, part or video of each image."""
+        """Learn the task. `groups` has the patient, part or video of each image."""
         settings = Settings.of(self.method, template=self.template, seed=self.seed)
         data, classes = _labelled(self._images(X), y, groups)
         if self.method == "diki" and data.descriptions:
@@ -75,7 +76,7 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
         return self._keep(learn_task(encoder, data, None, settings), classes)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, groups: Any = None) -> Self:
-        """`Bank.update`. New classes may come at any time, so `classes` is never needed."""
+        """Teach more, like `Bank.update`. Classes may come at any time; `classes` is optional."""
         named = [] if classes is None else [classes]
         if not hasattr(self, "classes_"):
             return self.fit(X, y, groups)._keep(self._fitted, self.classes_, *named)
@@ -87,7 +88,7 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
         return self._keep(fitted, self.classes_, new, *named)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """A column for each of `classes_`. One that has had no image yet gets 0."""
+        """Give a column of probabilities for each of `classes_`. A class with no image gets 0."""
         encoder, task = self._fitted_encoder(), self._fitted.task
         if len(self.classes_) == 1:
             raise UsageError(
@@ -139,7 +140,7 @@ def _load(name: str, device: str | None, precision: str | None, batch_size: int 
 
 
 def _images(X: Any) -> list[ImageSource]:
-    """A table's only column counts as a sequence."""
+    """List the images in X, which is a sequence or a table of one column."""
     if isinstance(X, str | bytes | os.PathLike):
         raise UsageError("X is a sequence with an image for each label. Put this one in a list.")
     if getattr(X, "ndim", 1) == 2:
@@ -150,7 +151,7 @@ def _images(X: Any) -> list[ImageSource]:
 
 
 def _labelled(images: list[ImageSource], y: Any, groups: Any) -> tuple[LabelledSet, np.ndarray]:
-    """A number gets no prompt: scikit-learn itself numbers the classes in `cross_val_predict`."""
+    """Make a labelled set. Numbers get no prompt, since `cross_val_predict` renumbers classes."""
     labels = column_or_1d(y, warn=True)
     check_classification_targets(labels)
     if len(images) != len(labels) or not images:
@@ -167,5 +168,5 @@ def _labelled(images: list[ImageSource], y: Any, groups: Any) -> tuple[LabelledS
 
 
 def _name(label: Any) -> str:
-    """To scikit-learn, 1, 1.0 and True are one class."""
+    """Name a label's class. To scikit-learn, 1, 1.0 and True are one class."""
     return str(label) if isinstance(label, str) else str(int(label))

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Write files so that they appear whole or not at all."""
 
 import math
 import os
@@ -24,9 +24,9 @@ Content = bytes | Iterable[bytes | memoryview]
 def draft(
     target: Path, content: Content, *, like: Path | None = None, folder: Path | None = None
 ) -> Iterator[Path]:
-    """A hidden file for `target` whose content has reached the disk. It is gone afterwards.
+    """Write `content` through to the disk in a hidden file, which is gone after the block.
 
-    It lies beside the target, or in `folder`. From its first byte on it has the permissions of
+    The file lies beside `target`, or in `folder`. From its first byte on it has the permissions of
     `like`, or else of the file that it is to replace.
     """
     folder, like = folder or target.parent, like or target
@@ -36,7 +36,7 @@ def draft(
     try:
         with open(path, "xb", opener=partial(os.open, mode=0o600 if model else 0o666)) as file:
             if model:
-                with suppress(OSError, AttributeError):  # not ours to give, or not on Windows
+                with suppress(OSError, AttributeError):  # not permitted, or Windows has no fchown
                     os.fchown(file.fileno(), -1, model.st_gid)
                     os.fchown(file.fileno(), model.st_uid, -1)
                 with suppress(OSError):  # FAT has no permissions
@@ -86,7 +86,7 @@ def write_whole(target: Path, content: bytes) -> None:
 
 
 def check_writable(target: Path) -> None:
-    """For before a long piece of work."""
+    """Check that `target` can be written, before a long piece of work begins."""
     with _drafting(target, b""):
         if target.is_dir():
             raise DikiError(f"Cannot write {target}, which is a folder. Give another path.")

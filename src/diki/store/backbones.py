@@ -1,4 +1,4 @@
-"""The backbone that a bank was made on, found again and checked."""
+"""Find the backbone that a bank was made on, and check that its weights are the same."""
 
 import os
 
@@ -13,7 +13,7 @@ from diki.store.folder import BankFolder
 def backbone_for(
     folder: BankFolder, wanted: str | os.PathLike[str] | None, hardware: Hardware
 ) -> Backbone:
-    """That of the bank in `folder`, or else the one for a bank that will appear there."""
+    """Load the backbone of the bank in `folder`, or for a new bank `wanted` or the default."""
     folder.check_vacant()
     if not folder.exists():
         model = Backbone.load(wanted or BACKBONE, hardware)

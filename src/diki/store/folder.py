@@ -47,7 +47,7 @@ SOURCES = "sources"
 
 @dataclass(frozen=True)
 class BackboneRecord:
-    """Two records are equal when their weights are."""
+    """A backbone's identity, as a bank stores it. Records are equal when their weights are."""
 
     id: str = field(compare=False)
     revision: str | None = field(compare=False)
@@ -61,7 +61,7 @@ class BackboneRecord:
 class TaskContent(NamedTuple):
     pieces: list[bytes | memoryview]  # of the task's file
     checksum: str  # of its examples
-    sources: bytes | None  # where those lay
+    sources: bytes | None  # the record of the folders that the examples came from
 
 
 class BankFolder:
@@ -91,7 +91,7 @@ class BankFolder:
             ) from error
 
     def files(self) -> dict[str, Path]:
-        """Each task's file, by the task's name."""
+        """Map each task's name to its file."""
         found = sorted(filter(Path.is_file, self._tasks.glob(f"[!.]*{_SUFFIX}")))
         return {unicodedata.normalize("NFC", file.stem): file for file in found}
 
@@ -103,7 +103,7 @@ class BankFolder:
         return file
 
     def describe(self) -> list[TaskInfo]:
-        """Every task, even when some files, or `bank.json`, cannot be used."""
+        """Describe every task, even when some files, or `bank.json`, cannot be used."""
         self._require()
         backbone = None
         try:
@@ -137,7 +137,7 @@ class BankFolder:
             )
 
     def check_writable(self) -> None:
-        """Before the work is done. Only a write can tell, on a read-only mount or a full disk."""
+        """Try a write before the work begins: nothing else reveals a read-only or full disk."""
         above = (self.path, *self.path.absolute().parents)
         with self._writing():
             for folder in filter(Path.exists, (next(filter(Path.exists, above)), self._tasks)):
@@ -173,7 +173,7 @@ class BankFolder:
             self.put(name, content, backbone)
 
     def put(self, name: str, content: TaskContent, backbone: BackboneRecord) -> None:
-        """Call it under `locked`. An old file keeps its permissions, and a link its target.
+        """Store a task, under `locked`. An old file keeps its permissions, and a link its target.
 
         The task's bytes reach the disk first, so a full disk leaves no half-made bank.
         """
@@ -199,10 +199,10 @@ class BankFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """No one else changes a stored task meanwhile.
+        """Hold the bank's lock, so that no one else changes a stored task meanwhile.
 
-        The system releases the lock of a process that is killed. Readers never wait for it.
-        Every writer holds it, so any draft that is found then is that of a killed one.
+        The system releases the lock of a process that is killed. Readers never wait for it. Every
+        writer holds it, so any draft that is found under the lock was left by a killed writer.
         """
         from filelock import FileLock
 
@@ -260,14 +260,14 @@ class BankFolder:
 
 
 def version_of(file: Path) -> tuple[int, ...]:
-    """It changes whenever the file does."""
+    """Give a value that changes whenever the file does."""
     status = file.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @lru_cache(maxsize=1024)
 def _checked_header(file: Path, version: tuple[int, ...]) -> Header:
-    """Checking reads the whole file, which a server that lists its tasks must not do each time."""
+    """Check a whole file and give its header. The cache spares a server that on each listing."""
     return read_contents(file, examples=True)[0]
 
 
@@ -294,7 +294,7 @@ def record_for(bank: Path, task: str, checksum: str) -> Path:
 
 
 def records_of(bank: Path, task: str, checksum: str | None) -> list[Path]:
-    """The task's record, or else those that may be it. The checksum is None if it is damaged."""
+    """Find a task's record of sources, or else candidates. A damaged task has no `checksum`."""
     if checksum is None:
         return sorted((bank / SOURCES).glob(f"*-{_hashed(task)}.json"))
     own = record_for(bank, task, checksum)
@@ -304,7 +304,7 @@ def records_of(bank: Path, task: str, checksum: str | None) -> list[Path]:
 
 
 def sources_bytes(origins: Sequence[Origins]) -> bytes | None:
-    """The folders, and for each name of each example the position of its own. None without any."""
+    """Write as JSON the examples' folders and each origin's index in them, or None if none."""
     folders: dict[str, int] = {}
     examples = [[folders.setdefault(it.folder, len(folders)) for it in its] for its in origins]
     return (
@@ -313,7 +313,7 @@ def sources_bytes(origins: Sequence[Origins]) -> bytes | None:
 
 
 def with_folders(names: Sequence[Sequence[str]], records: Sequence[Path]) -> tuple[Origins, ...]:
-    """A task that came from another bank has no record, and so only its names."""
+    """Join examples' names to their recorded folders. A task from another bank has only names."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         saved = json.loads(records[0].read_bytes())
         folders = list(map(str, saved["folders"]))
