@@ -36,6 +36,16 @@ def test_the_report_opens_with_leaders_and_sorts_and_marks_its_tables(cli, tmp_p
     assert r"\textbf{85.0}" in (tmp_path / "report.tex").read_text()
 
 
+def test_runs_on_the_lines_of_one_file_give_the_same_report(cli, tmp_path):
+    apart, joined = tmp_path / "apart", tmp_path / "joined"
+    files = [store(apart, name, [[80, 60], [n, 90]]) for name, n in (("ridge", 80), ("lwf", 40))]
+    joined.mkdir()
+    (joined / "p.runs.jsonl").write_text("".join(f"{file.read_text()}\r\n\n" for file in files))
+    assert [cli("bench", "report", folder).code for folder in (apart, joined)] == [0, 0]
+    assert "| lwf | 60.0 | 67.5 | 65.0 | 1 |" in (joined / "report.md").read_text()
+    assert (joined / "report.md").read_text() == (apart / "report.md").read_text()
+
+
 def test_one_task_gets_no_chart_and_no_transfer(cli, tmp_path):
     store(tmp_path, "ridge", [[80]])
     cli("bench", "report", tmp_path)

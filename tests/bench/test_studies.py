@@ -12,6 +12,8 @@ from diki.bench.studies.catalogue import STUDIES
 from diki.bench.studies.interference import climb, descend
 from diki.bench.studies.paired import difference
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def study(bench_cli, protocol, tmp_path):
@@ -46,24 +48,27 @@ def test_a_gate_fixed_at_zero_is_zero_shot(study, bench_cli, protocol, tmp_path)
     assert arms["fixed at 1"]["learned"]["mean"] > frozen[0]
 
 
-def test_several_seeds_give_a_spread(study):
-    _, arms = study("sharing", "--seed", 0, "--seed", 1)
+def test_several_seeds_give_a_spread_and_one_file(study, tmp_path):
+    result, arms = study("sharing", "--seed", 0, "--seed", 1)
     assert arms["shared"]["last"]["std"] is not None
+    assert [run["settings"]["seed"] for run in result["runs"]] == [0, 1] * len(arms)
+    written = {file.name for file in (tmp_path / "out/studies").iterdir()}
+    assert written == {"sharing.json", "sharing.png"}
 
 
 def test_an_arm_names_the_machine_that_ran_it_and_not_the_one_that_resumed(study, tmp_path):
     study("sharing")
-    for file in (tmp_path / "out/studies/sharing").rglob("seed-0.json"):
+    for file in (tmp_path / "out/.cache/studies/sharing").rglob("seed-0.json"):
         run = json.loads(file.read_text())
         file.write_text(json.dumps(run | {"hardware": {"device": "another machine"}}))
     _, arms = study("sharing")
     assert arms["shared"]["devices"] == ["another machine"]
 
 
-def test_interference_chooses_each_rate_without_the_test_images(study, tmp_path):
+def test_interference_chooses_each_rate_without_the_test_images(study):
     result, arms = study("interference", "--seed", 0, "--seed", 1)
-    searched = list((tmp_path / "out/studies/interference/toy-val").glob("*/seed-*.json"))
-    assert {tuple(json.loads(file.read_text())["tasks"]) for file in searched} == {("cold",)}
+    searched = [run for run in result["runs"] if run["protocol"] == "toy-val"]
+    assert {tuple(run["tasks"]) for run in searched} == {("cold",)}
     for arm in (arm for label, arm in arms.items() if label != "zero-shot"):
         tried, losses = dict(arm["validation"]), dict(arm["worst_loss"])
         assert len(tried) >= 3 and tried[max(losses)] == max(tried.values())

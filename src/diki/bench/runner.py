@@ -68,6 +68,7 @@ class Bench:
         self.name = f"{protocol.name}-val" if validate else protocol.name
         self.backbone = RememberingBackbone(Backbone.load(backbone or protocol.backbone, hardware))
         self.progress = progress
+        self.results: dict[Path, dict[str, Any]] = {}  # of the runs that it was asked for
         parts = [part for task in self.tasks for part in (task.train, task.val, task.test) if part]
         self._splits = key_of([set_key(part) for part in parts])
 
@@ -90,6 +91,7 @@ class Bench:
         identity = key_of(choice.name, settings)
         code = method.setup.cache.code
         if file.exists() and (finished := _finished(file, identity, code)):
+            self.results[file] = finished
             return finished
         work = file.with_name(f".seed-{seed}")
         reached = self._resume(method, work, key_of(identity, code))
@@ -118,6 +120,7 @@ class Bench:
         if by_image:
             result["right"] = reached.right
         write_json(file, result)
+        self.results[file] = result
         parallel.once(lambda: shutil.rmtree(work, ignore_errors=True))
         return result
 

@@ -57,7 +57,11 @@ def show_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
 def _csv_cell(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    return f"{value:z.6f}" if isinstance(value, float) else spreadsheet_text(str(value or ""))
+    return (
+        f"{value:z.6f}"
+        if isinstance(value, float)
+        else spreadsheet_text("" if value is None else str(value))
+    )
 
 
 def paths_of(arguments: Sequence[str]) -> Iterator[str]:

@@ -128,7 +128,7 @@ class Update:
     def applied(self, before: Examples) -> Changed:
         """Change the examples. Every name is checked before any image goes through the model."""
         pictures, data = self._pictures, self._data
-        shown = [name for name in data.classes if name not in data.empty_classes] if data else []
+        shown = sorted({*data.classes} - {*data.empty_classes}) if data else []
         self._renaming.check(distinct_labels([*before.classes.names, *shown]))
         new, unwanted, warnings = self._read(before.preprocessing)
         before = replace(before, preprocessing=new.preprocessing)

@@ -54,13 +54,21 @@ def label_of(run: Run) -> str:
 
 
 def read_runs(folder: Path) -> list[Run]:
-    files = sorted(folder.rglob("seed-*.json"))
-    return [_read_run(file) for file in files if "studies" not in file.relative_to(folder).parts]
+    """Read the files of single runs, and those that hold a run on each line."""
+    files = [file for file in sorted(folder.rglob("seed-*.json")) if not _of_a_study(file, folder)]
+    runs = [_checked(read_json(file, _KEYS), file) for file in files]
+    for file in sorted(folder.glob("*.runs.jsonl")):
+        lines = filter(bytes.strip, file.read_bytes().splitlines())
+        runs += [_checked(read_json(file, _KEYS, line), file) for line in lines]
+    return runs
 
 
-def _read_run(file: Path) -> Run:
-    """Its summaries are worked out anew, so that no table disagrees with its matrix."""
-    run = read_json(file, _KEYS)
+def _of_a_study(file: Path, folder: Path) -> bool:
+    return "studies" in file.relative_to(folder).parts
+
+
+def _checked(run: Run, file: Path) -> Run:
+    """Check a run, and work its summaries out anew, so that no table disagrees with its matrix."""
     try:
         fault = _fault_of_matrix(run)
     except (TypeError, AttributeError):
@@ -85,9 +93,10 @@ def _fault_of_matrix(run: Run) -> str | None:
     return None
 
 
-def read_json(file: Path, keys: set[str]) -> dict[str, Any]:
+def read_json(file: Path, keys: set[str], line: bytes | None = None) -> dict[str, Any]:
+    """Read the object in a file, or in that line of it."""
     try:
-        content = dict(json.loads(file.read_bytes()))
+        content = dict(json.loads(line or file.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise DikiError(f"{file} is damaged ({error}). Delete it and run it again.") from error
     if missing := sorted(keys - content.keys()):

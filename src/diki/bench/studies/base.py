@@ -60,8 +60,8 @@ class Study:
         return [arm.summary(runs(arm.choice(bench)), self.metrics) for arm in self.arms]
 
     def folder(self, bench: Bench) -> Path:
-        """Where its runs go."""
-        return bench.out / "studies" / self.name / bench.name
+        """Where its finished runs are kept, so that a study that is stopped can go on."""
+        return bench.out / ".cache" / "studies" / self.name / bench.name
 
     def title(self, bench: Bench) -> str:
         return f"{self.name}, on {bench.name}"

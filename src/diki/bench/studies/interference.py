@@ -51,6 +51,7 @@ _PAIRED = ("transfer", "last")
 class InterferenceStudy(Study):
     def measure(self, bench: Bench, seeds: Sequence[int]) -> tuple[Result, bytes]:
         validation, runs, arms = first_task_on_validation(bench), {}, []
+        validation.results = bench.results
         for arm in self.arms:
             rate, tried = (None, {}) if arm is FROZEN else self.rate(bench, validation, arm)
             runs[arm.label] = [self._run(bench, with_rate(arm, rate), seed) for seed in seeds]

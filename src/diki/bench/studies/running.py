@@ -10,6 +10,7 @@ from diki.store.atomic import write_whole
 
 
 def run_study(study: Study, bench: Bench, seeds: Sequence[int]) -> Result:
+    bench.results.clear()
     measured, figure = study.measure(bench, seeds)
     result = {
         "study": study.name,
@@ -23,6 +24,7 @@ def run_study(study: Study, bench: Bench, seeds: Sequence[int]) -> Result:
         "settings": bench.protocol.settings.get("studies", {}),
         "metrics": list(study.metrics),
         **measured,
+        "runs": [*bench.results.values()],
     }
     folder = bench.out / "studies"
     write_json(folder / f"{study.name}.json", result)
