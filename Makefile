@@ -3,13 +3,16 @@ BIN := .venv/bin
 # The release of torch that the figures in docs/ were measured with.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint wheel gpu install
+.PHONY: demo test quick lint wheel gpu install
 
 demo: install
 	$(BIN)/diki demo
 
 test: install
 	$(BIN)/pytest
+
+quick: install
+	$(BIN)/pytest -m "not slow and not real"
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -136,7 +137,11 @@ def test_one_seed_gives_one_task(empty_bank, method):
     for name, seed in [("a", 3), ("b", 3), ("c", 4)]:
         empty_bank.learn(tiny.pairs("warm"), task=name, method=method, seed=seed, epochs=2)
         files.append((empty_bank.path / "tasks" / f"{name}.safetensors").read_bytes())
-    assert files[0] == files[1] != files[2]
+    assert files[0] == files[1]
+    # The header states the seed, so only the arrays show that it was used.
+    one, other = (tiny.stored(empty_bank, name)[1] for name in "ac")
+    drawn = "examples.digests" if method == "ridge" else "branch.keys"
+    assert any(not np.array_equal(one[name], other[name]) for name in one if name.endswith(drawn))
 
 
 def test_a_removed_task_leaves_no_trace(siglip, tmp_path):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -32,7 +33,27 @@ def test_a_task_answers_alike_on_the_device_and_the_cpu(
     assert report.device == bank.device
     on_cpu = Bank.open(tmp_path, **tiny.FP32)
     assert bank.predict_proba(IMAGES) == pytest.approx(on_cpu.predict_proba(IMAGES), abs=0.1)
-    assert {each.label for each in bank.predict(IMAGES, labels=["zebra"])} == {"zebra"}
+
+
+def zero_shot_scores(bank):
+    """Of untaught labels, a column for each in the alphabet's order."""
+    images = [image for domain in tiny.DOMAINS for image in tiny.images(domain, 2)]
+    found = bank.predict(images, labels=["zebra", "piano", "dog", "sky"], top=None)
+    assert {each.task for each in found} == {None}
+    by_label = (sorted(each.top, key=lambda entry: entry.label) for each in found)
+    return np.array([[entry.score for entry in top] for top in by_label])
+
+
+@pytest.mark.parametrize(("precision", "within"), [("fp32", 0.01), ("bf16", 0.05), ("fp16", 0.01)])
+@pytest.mark.parametrize("family", ["siglip", "clip"])
+def test_zero_shot_answers_alike_on_the_device_and_the_cpu(
+    request, tmp_path, family, precision, within
+):
+    bank = Bank.create(tmp_path, backbone=request.getfixturevalue(family), precision=precision)
+    bank.learn(tiny.pairs("warm"), task="t", method="ridge")
+    expected = zero_shot_scores(Bank.open(tmp_path, **tiny.FP32))
+    assert np.ptp(expected, axis=0).max() > 2 * within  # so no fixed score could pass
+    assert zero_shot_scores(bank) == pytest.approx(expected, abs=within)
 
 
 def test_a_task_is_updated_and_reviewed(bank, data):
@@ -51,6 +72,7 @@ def test_the_server_answers(bank, route):
     assert [row["label"] for row in rows] == [each.label for each in bank.predict(IMAGES)]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 def test_two_processes_learn_on_one_card_or_two(siglip, data, tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]

@@ -65,6 +65,7 @@ def test_the_readmes_commands_run(cli):
     assert "'rolled-in_scale' is now 'scale'" in run_commands(cli, "README.md")
 
 
+@pytest.mark.slow
 @needs_a_shell
 def test_the_guides_commands_run(cli):
     names = dict(zip(tiny.DOMAINS["warm"], ["charlock", "cleavers", "mayweed"], strict=True))
@@ -90,6 +91,7 @@ def test_the_python_runs(page, capsys):
     assert capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_export_answers_in_an_environment_without_torch(cli, tmp_path):
     assert cli("learn", "my-bank", "photos/steel").code == 0
     (command,) = re.findall(r"^\$ diki (.*)", blocks("docs/export.md", "console")[0], re.MULTILINE)
@@ -113,6 +115,7 @@ def test_an_export_answers_in_an_environment_without_torch(cli, tmp_path):
 
 
 def test_every_link_between_pages_leads_to_a_file_and_a_heading():
+    anchored = 0
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")):
         for link in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text("utf-8")):
             name, _, anchor = link.partition("#")
@@ -122,3 +125,5 @@ def test_every_link_between_pages_leads_to_a_file_and_a_heading():
                 headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
                 anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
                 assert anchor in anchors, (page.name, link)
+                anchored += 1
+    assert anchored

@@ -10,6 +10,8 @@ import tiny
 
 from diki import Bank
 
+pytestmark = pytest.mark.slow
+
 
 def in_two_processes(*arguments):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]

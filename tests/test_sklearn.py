@@ -65,7 +65,7 @@ def test_fitting_in_parts_gives_the_fit_at_once(model):
 
 
 def test_another_backbone_is_refused(model, clip):
-    with pytest.raises(DikiError, match="This classifier"):
+    with pytest.raises(DikiError, match=r"was learned on the backbone .* other weights"):
         model.fit(X, NAMES).set_params(backbone=clip).predict(ASKED)
 
 

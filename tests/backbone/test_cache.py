@@ -91,7 +91,9 @@ def test_an_array_has_no_row_for_an_unreadable_image(bank):
 
 def test_with_a_cache_no_image_is_encoded_twice_and_no_answer_changes(bank, tmp_path, encoded):
     expected = bank.predict(IMAGES)
+    encoded.clear()
     assert Bank.open(bank.path, cache=tmp_path / "cache", **FP32).predict(IMAGES) == expected
+    assert sum(encoded) > len(IMAGES)  # the frozen pass, and some through the branch
     encoded.clear()
     again = Bank.open(bank.path, cache=tmp_path / "cache", **FP32)
     assert again.predict(IMAGES) == expected

@@ -81,7 +81,8 @@ def test_the_commands_take_it(cli, bank, data, tmp_path):
     rows = cli("predict", bank.path, data / "cold/test/blue", "--format", "jsonl", *flags).rows
     assert {row["label"] for row in rows} == {"blue"}
     out = ("--out", tmp_path / "maps.png")
-    assert "blue" in cli("explain", bank.path, data / "cold/test/blue", *out, *flags).out
+    table = cli("explain", bank.path, data / "cold/test/blue", *out, *flags).out
+    assert [line.split()[2] for line in table.splitlines()[1:]] == ["blue"] * 5
     with served(Bank.open(bank.path, precision="int8")) as client:
         assert client.post("/predict", files={"images": png(IMAGES[0])}).json()[0]["label"] == "red"
 

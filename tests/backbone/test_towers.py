@@ -14,6 +14,7 @@ from diki.backbone.checkpoint import Checkpoint
 from diki.backbone.encoder import frozen_pass
 from diki.backbone.families import load_image_tower
 from diki.backbone.hardware import Hardware
+from diki.backbone.linear import can_pack
 from diki.backbone.model import Backbone
 
 TEXTS = ["a photo of a cat.", "dog", 'a photo of the number: "7", written by hand.']
@@ -93,7 +94,10 @@ def test_half_precision_stays_close_to_fp32(backbone, precision):
 
 def test_packed_weights_give_the_gradient_of_plain_ones(backbone, monkeypatch):
     monkeypatch.setattr("diki.backbone.linear.HAS_AVX512", True)
+    if not can_pack(backbone.hardware.device, torch.float32):
+        pytest.skip("this torch cannot pack weights")
     packed, gradients = Backbone(backbone.checkpoint, backbone.hardware).image, []
+    assert not hasattr(packed.blocks[0].qkv, "weight")  # only the packed copy is kept
     for tower in (packed, load_image_tower(backbone.checkpoint, torch.float32)):
         tokens = tower.embed(pixels_of(backbone)).detach().requires_grad_()
         tower.pool(tower.run(tokens)).square().sum().backward()

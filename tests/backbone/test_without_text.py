@@ -57,11 +57,13 @@ def test_no_figure_of_zero_shot_is_shown(cli, bank, data, tmp_path):
         assert "zero-shot" not in (run.out + page.read_text("utf-8").split("<body")[1]).lower()
 
 
-def test_only_the_banks_map_is_drawn(bank, tmp_path):
+def test_only_the_banks_map_is_drawn(bank, taught_once, tmp_path):
     (found,) = bank.explain(IMAGES[0], out=tmp_path / "maps.png", neighbours=0)
     assert (found.zero_shot, found.frozen_map) == (None, None)
     assert found.bank_map.shape == (4, 4)
-    assert Image.open(tmp_path / "maps.png").width
+    with_text = Bank.open(taught_once, **tiny.FP32)
+    with_text.explain(IMAGES[0], out=tmp_path / "both.png", neighbours=0)
+    assert Image.open(tmp_path / "maps.png").width < Image.open(tmp_path / "both.png").width
 
 
 def test_numbers_are_fine_names_and_a_template_is_of_no_use(bank):

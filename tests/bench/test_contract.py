@@ -9,6 +9,7 @@ from diki.backbone.hardware import Hardware
 from diki.bench.methods.base import Candidates
 from diki.bench.registry import METHODS, built_in, choose
 
+pytestmark = pytest.mark.slow
 WITH_VARIANTS = [
     label
     for name in METHODS

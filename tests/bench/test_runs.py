@@ -33,7 +33,8 @@ def test_the_metrics_of_a_matrix_worked_out_on_paper():
 @pytest.mark.parametrize("name", built_in_protocols())
 def test_a_built_in_protocol_has_settings_that_its_methods_take(name):
     protocol = load_protocol(name)
-    assert all(choose(method).options(protocol) is not None for method in METHODS)
+    for choice in map(choose, METHODS):
+        assert isinstance(choice.options(protocol), choice.kind.Options)
 
 
 def test_the_papers_orders():
@@ -93,12 +94,20 @@ def test_frozen_methods_encode_no_image_twice_in_the_same_way(new_bench, monkeyp
     assert 2 * 30 < encoded["adapted"] <= 2 * (30 + 15)
 
 
-def test_a_run_is_charged_for_the_work_that_it_reuses(new_bench):
-    first, second = (new_bench().run(choose(name)) for name in ("zero-shot", "rail"))
+def test_a_run_is_charged_for_the_work_that_it_reuses(new_bench, monkeypatch):
+    write, entries = cache.Cache.write, []
+
+    def as_if_it_took_an_hour(self, key, content, seconds):
+        assert seconds > 0
+        entries.append(key)
+        write(self, key, content, 3600)
+
+    monkeypatch.setattr(cache.Cache, "write", as_if_it_took_an_hour)
+    first = new_bench().run(choose("rail"))
+    made = len(entries)
+    second = new_bench().run(choose("rail"), 1)
     assert first["reused_seconds"] == 0
-    method = new_bench().method(choose("rail"), 0)
-    assert len(new_bench().training_task(0, method).images.frozen) == 30
-    assert 0 < method.setup.cache.borrowed_seconds <= second["seconds"] + 0.1
+    assert second["seconds"] >= second["reused_seconds"] == 3600 * made > 0
 
 
 def test_after_an_edit_of_diki_no_result_of_the_old_code_is_reported(new_bench, monkeypatch):

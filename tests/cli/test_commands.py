@@ -46,8 +46,12 @@ def test_the_table_shows_a_foreign_image_as_unknown(cli, bank, data):
 
 
 def test_the_table_gives_a_zero_shot_answer_as_the_label(cli, bank, data):
-    run = cli("predict", bank.path, data / "plants/test/lime", "--label", "zebra")
-    assert run.out.splitlines()[1].split()[1:] == ["unknown", "(zero-shot)", "zebra", "1.00"]
+    file = data / "plants/test/lime/000.png"
+    (found,) = bank.predict(file, labels=["piano", "zebra"])
+    run = cli("predict", bank.path, file, "--label", "piano", "--label", "zebra", "--top", 1)
+    *shown, score = run.out.splitlines()[1].split()[1:]
+    assert shown == ["unknown", "(zero-shot)", found.label]
+    assert float(score) == pytest.approx(found.score, abs=0.02)
 
 
 def test_predict_reads_paths_from_standard_input(cli, bank, data, monkeypatch):
@@ -71,7 +75,7 @@ def test_evaluate_prints_each_class_and_writes_a_page(cli, bank, data, tmp_path)
     assert "Accuracy on 6 images: 33.3%" in run.out
     page = (tmp_path / "page.html").read_text()
     assert page.count("data:image/jpeg") == 4
-    assert "&lt;b&gt;" in page and "/<b>" not in page
+    assert "of &lt;b&gt;" in page and "of <b>" not in page
 
 
 @pytest.fixture
@@ -196,11 +200,13 @@ def test_help_and_tasks_do_not_import_torch(bank):
         assert {"typer", "torch"} & imports_of(*arguments) == {"typer"}
 
 
+@pytest.mark.slow
 def test_predicting_taught_labels_loads_no_tokenizer(bank, data):
     loaded = imports_of("predict", bank.path, data / "warm/test/red")
     assert {"torch", "transformers", "matplotlib", "sklearn"} & loaded == {"torch"}
 
 
+@pytest.mark.slow
 def test_a_backbone_that_is_not_cached_says_so_offline(data, tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "cache")}
     command = [sys.executable, "-m", "diki", "learn", tmp_path / "bank", data / "warm"]
@@ -213,4 +219,4 @@ def test_a_backbone_that_is_not_cached_says_so_offline(data, tmp_path):
 def test_a_report_never_overwrites_a_table(cli, bank, data, tmp_path):
     (table := tmp_path / "labels.csv").write_text("path,label")
     run = cli("evaluate", bank.path, data / "warm", "--report", table)
-    assert run.code == 2 and table.read_text() == "path,label"
+    assert run.code == 2 and ".html" in run.err and table.read_text() == "path,label"

@@ -80,6 +80,7 @@ def test_lack_of_memory_anywhere_is_one_sentence(cli, bank, data, tmp_path, monk
     assert "not enough memory" in cli("tasks", bank.path).err
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize("module", ["typer", "torch", "numpy._core"])
 def test_ctrl_c_during_an_import_ends_quietly(bank, data, module):
@@ -127,6 +128,7 @@ def test_a_line_break_in_a_name_stays_in_its_cell(cli, bank, tmp_path, name):
     assert (row["image"], row["label"]) == (str(tmp_path / name), "red")
 
 
+@pytest.mark.slow
 def test_csv_and_paths_are_utf_8_on_a_windows_code_page(bank, data, tmp_path):
     image = shutil.copy(next((data / "warm/test/red").iterdir()), tmp_path / "猫.png")
     given = f"{image}\r\n".encode("utf-8-sig")

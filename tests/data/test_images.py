@@ -283,6 +283,7 @@ def test_a_huge_picture_is_shrunk_before_it_is_converted(monkeypatch, mode):
 
 
 def test_the_pixels_in_flight_are_bounded_across_threads(monkeypatch):
+    monkeypatch.setattr(images, "_WORKERS", 4)  # however few cores there are
     monkeypatch.setattr(images, "_in_flight", Budget(CLEAN.width * CLEAN.height))
     busy, overlaps = threading.Lock(), []
 

@@ -10,7 +10,6 @@ import onnxruntime
 import pytest
 import tifffile
 import tiny
-from huggingface_hub import constants
 from PIL import Image, ImageCms
 from serving import png, served
 from tiny import FORMATS
@@ -50,14 +49,24 @@ def test_zero_shot_keeps_the_models_crop_beside_such_a_task(clip, tmp_path):
     bank = Bank.create(tmp_path / "bank", backbone=clip, **tiny.FP32)
     test = strips(6, seed=1)
     images = [image for image, _ in test]
-    untaught, taught = (bank.predict(images, labels=it) for it in (["x", "y"], ["blue", "red"]))
+    untaught = bank.predict(images, labels=["x", "y"])
     bank.learn(strips(8), task="t", method="ridge")
     assert [it.top for it in bank.predict(images, labels=["x", "y"])] == [it.top for it in untaught]
-    right = [found.label == name for found, (_, name) in zip(taught, test, strict=True)]
-    assert bank.evaluate(test).zero_shot_accuracy == np.mean(right)
     assert [it.label for it in bank.predict(images, labels=["blue", "red"])] == [n for _, n in test]
 
 
+def test_zero_shots_accuracy_is_that_of_the_models_crop(clip, tmp_path):
+    bank = Bank.create(tmp_path / "bank", backbone=clip, **tiny.FP32)
+    strip = tiny.images("cold")[0].resize((960, 32))
+    strip.paste(tiny.images("warm")[0].resize((32, 32)), (464, 0))
+    cropped, whole = bank.predict([strip, strip.resize((32, 32))], labels=["piano", "sky"])
+    assert (cropped.label, whole.label) == ("sky", "piano")
+    names = {"blue": "piano", "red": "sky"}
+    bank.learn([(image, names[name]) for image, name in strips(8)], task="t", method="ridge")
+    assert bank.evaluate([(strip, "sky")]).zero_shot_accuracy == 1
+
+
+@pytest.mark.slow
 def test_a_stored_task_keeps_its_crop_through_an_update_and_an_export(clip, tmp_path):
     def cropping(header, arrays):
         header["preprocessing"] |= {"shorter_side": tiny.SIZE, "verbatim": True}
@@ -157,6 +166,7 @@ def test_each_task_has_its_own_scale_in_one_question(thermal_bank, monkeypatch):
     assert sum(rows) == 12  # an ordinary photo is the same to all, and takes one pass
 
 
+@pytest.mark.slow
 def test_an_export_states_the_scale(thermal_bank, tmp_path):
     report = thermal_bank.export("heat", tmp_path / "t.onnx", check=tiny.thermal_pairs(2, seed=1))
     metadata = onnxruntime.InferenceSession(report.file).get_modelmeta().custom_metadata_map
@@ -246,8 +256,7 @@ def test_any_other_stack_is_refused(content):
         read_picture(content, at_least=8)
 
 
-def test_a_stored_task_reads_as_it_learned(tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(FORMATS / "hub"))
+def test_a_stored_task_reads_as_it_learned(tmp_path, stored_backbone):
     bank = Bank.open(shutil.copytree(FORMATS / "bank-2", tmp_path / "bank"), **tiny.FP32)
     bank.update("cold", tiny.pairs("plants"))
     bank.learn(tiny.pairs("warm"), task="new", method="ridge")

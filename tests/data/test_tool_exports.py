@@ -334,7 +334,7 @@ def test_a_zip_gives_the_task_of_its_folder_and_leaves_nothing_behind(empty_bank
 def test_a_zips_faults_are_named_by_its_own_path(empty_bank, zipped, monkeypatch):
     with zipfile.ZipFile(zipped, "a") as archive:
         archive.writestr("warm/train/red/cut.png", "x")
-        archive.writestr("../../escaped.png", "x")
+        archive.writestr("../../../escaped.png", "x")  # from tmp/diki-zip-*/set/warm
     with pytest.raises(DikiError) as raised:
         empty_bank.learn(zipped)
     assert str(zipped / "warm/train/red/cut.png") in str(raised.value)

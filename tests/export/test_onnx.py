@@ -11,7 +11,6 @@ import onnxruntime
 import pytest
 import tiny
 import torch
-from huggingface_hub import constants
 from PIL import Image
 from tiny import FORMATS
 
@@ -67,6 +66,7 @@ def test_a_filter_that_is_not_built_is_refused():
         square(torch.zeros(4, 4, 3), Preprocessing(8, None, Image.LANCZOS, (), ()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stored", "task"),
     [
@@ -77,14 +77,14 @@ def test_a_filter_that_is_not_built_is_refused():
         ("2-trust", "good"),
     ],
 )
-def test_every_kind_of_stored_task_is_exported(monkeypatch, tmp_path, stored, task):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(FORMATS / "hub"))
+def test_every_kind_of_stored_task_is_exported(stored_backbone, tmp_path, stored, task):
     bank = Bank.open(shutil.copytree(FORMATS / f"bank-{stored}", tmp_path / "bank"), **tiny.FP32)
     report = bank.export(task, tmp_path / "task.onnx")
     assert (report.images, report.agreement) == (0, None)
     assert_answers_as_the_bank(tmp_path / "task.onnx", bank, task)
 
 
+@pytest.mark.slow
 def test_a_backbone_that_crops_is_exported_with_its_branch(dinov2, data, tmp_path):
     bank = Bank.create(tmp_path / "bank", backbone=dinov2, **tiny.FP32)
     bank.learn(data / "warm")
@@ -92,6 +92,7 @@ def test_a_backbone_that_crops_is_exported_with_its_branch(dinov2, data, tmp_pat
     assert_answers_as_the_bank(tmp_path / "new/warm.onnx", bank, "warm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("int8", [False, True])
 def test_the_file_holds_each_weight_once_and_no_path(cli, tmp_path, data, int8):
     """The tower is wide enough here for its weights to be most of the file."""
@@ -113,6 +114,7 @@ def test_the_file_holds_each_weight_once_and_no_path(cli, tmp_path, data, int8):
     assert {node.domain for node in onnx.load(file).graph.node} == {""}
 
 
+@pytest.mark.slow
 def test_the_check_counts_the_exports_own_answers(bank, data, tmp_path, monkeypatch):
     labelled = [*tiny.pairs("cold", 2, seed=1), (tiny.images("cold")[0], "teal")]
     monkeypatch.setattr(export.Exported, "labels", lambda *_: ["teal"] * 7)
@@ -120,6 +122,7 @@ def test_the_check_counts_the_exports_own_answers(bank, data, tmp_path, monkeypa
     assert (report.agreement, report.accuracy, report.bank_accuracy) == (2 / 7, 3 / 7, 6 / 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["pixels", "head"])
 def test_an_export_that_is_unlike_the_bank_is_not_written(bank, tmp_path, monkeypatch, fault):
     if fault == "pixels":

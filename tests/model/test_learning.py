@@ -55,7 +55,7 @@ def test_another_tasks_label_takes_its_share_of_the_score(bank):
     found = bank.predict(between, labels=["red", "blue"])
     assert (found[0].label, found[-1].label) == ("blue", "red")
     assert bank.predict(tiny.images("warm")[0], labels=["red", "blue"])[0].score > 0.95
-    assert all(one.score < 0.99 for one in found if not one.familiar)
+    assert max(one.score for one in found if not one.familiar) < 0.99
 
 
 def test_a_small_diki_task_is_reached_beside_a_calibrated_one(empty_bank):
@@ -109,6 +109,8 @@ def test_the_task_of_a_contested_image_is_the_one_that_taught_its_label(bank, mo
     found = bank.predict(tiny.images("plants") + tiny.images("cold"))
     assert {one.task for one in found} == {"warm", "cold"}
     assert all(one.label in tiny.DOMAINS[one.task] for one in found)
+    rivals = [one.score for one in found if one.task == "warm"]
+    assert rivals == pytest.approx([0.49] * len(rivals))
 
 
 def test_a_prediction_takes_a_second_pass_only_where_a_branch_applies(bank, monkeypatch):
@@ -197,7 +199,7 @@ def test_a_set_with_no_mistakes_does_not_make_scores_certain():
 def test_twenty_copies_of_one_image_learn(empty_bank, method):
     image = tiny.picture((10, 200, 10), 0)
     empty_bank.learn([(image, "ab"[n % 2]) for n in range(20)], task="t", method=method, epochs=1)
-    assert 0 < empty_bank.predict(image)[0].score <= 1
+    assert empty_bank.predict(image)[0].score == pytest.approx(0.5, abs=0.05)
 
 
 @pytest.mark.parametrize("names", [("1", "2", "10"), ("C", "C++", "C#")])
@@ -240,7 +242,8 @@ def test_the_batch_size_does_not_change_what_is_learned(siglip, tmp_path):
 def test_a_task_learned_in_bf16_answers_alike_in_fp32(clip, tmp_path, method):
     bank = Bank.create(tmp_path, backbone=clip, device="cpu", precision="bf16")
     bank.learn(tiny.pairs("warm"), task="t", method=method, learning_rate=0.02, images_per_step=8)
-    half, full = (b.predict(tiny.images("warm"), task="t") for b in (bank, Bank.open(tmp_path)))
+    exact = Bank.open(tmp_path, **tiny.FP32)
+    half, full = (each.predict(tiny.images("warm"), task="t") for each in (bank, exact))
     assert [found.label for found in half] == [found.label for found in full]
 
 

@@ -207,6 +207,7 @@ def test_a_new_tag_is_not_taken_as_absent_from_earlier_images(empty_bank):
 
     empty_bank.learn(without_water(scenes(12)), task="land", multi_label=True)
     earlier = {suspect.id for suspect in empty_bank.audit("land", top=96)}
+    assert len(earlier) == 96
     empty_bank.update("land", scenes(2, seed=1))
     report = empty_bank.update("land", rename={"grass": "lawn"})  # what was not said stays so
     assert report.tags.per_tag["water"].images == 8 and report.tags.per_tag["water"].precision == 1
@@ -248,7 +249,8 @@ def test_the_commands_learn_predict_sort_and_update_tags(cli, empty_bank, tmp_pa
     cli("update", bank, "t", out)
     changes = cli("update", bank, "t", test, "--json").json["changes"]
     assert changes["relabelled"] == 0 and changes["added"] == len(list(out.glob("unknown/*")))
-    assert cli("learn", bank, train, "--multi-label", "--method", "diki").code == 2
+    run = cli("learn", bank, train, "--multi-label", "--method", "diki")
+    assert run.code == 2 and "gives an image one label" in run.err
 
 
 def test_a_tag_keeps_its_counterexamples_through_a_merge_and_a_forget(tagging):
@@ -256,5 +258,6 @@ def test_a_tag_keeps_its_counterexamples_through_a_merge_and_a_forget(tagging):
     tagging.update("land", [*others, *((image, ["sun"]) for image in tiny.images("warm"))])
     with pytest.raises(DikiError, match="known to lack the tags 'sun'"):
         tagging.update("land", forget=others[0][0])
+    assert tiny.stored(tagging, "land")[1]["examples.unchecked"].any()
     tagging.update("land", rename={"sun": "grass"})
     assert not tiny.stored(tagging, "land")[1]["examples.unchecked"].any()

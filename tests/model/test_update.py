@@ -50,6 +50,7 @@ def worked_out(labels, kind, first, second=None):
     return {"forget": [POOL[row] for row in first]}, after if labels.keys() >= set(first) else None
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(st.lists(steps, min_size=3, max_size=8), st.randoms(use_true_random=False))
 def test_teaching_in_steps_gives_the_task_that_teaching_at_once_gives(siglip, history, draw):
@@ -88,7 +89,9 @@ def test_a_new_class_needs_no_old_image_and_costs_the_old_nothing(empty_bank, tm
     assert empty_bank.evaluate(test).accuracy == 1
     _, after = tiny.stored(empty_bank, "t")
     assert ("head.members.1.tuning.branch.values" in after) == (method == "diki-plus")
-    assert all(np.array_equal(before[name], after[name]) for name in before if "branch" in name)
+    branch = [name for name in before if "branch" in name]
+    assert len(branch) == (2 if method == "diki-plus" else 0)
+    assert all(np.array_equal(before[name], after[name]) for name in branch)
 
 
 def test_an_update_changes_no_other_task(bank):
@@ -160,6 +163,7 @@ def test_a_forgotten_images_features_and_name_leave_the_file(empty_bank, tmp_pat
     _, arrays = tiny.stored(empty_bank, "t")
     row = json.loads(arrays["examples.names"].tobytes()).index(["red/秘密.png"])
     traces = [x[row].tobytes() for name, x in arrays.items() if "examples.features" in name]
+    assert len(traces) == 4  # the embedding, and three statistics of the tokens
     traces += [arrays[f"examples.{name}"][row].tobytes() for name in ("digests", "sketches")]
     traces.append("秘密".encode())
     assert all(trace in content(empty_bank, "t") for trace in traces)
@@ -294,14 +298,15 @@ def meeting(action):
 
 
 def test_two_threads_update_one_task_and_both_land(bank):
-    together = threading.Barrier(2)
+    met = threading.Event()
+    together = threading.Barrier(2, met.set)
 
     def add(pairs):
         return bank.update("warm", pairs, progress=meeting(lambda: together.wait(30))).images
 
     with ThreadPoolExecutor(2) as pool:
         counts = list(pool.map(add, [tiny.pairs("plants")[:10], tiny.pairs("plants")[10:]]))
-    assert sorted(counts) == [40, 50]
+    assert met.is_set() and sorted(counts) == [40, 50]
 
 
 def test_an_update_does_not_bring_back_a_task_that_was_removed_meanwhile(bank):
@@ -333,6 +338,7 @@ def test_past_the_limit_nothing_is_learned_or_dropped(empty_bank, monkeypatch):
     assert empty_bank.update("t", tiny.pairs("plants") + tiny.pairs("warm", 1)[:1]).images == 21
 
 
+@pytest.mark.slow
 def test_a_large_task_keeps_every_example_and_reports_its_rarest_class(siglip, tmp_path):
     bank = Bank.create(tmp_path / "bank", backbone=siglip, batch_size=512, **FP32)
     noise = np.random.default_rng(0).integers(128, size=(20_100, 4, 4, 3), dtype=np.uint8)

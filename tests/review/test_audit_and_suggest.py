@@ -114,8 +114,10 @@ def test_known_repeated_and_unreadable_images_are_not_suggested(cli, bank, data)
     assert sorted(row["image"] for row in run.rows) == sorted(map(str, new.iterdir()))
     assert run.code == 0 and "gone.png" in run.err
     assert "none is suggested" in cli("suggest", bank.path, "warm", data / "warm/train").err
-    assert cli("suggest", bank.path, "warm", "gone.png").code == 1
-    assert cli("suggest", bank.path, "warm", new, "--top", 1001).code == 2
+    run = cli("suggest", bank.path, "warm", "gone.png")
+    assert run.code == 1 and "No image could be read" in run.err
+    run = cli("suggest", bank.path, "warm", new, "--top", 1001)
+    assert run.code == 2 and "at most 1,000" in run.err
 
 
 def test_a_sorted_and_corrected_folder_goes_into_an_update(cli, bank, data, tmp_path):

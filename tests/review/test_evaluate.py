@@ -68,6 +68,7 @@ def test_a_stored_task_knows_copies_of_the_files_that_are_still_there(format_2, 
     assert bank.evaluate(mirrored, task="cold").training_images == 16
 
 
+@pytest.mark.slow
 def test_an_exports_accuracy_leaves_training_images_out(empty_bank, tmp_path):
     empty_bank.learn(TRAIN, task="t", method="ridge")
     report = empty_bank.export("t", tmp_path / "t.onnx", check=TRAIN)

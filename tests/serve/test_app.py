@@ -141,7 +141,7 @@ def test_changes_to_the_bank_take_effect_without_a_failed_request(client, bank):
         return post(client, IMAGES[-1:]).json()[0]["label"]
 
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(keep_asking)
+        asking = pool.submit(keep_asking)
         try:
             writer.learn(tiny.pairs("plants"), task="p", method="ridge")
             assert label() == "moss"
@@ -152,7 +152,7 @@ def test_changes_to_the_bank_take_effect_without_a_failed_request(client, bank):
             assert label() != "MOSS"
         finally:
             done.set()
-    assert codes == {200}
+    assert asking.exception() is None and codes == {200}
 
 
 def test_a_token_guards_all_but_the_page_and_health(bank):
@@ -171,6 +171,7 @@ def test_listening_beyond_loopback_without_a_token_warns(caplog):
     assert len(caplog.records) == 1 and "DIKI_TOKEN" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_command_serves_on_loopback(bank):
     command = [sys.executable, "-m", "diki", "serve", bank.path, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 from itertools import count
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -18,6 +19,7 @@ from diki import Bank, DikiError
 from diki.backbone.checkpoint import SavedWeights
 from diki.backbone.hardware import Hardware
 from diki.bank import bank_at
+from diki.store import atomic
 from diki.store.folder import BankFolder, TaskContent
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and sends signals")
@@ -29,14 +31,16 @@ def contents(path):
     return {name: file.read_bytes() for name, file in BankFolder(path).files().items()}
 
 
-def started(job):
-    """A process that exits with 0, or with 7 if the job is refused."""
+def started(job, refusal=None):
+    """A process that exits with 0, or with 7 if the job is refused in those words."""
 
     def run():
         try:
             job()
-        except DikiError:
-            os._exit(7)
+        except DikiError as error:
+            if refusal and refusal in str(error):
+                os._exit(7)
+            raise
 
     process = multiprocessing.get_context("fork").Process(target=run)
     process.start()
@@ -46,6 +50,13 @@ def started(job):
 def exit_code(process):
     process.join(60)
     return process.exitcode
+
+
+def meeting_of(processes):
+    """A barrier, and an event that is set once they have all reached it."""
+    context = multiprocessing.get_context("fork")
+    met = context.Event()
+    return context.Barrier(processes, met.set), met
 
 
 def unborn(path, siglip):
@@ -66,6 +77,11 @@ def killed_at(moment, job):
     return exit_code(started(lambda: (sys.settrace(trace), job())))
 
 
+def test_the_kills_below_name_functions_that_exist():
+    assert all(any(hasattr(it, name) for it in (atomic, BankFolder, Bank)) for name in WRITERS)
+
+
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("action", ["learn", "replace", "remove", "first"])
 def test_a_kill_at_any_line_leaves_the_bank_before_or_after(bank, siglip, tmp_path, action):
@@ -98,6 +114,7 @@ def test_a_kill_at_any_line_leaves_the_bank_before_or_after(bank, siglip, tmp_pa
     assert all(outcome in (before, after) for outcome in outcomes)
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_kill_at_any_line_of_an_update_leaves_the_old_task_or_the_new(bank):
     def update():
@@ -118,7 +135,7 @@ def test_a_kill_at_any_line_of_an_update_leaves_the_old_task_or_the_new(bank):
 
 @linux_only
 def test_four_processes_update_one_task_and_all_land(bank):
-    together = multiprocessing.get_context("fork").Barrier(4)
+    together, met = meeting_of(4)
 
     def update(name):
         def wait(stage, done, total):
@@ -128,7 +145,7 @@ def test_four_processes_update_one_task_and_all_land(bank):
         bank.update("cold", [(tiny.picture((9, 9, 9), ord(name)), name)], progress=wait)
 
     processes = [started(lambda name=name: update(name)) for name in "wxyz"]
-    assert list(map(exit_code, processes)) == [0] * 4
+    assert list(map(exit_code, processes)) == [0] * 4 and met.is_set()
     assert bank.tasks()[0].classes == ["blue", "navy", "teal", *"wxyz"]
 
 
@@ -150,14 +167,14 @@ def test_a_full_disk_leaves_the_bank_as_it_was(bank, action):
         return set(bank.path.rglob("*")) - {bank.path / ".diki-lock"}
 
     before = files(), contents(bank.path)
-    assert exit_code(started(learn)) == 7
+    assert exit_code(started(learn, "File too large")) == 7
     assert (files(), contents(bank.path)) == before
 
 
 @linux_only
 @pytest.mark.parametrize(("names", "codes"), [("ab", [0, 0]), ("aa", [0, 7])])
 def test_two_processes_learn_into_one_new_bank(bank, siglip, tmp_path, names, codes):
-    together = multiprocessing.get_context("fork").Barrier(2)
+    together, met = meeting_of(2)
 
     def learn(name):
         def wait(stage, done, total):
@@ -166,8 +183,8 @@ def test_two_processes_learn_into_one_new_bank(bank, siglip, tmp_path, names, co
 
         unborn(tmp_path / "new", siglip).learn(PLANTS, task=name, method="ridge", progress=wait)
 
-    processes = [started(lambda name=name: learn(name)) for name in names]
-    assert sorted(map(exit_code, processes)) == codes
+    processes = [started(lambda name=name: learn(name), "already has a task") for name in names]
+    assert sorted(map(exit_code, processes)) == codes and met.is_set()
     assert len(Bank.open(tmp_path / "new").tasks()) == codes.count(0)
 
 
@@ -244,8 +261,10 @@ def test_an_answer_reads_only_the_image_tower(bank, monkeypatch):
 
 
 def test_a_bank_opens_where_the_fingerprint_cannot_be_remembered(bank, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_: bank.path / "no/such")
+    nowhere = Mock(return_value=bank.path / "no/such")
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", nowhere)
     assert Bank.open(bank.path).predict(tiny.images("warm")[0])[0].label == "red"
+    assert nowhere.called
 
 
 def test_changed_local_weights_are_refused(tmp_path):

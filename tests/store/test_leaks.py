@@ -53,10 +53,13 @@ def test_files_and_pages_hold_only_names_within_the_set(empty_bank, photos, sigl
     suspect = empty_bank.audit("t", report=tmp_path / "audit.html")[0]
     empty_bank.evaluate(data, report=tmp_path / "check.html", skip_unreadable=True)
     assert suspect.image.startswith(str(photos)) and suspect.image.endswith("odd.png")
-    for file in (empty_bank.path / "tasks/t.safetensors", *tmp_path.glob("*.html")):
+    pages = tmp_path / "audit.html", tmp_path / "check.html"
+    for file in (empty_bank.path / "tasks/t.safetensors", *pages):
         content = file.read_bytes()
         assert holds(content, "pink/odd.png")
-        assert not any(holds(content, text) for text in (SECRET, tmp_path, siglip.parent))
+        assert not any(
+            holds(content, text) for text in (SECRET, tmp_path, siglip.parent, "diki-zip")
+        )
 
 
 def test_the_bank_knows_where_the_set_lay_for_as_long_as_the_task_is_there(
@@ -74,6 +77,7 @@ def test_the_bank_knows_where_the_set_lay_for_as_long_as_the_task_is_there(
     assert files_with(empty_bank, SECRET) == {"sources"}
     assert empty_bank.update("t", forget=photos).changes.removed == 29
     assert not files_with(empty_bank, SECRET)
+    assert files_with(empty_bank, "later") == {"sources"}
     empty_bank.remove("t")
     assert not files_with(empty_bank, "later")
 
@@ -119,6 +123,7 @@ def test_a_file_that_is_written_again_keeps_its_mode(bank, photos, tmp_path, cli
 def test_what_a_killed_writer_left_goes_with_the_next_write(bank, action):
     for folder in (bank.path, bank.path / "tasks"):
         shutil.copy(bank.path / "tasks/cold.safetensors", folder / ".diki-draft-0123")
+    assert files_with(bank, "blue/003.png") == {bank.path.name, "tasks"}
     if action == "forget":
         bank.update("cold", forget="blue/003.png")
     elif action == "remove":
@@ -140,6 +145,7 @@ def run_until(signal_number, stage, *arguments, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 def test_an_unpacked_zip_does_not_outlive_its_command(bank, photos, tmp_path, monkeypatch, name):
@@ -159,6 +165,7 @@ def test_an_unpacked_zip_does_not_outlive_its_command(bank, photos, tmp_path, mo
         assert not [*scratch.glob("diki*")]
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_killed_sort_leaves_no_copy_under_its_real_name(bank, photos, tmp_path):
     arguments = ("predict", bank.path, photos, "--sort-into", tmp_path / "out")
@@ -174,5 +181,6 @@ def test_each_task_keeps_its_own_folders_even_while_it_is_damaged(empty_bank, ph
     empty_bank.learn(shutil.copytree(photos, tmp_path / "twin"), task="two", method="ridge")
     file.write_bytes(content)
     assert empty_bank.audit("one", top=1)[0].image.startswith(str(photos))
+    assert files_with(empty_bank, "twin") == {"sources"}
     empty_bank.remove("two")
     assert not files_with(empty_bank, "twin")

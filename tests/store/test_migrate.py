@@ -32,7 +32,9 @@ def copy_of(name, folder):
 
 def check_answers(bank, name, wanted=lambda hint: True):
     cases = json.loads((FORMATS / f"answers-{name}.json").read_text())
-    for case in filter(lambda case: wanted(case["hint"]), cases):
+    chosen = [case for case in cases if wanted(case["hint"])]
+    assert chosen
+    for case in chosen:
         predictions = bank.predict(IMAGES[name], **case["hint"])
         gates = {
             stored["hint"]["task"]: [answer[2] for answer in stored["answers"]]
@@ -91,6 +93,7 @@ CHANGED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name", "value"), CHANGED)
 def test_the_stored_answers_pin_each_constant_of_format_1(monkeypatch, kind, name, value):
     constants = deepcopy(migrate._CONSTANTS)
@@ -100,6 +103,7 @@ def test_the_stored_answers_pin_each_constant_of_format_1(monkeypatch, kind, nam
         check_answers(Bank.open(FORMATS / "bank-1-mixed", **tiny.FP32), "1-mixed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name", "value"), CHANGED)
 def test_format_2_takes_each_constant_from_its_header(tmp_path, kind, name, value):
     def change(header, arrays):
@@ -159,7 +163,8 @@ def test_format_1_is_updated_from_its_anchors_if_they_are_all_of_it(tmp_path):
     before = bank.predict(STRIP[:14], task="old-reds")
     bank.update("old-reds", tiny.pairs("plants"))
     pairs = zip(bank.predict(STRIP[:14], task="old-reds"), before, strict=True)
-    assert all(now.label == then.label for now, then in pairs if then.score > 0.9)
+    kept = [now.label == then.label for now, then in pairs if then.score > 0.9]
+    assert kept and all(kept)
     assert bank.evaluate(tiny.pairs("plants", seed=1), task="old-reds").accuracy == 1
 
 

@@ -5,6 +5,7 @@ import tiny
 from playwright.sync_api import expect
 from serving import served
 
+pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)><b>red"
 RED, PLANT = tiny.images("warm")[0], tiny.images("plants")[0]
 

@@ -114,6 +114,7 @@ def test_a_lost_catalogue_is_made_again_so_a_deletion_deletes(bank, stopped, cap
     assert not stopped.exists()
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_is_named_or_changes_nothing(bank, stopped):
     def state():
         with Workspace(bank).running() as workspace:

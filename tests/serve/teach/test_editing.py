@@ -49,7 +49,7 @@ def test_pictures_are_learned_in_the_background(teacher, bank):
 
 
 def test_a_correction_changes_the_next_answer_of_every_route(teacher, client):
-    assert teacher.answer(COLD[0])["label"] != "new"
+    assert teacher.answer(COLD[0])["label"] in COLOURS
     teacher.add(COLD[:1], "new")
     (row,) = client.post("/predict", files={"images": png(COLD[0])}, data={"task": "mine"}).json()
     found = teacher.answer(COLD[0], map=True)
@@ -97,6 +97,7 @@ ACTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["uploads", "learn"])
 @pytest.mark.parametrize("action", ACTIONS)
 def test_an_action_reaches_the_task_file_and_undo_restores_its_answers(
@@ -312,6 +313,7 @@ def test_a_picture_whose_file_was_spoiled_is_set_aside(client, bank):
     assert teacher.counts()["ice"] == 1 and "ice" in classes(bank, "warm")
 
 
+@pytest.mark.slow
 def test_a_change_that_cannot_be_written_is_kept_and_learned_later(teacher, bank, monkeypatch):
     def full(*arguments, **options):
         raise OSError(28, "No space left on device")

@@ -133,7 +133,9 @@ def test_a_wrong_label_or_id_changes_nothing(teacher):
 def test_every_route_is_in_the_manual_and_on_the_docs_page(client):
     manual = (Path(__file__).parents[3] / "docs/serving.md").read_text("utf-8")
     page = client.get("/docs").text
-    for path, operations in client.get("/openapi.json").json()["paths"].items():
+    paths = client.get("/openapi.json").json()["paths"]
+    assert {"/predict", "/teach/tasks/{task}/pictures"} <= paths.keys()
+    for path, operations in paths.items():
         for method in map(str.upper, operations):
             assert f"`{method} {path.replace('/teach/tasks/{task}', '…')}`" in manual
             assert f"{method}</span> {path}<" in page

@@ -6,8 +6,8 @@ import sys
 from contextlib import contextmanager
 
 import httpx
+import pytest
 import tiny
-from huggingface_hub import constants
 from serving import Teacher, served
 from tiny import FORMATS
 
@@ -28,6 +28,7 @@ def killed_afterwards(*arguments):
             server.kill()
 
 
+@pytest.mark.slow
 def test_a_new_bank_keeps_all_that_was_answered_before_a_kill(siglip, tmp_path):
     with killed_afterwards(tmp_path / "new", "--backbone", siglip) as client:
         teacher = Teacher.of_new(client, "mine")
@@ -50,7 +51,7 @@ def test_training_begins_again_after_a_restart_and_a_deletion_is_final(bank, hel
         teacher = Teacher(client, "cold")
         deleted = teacher.delete(teacher.ids("blue")[:1], "blue")
         teacher.post("/training")
-        held_training.begun.wait(60)
+        assert held_training.begun.wait(60)
     held_training.set()
     with served(bank, teach=True) as client:
         teacher = Teacher(client, "cold")
@@ -79,14 +80,13 @@ def test_a_damaged_catalogue_is_named_with_its_remedy(bank):
         assert Teacher(client, "warm").add(COLD[:1], "ice")["step"]
 
 
-def stored(name, folder, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(FORMATS / "hub"))
+def stored(name, folder):
     return Bank.open(shutil.copytree(FORMATS / name, folder / name), **tiny.FP32)
 
 
-def test_a_stored_catalogue_opens_whole(tmp_path, monkeypatch):
+def test_a_stored_catalogue_opens_whole(tmp_path, stored_backbone):
     """`bank-2-taught` was stopped with two pictures of `ice` not yet learned. Never rewrite it."""
-    bank = stored("bank-2-taught", tmp_path, monkeypatch)
+    bank = stored("bank-2-taught", tmp_path)
     with served(bank, teach=True) as client:
         teacher = Teacher(client, "mine").settled()
         assert teacher.counts() == {"empty": 0, "ice": 2, "red": 2}
@@ -98,26 +98,32 @@ def test_a_stored_catalogue_opens_whole(tmp_path, monkeypatch):
         assert teacher.counts()["red"] == 3
 
 
-def test_a_task_of_format_1_can_be_taught_unless_it_would_lose_its_branch(tmp_path, monkeypatch):
-    bank = stored("bank-1", tmp_path, monkeypatch)
+def test_a_task_of_format_1_can_be_taught_unless_it_would_lose_its_branch(
+    tmp_path, stored_backbone
+):
+    bank = stored("bank-1", tmp_path)
     with served(bank, teach=True) as client:
         teacher = Teacher(client, "plants")
         counts = teacher.counts()
         branched = next(it.name for it in bank.tasks() if it.method == "diki-plus")
         assert "lose its branch" in Teacher(client, branched).add(COLD[:1], "ice", 422)["detail"]
         teacher.add(tiny.images("warm", 2))
-        assert all("label" in each for each in teacher.get("/inbox")["pictures"])
+        guesses = [each["label"] for each in teacher.get("/inbox")["pictures"]]
+        assert len(guesses) == 6 and set(guesses) <= counts.keys()
         teacher.move(teacher.ids(), None, "warm")
         teacher.undo(teacher.delete(teacher.ids("moss")[:2], "moss"))
         assert teacher.counts() == counts | {"warm": len(tiny.images("warm", 2))}
 
 
-def test_a_task_of_format_1_recognises_its_own_pictures_and_undo_spares_them(tmp_path, monkeypatch):
-    with served(stored("bank-1", tmp_path, monkeypatch), teach=True) as client:
+def test_a_task_of_format_1_recognises_its_own_pictures_and_undo_spares_them(
+    tmp_path, stored_backbone
+):
+    with served(stored("bank-1", tmp_path), teach=True) as client:
         teacher = Teacher(client, "plants")
         counts, limes = (
             teacher.counts(),
             [it for it, name in tiny.pairs("plants") if name == "lime"],
         )
         assert teacher.add(limes, "lime")["step"] is None and teacher.counts() == counts
-        assert all(teacher.get(f"/pictures/{each}").content for each in teacher.ids("lime"))
+        shown = [teacher.get(f"/pictures/{each}").content[:2] for each in teacher.ids("lime")]
+        assert shown == [b"\xff\xd8"] * len(limes)

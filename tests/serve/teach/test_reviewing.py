@@ -83,7 +83,7 @@ def test_a_branch_trains_while_the_task_answers_and_takes_in_what_came_meanwhile
     teacher, bank, held_training
 ):
     teacher.post("/training", 202)
-    held_training.begun.wait(60)
+    assert held_training.begun.wait(60)
     teacher.post("/training", 409)
     teacher.add(COLD[:4], "ice")
     teacher.post("/classes/rename", name="red", to="ruby")
@@ -101,7 +101,7 @@ def test_a_cancelled_training_and_a_removed_branch_leave_the_task_as_it_was(
     file = bank.path / "tasks/mine.safetensors"
     before, scores = file.read_bytes(), bank.predict_proba(WARM, task="mine")
     teacher.post("/training")
-    held_training.begun.wait(60)
+    assert held_training.begun.wait(60)
     teacher.call("DELETE", "/training")
     assert teacher.trained()["state"] == "cancelled" and file.read_bytes() == before
     held_training.set()
@@ -150,6 +150,7 @@ def test_too_few_pictures_for_a_branch_are_named_as_the_cause(client):
     assert "Add more pictures" in teacher.trained()["error"]
 
 
+@pytest.mark.slow
 def test_the_downloads_answer_as_the_task_does(teacher, bank):
     (bank.path / "tasks/copy.safetensors").write_bytes(teacher.get("/file").content)
     expected = bank.predict_proba(WARM[0], task="mine")
@@ -165,4 +166,5 @@ def test_a_backbone_without_text_is_taught_too(vit, tmp_path):
         teacher = Teacher.of_new(client, "mine", tiny.pairs("warm", 5))
         assert teacher.answer(WARM[0], map=True)["label"] == "red"
         assert teacher.get("/assessment")["zero_shot_accuracy"] is None
-        assert "<textarea" not in client.get("/ask").text
+        page = client.get("/ask").text
+        assert 'id="task"' in page and "<textarea" not in page

@@ -7,6 +7,7 @@ import tiny
 from playwright.sync_api import expect
 from serving import Teacher, eventually, served
 
+pytestmark = pytest.mark.slow
 WARM, COLD = tiny.images("warm", 2), tiny.images("cold", 4)
 COLOURS = sorted(tiny.DOMAINS["warm"])
 EVEN = dict.fromkeys(COLOURS, 8)
