@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
+import timeit
 from pathlib import Path
 from statistics import median
 
@@ -24,7 +25,7 @@ from diki.backbone.hardware import Hardware
 from diki.bench.machine import peak_memory_mb
 from diki.model.examples import MAX_EXAMPLES
 
-CHECKS = ["diki-plus", "diki", "update", "limit", "suggest", "predict", "large"]
+CHECKS = ["diki-plus", "diki", "update", "audit", "limit", "suggest", "predict", "large"]
 CLASSES = 1000
 SIDE = 64
 LARGE = [("RGB", 17_000), ("I;16", 17_000), ("RGBA", 7100)]
@@ -76,6 +77,13 @@ def update(work, examples):
         "first_prediction_seconds": time.perf_counter() - started,
         "task_mb": (bank.path / "tasks/mosaics.safetensors").stat().st_size / 2**20,
     }
+
+
+def audit(work, examples):
+    """Seconds to audit a task of 10 classes, on features as wide as the real ones."""
+    bank, mosaics = Bank.open(work / "wide", **HARDWARE), Mosaics(examples, classes=10)
+    bank.learn(mosaics, task="mosaics", method="ridge", replace=True)
+    return {"seconds": median(timeit.repeat(lambda: bank.audit("mosaics"), number=1, repeat=5))}
 
 
 def limit(work, action):
@@ -163,6 +171,8 @@ def main():
             figures = large(given.work)
         elif name == "update":
             figures = {size: alone(update, given.work, size) for size in (1000, 10_000, 19_900)}
+        elif name == "audit":
+            figures = {size: alone(audit, given.work, size) for size in (2000, 20_000, 40_000)}
         elif name == "limit":
             figures = {action: alone(limit, given.work, action) for action in ("learn", "update")}
         elif name == "suggest":

@@ -19,9 +19,9 @@ from diki.backbone.model import Backbone
 from diki.data.descriptions import describe
 from diki.data.folders import as_many, each_image
 from diki.data.images import ImageSource, Preprocessing, decode_all, from_bgr
-from diki.data.labelled import LabelledSet, Reading
+from diki.data.labelled import LabelledSet, ReadOptions
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
-from diki.data.sources import Data, Parts, default_name, read_labelled, with_groups
+from diki.data.sources import Data, SplitReader, default_name, read_labelled, with_groups
 from diki.defaults import BACKBONE, METHOD, NEIGHBOURS, SUGGESTIONS, TOP
 from diki.errors import DikiError, UsageError, listed, needs_extra
 from diki.model.examples import Examples
@@ -49,7 +49,7 @@ from diki.results import (
     Suggestion,
     Suspect,
     TaskInfo,
-    by_class,
+    recall_fields,
 )
 from diki.review.audit import audit, audit_page
 from diki.review.evaluate import evaluate, evaluation_page, judge
@@ -186,10 +186,12 @@ class Bank:
         self._folder.check_free(name, replace=replace)
         parallel.once(self._folder.check_writable)
         said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
-        reading = Reading(multi_label, *columns, warn=said.add, task=name, bgr=self._bgr)
-        parts = Parts(data, reading)
+        reading = ReadOptions(multi_label, *columns, warn=said.add, task=name, bgr=self._bgr)
+        parts = SplitReader(data, reading)
         train = with_groups(parts.first("train"), reading)
-        held_out = parts.get("val") if val is None else Parts(val, reading).first("val", "test")
+        held_out = (
+            parts.get("val") if val is None else SplitReader(val, reading).first("val", "test")
+        )
         train = train if descriptions is None else describe(train, descriptions)
         train = train if shots is None else train.sample(shots, seed)
 
@@ -237,7 +239,7 @@ class Bank:
         self._folder.check_writable()
         said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
         taught = frozenset(classes.positions)
-        reading = Reading(classes.multi_label, *columns, taught, said.add, task, self._bgr)
+        reading = ReadOptions(classes.multi_label, *columns, taught, said.add, task, self._bgr)
         update = Update(
             self._encoder,
             None if data is None else read_labelled(data, "train", reading=reading),
@@ -494,7 +496,7 @@ class Bank:
         """`columns` is those of a table, and the folder of its images."""
         taught = frozenset(map(label_key, question.labels))
         task = next(iter(question.tasks)) if question.named else None
-        reading = Reading(question.multi_label, *columns, taught, said.add, task, self._bgr)
+        reading = ReadOptions(question.multi_label, *columns, taught, said.add, task, self._bgr)
         return read_labelled(data, "test", "val", reading=reading)
 
     def _ask(
@@ -611,7 +613,7 @@ def _report(
         groups=accuracy.groups,
         without_branch=accuracy.without_branch,
         tags=accuracy.tags,
-        **by_class(accuracy.recalls),
+        **recall_fields(accuracy.recalls),
     )
 
 

@@ -68,7 +68,7 @@ def rank() -> int:
     return dist.get_rank() if count() > 1 else 0
 
 
-def own(rows: Tensor) -> Tensor:
+def own_rows(rows: Tensor) -> Tensor:
     return rows[rows % count() == rank()]
 
 

@@ -135,7 +135,7 @@ class Recall:
     images: int
 
 
-def by_class(recalls: Sequence[Recall]) -> dict[str, Any]:
+def recall_fields(recalls: Sequence[Recall]) -> dict[str, Any]:
     """Compute the fields of a report that keep a rare class from hiding in the accuracy."""
     return {
         "balanced_accuracy": fmean(each.recall for each in recalls) if recalls else None,

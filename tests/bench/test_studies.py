@@ -12,8 +12,6 @@ from diki.bench.studies.catalogue import STUDIES
 from diki.bench.studies.interference import climb, descend
 from diki.bench.studies.paired import difference
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def study(bench_cli, protocol, tmp_path):
@@ -26,6 +24,7 @@ def study(bench_cli, protocol, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STUDIES)
 def test_a_study_writes_its_figures_and_joins_the_report(study, cli, protocol, tmp_path, name):
     text = protocol.read_text().replace("iterations = 12", "iterations = 1")
@@ -40,6 +39,7 @@ def test_a_study_writes_its_figures_and_joins_the_report(study, cli, protocol, t
     assert f"Study: {name}" in (tmp_path / "out/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_gate_fixed_at_zero_is_zero_shot(study, bench_cli, protocol, tmp_path):
     _, arms = study("gate")
     bench_cli("run", protocol, "--method", "zero-shot")
@@ -48,14 +48,18 @@ def test_a_gate_fixed_at_zero_is_zero_shot(study, bench_cli, protocol, tmp_path)
     assert arms["fixed at 1"]["learned"]["mean"] > frozen[0]
 
 
+@pytest.mark.slow
 def test_several_seeds_give_a_spread_and_one_file(study, tmp_path):
     result, arms = study("sharing", "--seed", 0, "--seed", 1)
-    assert arms["shared"]["last"]["std"] is not None
+    lasts = np.reshape([run["last"] for run in result["runs"]], (len(arms), 2))
+    spreads = [arm["last"]["std"] for arm in arms.values()]
+    assert any(spreads) and spreads == pytest.approx(lasts.std(1, ddof=1).tolist())
     assert [run["settings"]["seed"] for run in result["runs"]] == [0, 1] * len(arms)
     written = {file.name for file in (tmp_path / "out/studies").iterdir()}
     assert written == {"sharing.json", "sharing.png"}
 
 
+@pytest.mark.slow
 def test_an_arm_names_the_machine_that_ran_it_and_not_the_one_that_resumed(study, tmp_path):
     study("sharing")
     for file in (tmp_path / "out/.cache/studies/sharing").rglob("seed-0.json"):
@@ -65,6 +69,7 @@ def test_an_arm_names_the_machine_that_ran_it_and_not_the_one_that_resumed(study
     assert arms["shared"]["devices"] == ["another machine"]
 
 
+@pytest.mark.slow
 def test_interference_chooses_each_rate_without_the_test_images(study):
     result, arms = study("interference", "--seed", 0, "--seed", 1)
     searched = [run for run in result["runs"] if run["protocol"] == "toy-val"]

@@ -9,7 +9,7 @@ import tiny
 
 from diki import DikiError
 from diki.data.descriptions import describe
-from diki.data.sources import Parts, default_name, read_labelled
+from diki.data.sources import SplitReader, default_name, read_labelled
 
 PICTURE = tiny.picture((1, 2, 3), 0)
 LISTED = [("img/a.png", "café"), ("img/b.png", "café"), ("img/c d.png", "dog")]
@@ -49,7 +49,7 @@ def test_a_name_in_either_unicode_form_is_one_class(tmp_path):
 def test_train_val_and_test_are_splits_not_classes(tmp_path):
     root = put(tmp_path / "pets", "train/a/1.png", "train/b/2.png", "Valid/a/3.png", "test/b/4.png")
     assert [name for _, name in listing(read_labelled(root, "train"), root)] == ["a", "b"]
-    assert listing(Parts(root).get("val"), root) == [("Valid/a/3.png", "a")]
+    assert listing(SplitReader(root).get("val"), root) == [("Valid/a/3.png", "a")]
     assert listing(read_labelled(root, "test"), root) == [("test/b/4.png", "b")]
     assert default_name(root) == default_name(root / "train") == "pets"
 
@@ -223,7 +223,7 @@ def test_a_dataframe_is_read_like_a_table():
     )
     train = read_labelled(frame, "train")
     assert (train.images, train.targets) == (["a.png", "b.png", "c.png"], [1, 0, 1])
-    assert (train.classes, Parts(frame).get("val").images) == (("cat", "dog"), ["d.png"])
+    assert (train.classes, SplitReader(frame).get("val").images) == (("cat", "dog"), ["d.png"])
 
 
 def test_a_dataframe_of_pictures_and_numbers_is_learned_and_updated(empty_bank):

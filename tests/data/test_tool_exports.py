@@ -13,8 +13,8 @@ import tiny
 
 from diki import DikiError
 from diki.data import archives, tables
-from diki.data.labelled import Reading
-from diki.data.sources import Parts, read_labelled
+from diki.data.labelled import ReadOptions
+from diki.data.sources import SplitReader, read_labelled
 
 PICTURE = tiny.picture((1, 2, 3), 0)
 ANIMALS = {"cat/1.png": "cat", "dog/2.png": "dog"}
@@ -32,7 +32,7 @@ def lay_out(root, *images, **texts):
 
 
 def labels(data, split="train", root=None, **options):
-    read = read_labelled(data, split, reading=Reading(**options))
+    read = read_labelled(data, split, reading=ReadOptions(**options))
     root = root or (data if data.is_dir() else data.parent)
     return {
         image.relative_to(root).as_posix(): ";".join(read.classes[at] for at in its)
@@ -341,7 +341,7 @@ def test_a_zips_faults_are_named_by_its_own_path(empty_bank, zipped, monkeypatch
     assert not (zipped.parent / "tmp/escaped.png").exists()
     monkeypatch.setattr(archives, "MAX_BYTES", 1000)
     with pytest.raises(DikiError, match="it holds over"):
-        Parts(zipped)
+        SplitReader(zipped)
 
 
 @pytest.mark.parametrize(

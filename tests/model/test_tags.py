@@ -13,7 +13,7 @@ from PIL import ImageDraw
 from sklearn.metrics import average_precision_score, f1_score
 
 from diki import DikiError
-from diki.data.labelled import Reading
+from diki.data.labelled import ReadOptions
 from diki.data.sources import read_labelled
 
 MARKS = {"bare soil": (200, 30, 30), "grass": (30, 200, 30), "water": (30, 30, 200)}
@@ -45,7 +45,7 @@ def table(folder, tagged):
 def listing(data):
     for name in TAGGED if isinstance(data, Path) else ():
         tiny.picture((1, 2, 3), 0).save((data.parent if data.is_file() else data) / name)
-    read = read_labelled(data, "train", reading=Reading(multi_label=True))
+    read = read_labelled(data, "train", reading=ReadOptions(multi_label=True))
     rows = zip(read.images, read.labels, strict=True)
     return {str(image)[-5:]: [read.classes[at] for at in labels] for image, labels in rows}
 

@@ -65,3 +65,5 @@ def test_a_new_branch_takes_no_frozen_pass(bank, calls):
         assert teacher.trained()["state"] == "finished"
     assert [task.method for task in bank.tasks()] == ["diki-plus", "diki-plus"]
     assert not calls
+    bank.embed(tiny.images("cold", 1))
+    assert calls

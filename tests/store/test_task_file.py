@@ -48,6 +48,16 @@ def test_the_manual_names_every_key_and_tensor(every_kind):
     assert {re.sub(r"-\d+$", "", word) for word in written if not word.isdigit()} <= named
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["texts", "head.class_boost", "head.members.0.ridge.bias", "novelty.scale", "record.right"],
+)
+def test_a_tensor_of_another_shape_is_refused_though_the_checksums_match(bank, name):
+    tiny.rewrite(bank, "cold", lambda _, arrays: arrays.update({name: arrays[name][:1]}))
+    with pytest.raises(DikiError, match=rf"cold\.safetensors .*{name} (has the shape|differ)"):
+        bank.predict(tiny.images("cold"))
+
+
 def test_a_member_of_a_later_version_is_refused_by_its_kind(bank):
     tiny.rewrite(bank, "cold", lambda header, _: header["head"]["members"][0].update(kind="forest"))
     with pytest.raises(DikiError, match=r"cold\.safetensors .*unknown kind 'forest'"):

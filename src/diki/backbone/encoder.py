@@ -47,21 +47,21 @@ BRANCH_WEIGHT = Part("weight")  # (images, 1): how far that branch was on, if no
 Shares = Mapping[Part, float]  # how much of the variance each part gets; they sum to 1
 
 
-def two_thirds(depth: int) -> int:
+def two_thirds_block(depth: int) -> int:
     """Give the block where the default branch ends and tokens are first read: 8 of 12."""
     return max(2 * depth // 3, 1)
 
 
 def head_shares(depth: int) -> Shares:
     """Weigh the parts that a head reads. Inner tokens keep detail that captions never name."""
-    middle, late = two_thirds(depth), math.ceil(5 * depth / 6)
+    middle, late = two_thirds_block(depth), math.ceil(5 * depth / 6)
     inner = {Part("mean", middle), Part("deviation", middle), Part("mean", late)}
     return {EMBEDDING: 1 / 2} | dict.fromkeys(sorted(inner), 1 / 2 / len(inner))
 
 
 def gate_shares(depth: int) -> Shares:
     """Weigh the parts that a gate reads. Gates compete, so a change would upset stored tasks."""
-    return {EMBEDDING: 2 / 3, Part("mean", two_thirds(depth)): 1 / 3}
+    return {EMBEDDING: 2 / 3, Part("mean", two_thirds_block(depth)): 1 / 3}
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ class Encoder:
         return sorted({*head_shares(self.backbone.depth), *self._more})
 
     def frozen(self, pixels: Tensor) -> Tensor:
-        """Compute the frozen parts side by side, (images, total width). `named` splits them."""
+        """Compute the frozen parts side by side, (images, total width). `as_parts` splits them."""
         parts = self.parts
 
         def compute(rows: list[int]) -> Tensor:
@@ -186,7 +186,7 @@ class Encoder:
         recipe = " ".join(part.name for part in parts)
         return self._remembered(((image, recipe) for image in pixels), len(pixels), compute)
 
-    def named(self, frozen: Tensor) -> Features:
+    def as_parts(self, frozen: Tensor) -> Features:
         tower, parts = self.backbone.inference, self.parts
         widths = {
             part: tower.features if part == EMBEDDING else tower.shape.width for part in parts
@@ -195,7 +195,7 @@ class Encoder:
 
     def features(self, pixels: Tensor, branch: Branch | None = None) -> Features:
         """Compute the frozen parts and, given a branch, the embedding through it."""
-        features = self.named(self.frozen(pixels))
+        features = self.as_parts(self.frozen(pixels))
         return features.with_adapted(self.through(branch, pixels)) if branch else features
 
     def through(self, branch: Branch, pixels: Tensor) -> Tensor:
@@ -263,7 +263,7 @@ def encoded_views(encoder: Encoder, images: Sequence[Decoded]) -> Views:
                 found[row] = features
                 passed[row].append((pixels[row], features))
         frozen = torch.stack([found[row] for row in range(len(images))])
-        return EncodedBatch(encoder, pixels, encoder.named(frozen))
+        return EncodedBatch(encoder, pixels, encoder.as_parts(frozen))
 
     return under
 
@@ -289,7 +289,7 @@ def in_batches(
 
     for batch in batched(images, hardware.batch_size):
         readable = {row: image for row, image in batch if image.pixels is not None}
-        results = hardware.fitting_memory(partial(results_of, readable))
+        results = hardware.retrying_smaller(partial(results_of, readable))
         for row, image in batch:
             yield image, results.get(row)
 

@@ -47,7 +47,7 @@ class Hardware:
     def __str__(self) -> str:
         return f"{self.device} in {self.precision}"
 
-    def fitting_memory(self, work: Callable[[], T]) -> T:
+    def retrying_smaller(self, work: Callable[[], T]) -> T:
         """Run `work`, and halve `batch_size` and start again whenever memory runs out.
 
         `work` must take its images `batch_size` at a time, and be safe to repeat.

@@ -155,7 +155,7 @@ class Backbone:
         """Encode texts as unit features on the CPU, (texts, features)."""
         tokens = self.tokenize(texts)
         with torch.no_grad():
-            return self.hardware.fitting_memory(lambda: self.encode_tokens(tokens, branch)).cpu()
+            return self.hardware.retrying_smaller(lambda: self.encode_tokens(tokens, branch)).cpu()
 
     def encode_tokens(
         self, tokens: Tokens, branch: RowsByBlock | None = None, prefix: RowsByBlock | None = None

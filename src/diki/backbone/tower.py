@@ -7,6 +7,7 @@ branches are arguments of a call. Tokens are (batch, tokens, width). Split into 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -254,8 +255,8 @@ class TextTower(Tower):
 @dataclass(frozen=True, eq=False)
 class Branch:
     blocks: tuple[int, ...]
-    keys: Tensor  # (blocks, length, width)
-    values: Tensor
+    keys: Annotated[Tensor, "blocks length width"]
+    values: Annotated[Tensor, "blocks length width"]
     sigmoid: bool = False
 
     @classmethod

@@ -37,7 +37,7 @@ class Images:
     def frozen(self) -> Features:
         """`frozen.embedding` is the backbone's unit features, (images, features)."""
         encoder = Encoder(self._backbone, self._cache)
-        return encoder.named(self.encode(lambda pixels, _: encoder.frozen(pixels)))
+        return encoder.as_parts(self.encode(lambda pixels, _: encoder.frozen(pixels)))
 
     def pixels(self, rows: Sequence[int]) -> Tensor:
         """uint8, (rows, size, size, 3), decoded anew."""

@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from diki.data.folders import is_clutter
 from diki.data.images import Unpacked
-from diki.data.labelled import LabelledSet, Reading
+from diki.data.labelled import LabelledSet, ReadOptions
 from diki.data.layouts import Readers, folder_readers
 from diki.data.manifests import SUFFIXES
 from diki.errors import DikiError
@@ -33,7 +33,7 @@ _DRIVE = re.compile(r"^[A-Za-z]:/")
 _NOT_IN_NAMES = re.compile(rb"[^\x00-\xa8\xe1\xe6\xf1\xf8\xfd]")
 
 
-def zip_readers(file: Path, reading: Reading) -> Readers:
+def zip_readers(file: Path, reading: ReadOptions) -> Readers:
     copy = _UnpackedZip(file)
     inside = replace(reading, warn=lambda warning: reading.warn(copy.named(warning)))
     readers = copy.reporting(partial(folder_readers, copy.root, inside))

@@ -49,7 +49,7 @@ class Scaler:
         if values.dtype == np.uint8:
             return values
         if self.verbatim:
-            return by_brightest(values)
+            return scaled_by_extremes(values)
         steps = (max(side // _SAMPLE_SIDE, 1) for side in values.shape[:2])
         sample = _floats(values[tuple(slice(None, None, step) for step in steps)], zero_is_blank)
         sample = sample[~np.isnan(sample)]
@@ -81,7 +81,7 @@ def levels_of_set(extents_by_class: Collection[Sequence[Extent]]) -> Levels:
     return _levels(held, _NARROW_SET)
 
 
-def by_brightest(values: np.ndarray) -> np.ndarray:
+def scaled_by_extremes(values: np.ndarray) -> np.ndarray:
     """Scale values to 8 bits by their true extremes, for transparency and `verbatim` tasks."""
     if values.dtype == np.uint8:
         return values
@@ -235,7 +235,7 @@ def shrunk(picture: Image.Image, factor: int) -> Image.Image:
 
 def picture_of_bands(colour: np.ndarray, alpha: np.ndarray | None, mode: str = "") -> Image.Image:
     """Make a picture from `colour`, which is (height, width, bands) of 8 bits, and `alpha`."""
-    bands = colour if alpha is None else np.dstack([colour, by_brightest(alpha)])
+    bands = colour if alpha is None else np.dstack([colour, scaled_by_extremes(alpha)])
     height, width, count = bands.shape
     mode = mode or ("L", "LA", "RGB", "RGBA")[count - 1]
     return Image.frombytes(mode, (width, height), np.ascontiguousarray(bands).data)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from diki.data.formats import has_image_suffix
-from diki.data.labelled import Reading
+from diki.data.labelled import ReadOptions
 from diki.data.labels import MULTI_LABEL_HINT
 from diki.data.tables import Columns, Table, UnfitTableError, as_seen
 from diki.data.tags import are_marks, labels_of, marked_tags
@@ -32,7 +32,7 @@ class Listing(NamedTuple):
         return rows or {"": []}
 
 
-def headers_for(reading: Reading, *, pictures_first: bool = False) -> Columns:
+def headers_for(reading: ReadOptions, *, pictures_first: bool = False) -> Columns:
     """List the headers that may name each column, the likeliest first."""
     tags = ["labels", "tags"] if reading.multi_label else []
     known = {
@@ -46,7 +46,7 @@ def headers_for(reading: Reading, *, pictures_first: bool = False) -> Columns:
     return others | {name: [header] for name, header in named.items()}
 
 
-def read_columns(table: Table, headers: Columns, reading: Reading) -> Listing:
+def read_columns(table: Table, headers: Columns, reading: ReadOptions) -> Listing:
     at = _positions(table, headers, reading)
     if absent := [name for name in _named(reading) if name not in at]:
         header, option = _named(reading)[absent[0]], _OPTIONS[absent[0]]
@@ -69,7 +69,7 @@ def read_columns(table: Table, headers: Columns, reading: Reading) -> Listing:
     return Listing(images, labels, groups, splits)
 
 
-def without_unlabelled(table: Table, headers: Columns, reading: Reading) -> Table:
+def without_unlabelled(table: Table, headers: Columns, reading: ReadOptions) -> Table:
     """Drop the skipped images from a Label Studio export, since no one can fill those rows in."""
     at = table.positions(headers)
     if (
@@ -88,7 +88,7 @@ def without_unlabelled(table: Table, headers: Columns, reading: Reading) -> Tabl
     return replace(table, rows=rows, place=lambda row: table.place(kept[row]))
 
 
-def _positions(table: Table, headers: Columns, reading: Reading) -> dict[str, int]:
+def _positions(table: Table, headers: Columns, reading: ReadOptions) -> dict[str, int]:
     """Find each column. One of file names beats an id column, which may just number the rows."""
     at = table.positions(headers)
     if reading.image_column or table.positions({"path": _PATHS}) or not table.rows:
@@ -102,7 +102,7 @@ def _positions(table: Table, headers: Columns, reading: Reading) -> dict[str, in
     return at | {"path": files[0]} if len(files) == 1 else at
 
 
-def _has_column_for_each_label(table: Table, at: dict[str, int], reading: Reading) -> bool:
+def _has_column_for_each_label(table: Table, at: dict[str, int], reading: ReadOptions) -> bool:
     if reading.multi_label:
         return "label" not in at or are_marks(_texts(table, at["label"]))
     others = [i for i, name in enumerate(table.header) if name and i != at["path"]]
@@ -116,7 +116,7 @@ def _has_column_for_each_label(table: Table, at: dict[str, int], reading: Readin
     return all(len(its) == 1 for its in marked)
 
 
-def _named(reading: Reading) -> dict[str, str]:
+def _named(reading: ReadOptions) -> dict[str, str]:
     given = (reading.image_column, reading.label_column, reading.group_column)
     return {name: header for name, header in zip(_OPTIONS, given, strict=True) if header}
 
@@ -125,7 +125,7 @@ def _texts(table: Table, at: int) -> list[str]:
     return list(map(as_seen, table.column(at)))
 
 
-def _labels(table: Table, at: int, reading: Reading) -> list[list[str]]:
+def _labels(table: Table, at: int, reading: ReadOptions) -> list[list[str]]:
     multi_label = reading.multi_label
     if not multi_label and table.rows and not any(_texts(table, at)):
         raise UnfitTableError(
@@ -143,7 +143,7 @@ def _labels(table: Table, at: int, reading: Reading) -> list[list[str]]:
     return labels
 
 
-def _marks(table: Table, at: dict[str, int], reading: Reading) -> list[list[str]]:
+def _marks(table: Table, at: dict[str, int], reading: ReadOptions) -> list[list[str]]:
     """Read the labels from a table that has a column of 0 and 1 for each tag or class."""
     others = {
         name: _texts(table, position)

@@ -8,7 +8,7 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from diki.data.colours import Scaler, by_brightest, picture_of_bands
+from diki.data.colours import Scaler, picture_of_bands, scaled_by_extremes
 from diki.data.formats import RAW
 from diki.errors import UnreadableImageError
 
@@ -28,7 +28,7 @@ NOT_TRANSPARENCY = (
 )
 
 
-class Unread(NamedTuple):
+class ImageHeader(NamedTuple):
     """An image of which only the header has been read."""
 
     size: tuple[int, int]
@@ -37,7 +37,7 @@ class Unread(NamedTuple):
     has_channels: bool = False  # it has channels beyond the first, which `verbatim` ignores
 
 
-def open_tiff(stream: IO[bytes], scaler: Scaler) -> Unread | int:
+def open_tiff(stream: IO[bytes], scaler: Scaler) -> ImageHeader | int:
     """Open a TIFF's first picture, or return its frame number if Pillow reads it well."""
     from tifffile import TiffFile
 
@@ -70,7 +70,7 @@ def open_tiff(stream: IO[bytes], scaler: Scaler) -> Unread | int:
     has_channels = bands == 2 and {_PREMULTIPLIED, _ALPHA}.isdisjoint(page.extrasamples)
     colours = 2 if has_channels and not scaler.verbatim else colours
     size = page.imagewidth, page.imagelength
-    return Unread(size, pixels, lambda: _read_page(page, colours, scaler), has_channels)
+    return ImageHeader(size, pixels, lambda: _read_page(page, colours, scaler), has_channels)
 
 
 def _axes_of_stack(tiff: "TiffFile", page: "TiffPage") -> dict[str, int]:
@@ -82,7 +82,9 @@ def _axes_of_stack(tiff: "TiffFile", page: "TiffPage") -> dict[str, int]:
     return axes or ({"I": alike} if alike > 1 else {})
 
 
-def _open_stack(tiff: "TiffFile", page: "TiffPage", axes: dict[str, int], scaler: Scaler) -> Unread:
+def _open_stack(
+    tiff: "TiffFile", page: "TiffPage", axes: dict[str, int], scaler: Scaler
+) -> ImageHeader:
     if [*axes] != ["C"] or axes["C"] > 3:
         raise UnreadableImageError(
             f"a TIFF stack of {math.prod(axes.values())} planes does not say which to show; save "
@@ -94,7 +96,7 @@ def _open_stack(tiff: "TiffFile", page: "TiffPage", axes: dict[str, int], scaler
         return picture_of_bands(_three_bands(scaler(np.moveaxis(planes, 0, -1))), None), None
 
     pixels = max(page.size, axes["C"] * page.nbytes // 4)
-    return Unread((page.imagewidth, page.imagelength), pixels, read, has_channels=True)
+    return ImageHeader((page.imagewidth, page.imagelength), pixels, read, has_channels=True)
 
 
 def _three_bands(colour: np.ndarray) -> np.ndarray:
@@ -102,7 +104,7 @@ def _three_bands(colour: np.ndarray) -> np.ndarray:
     return np.pad(colour, ((0, 0), (0, 0), (0, 1))) if colour.shape[2] == 2 else colour
 
 
-def open_deep_png(stream: IO[bytes], header: Image.Image, scaler: Scaler) -> Unread:
+def open_deep_png(stream: IO[bytes], header: Image.Image, scaler: Scaler) -> ImageHeader:
     def read() -> tuple[Image.Image, None]:
         from imagecodecs import png_decode
 
@@ -116,7 +118,7 @@ def open_deep_png(stream: IO[bytes], header: Image.Image, scaler: Scaler) -> Unr
         }
         return picture, None
 
-    return Unread(header.size, 2 * header.width * header.height, read)
+    return ImageHeader(header.size, 2 * header.width * header.height, read)
 
 
 def _read_page(page: "TiffPage", colours: int, scaler: Scaler) -> tuple[Image.Image, str | None]:
@@ -130,7 +132,7 @@ def _read_page(page: "TiffPage", colours: int, scaler: Scaler) -> tuple[Image.Im
     if page.photometric == _CMYK:
         mode = "CMYK"
     elif values.shape[2] > colours and marks and marks[0] in (_PREMULTIPLIED, _ALPHA):
-        alpha = by_brightest(values[..., colours])
+        alpha = scaled_by_extremes(values[..., colours])
         if np.count_nonzero(alpha == 255) <= _SOLID * np.count_nonzero(alpha):
             alpha, warning = None, NOT_TRANSPARENCY
         elif marks[0] == _PREMULTIPLIED and colours == 3:

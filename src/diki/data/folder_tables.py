@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from diki.data.folders import files_in, images_below
-from diki.data.labelled import LabelledSet, Reading
+from diki.data.labelled import LabelledSet, ReadOptions
 from diki.data.manifests import SUFFIXES, read_manifest
 from diki.data.split_names import by_split, split_of
 from diki.data.tables import UnfitTableError
@@ -28,7 +28,7 @@ def tables_in(folder: Path) -> list[Path]:
     return [file for file in tables if "submission" not in file.name.lower()]  # Kaggle's blank form
 
 
-def lists_images(file: Path, reading: Reading) -> bool:
+def lists_images(file: Path, reading: ReadOptions) -> bool:
     try:
         read_manifest(file, replace(reading, warn=lambda _: None))
     except DikiError as error:
@@ -36,7 +36,7 @@ def lists_images(file: Path, reading: Reading) -> bool:
     return True
 
 
-def read_tables(root: Path, reading: Reading, *, only_metadata: bool) -> FolderTables:
+def read_tables(root: Path, reading: ReadOptions, *, only_metadata: bool) -> FolderTables:
     tables = tables_in(root)
     candidates = [file for file in tables if file.name in _METADATA][:1]
     read, unfit = {}, {}
@@ -57,7 +57,7 @@ def read_tables(root: Path, reading: Reading, *, only_metadata: bool) -> FolderT
 
 
 def report_unused(
-    tables: Iterable[Path], unfit: Mapping[Path, UnfitTableError], used: str, reading: Reading
+    tables: Iterable[Path], unfit: Mapping[Path, UnfitTableError], used: str, reading: ReadOptions
 ) -> None:
     """Warn of each unused table that lists images. Tables in `unfit` are not read again."""
     for file in tables:
@@ -96,7 +96,7 @@ def _rows(data: LabelledSet) -> tuple[object, ...]:
     return list(data.images), data.labels, data.classes
 
 
-def _report_unlisted(root: Path, sets: Iterable[LabelledSet], reading: Reading) -> None:
+def _report_unlisted(root: Path, sets: Iterable[LabelledSet], reading: ReadOptions) -> None:
     known = {os.path.realpath(str(image)) for data in sets for image in data.images}
     others = (file for file in images_below(root) if os.path.realpath(file) not in known)
     if names := [file.relative_to(root).as_posix() for file in others]:

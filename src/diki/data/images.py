@@ -23,7 +23,7 @@ import xxhash
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from diki.data.colours import Extent, Levels, Scaler, as_rgb, shrunk, transform_of
-from diki.data.deep import Unread, open_deep_png, open_tiff
+from diki.data.deep import ImageHeader, open_deep_png, open_tiff
 from diki.data.formats import (
     HEADER_BYTES,
     RAW,
@@ -122,7 +122,7 @@ def _centre(picture: Image.Image, width: int, height: int) -> Image.Image:
     return picture.crop((left, top, left + width, top + height))
 
 
-class Picture(NamedTuple):
+class OpenedPicture(NamedTuple):
     rgb: Image.Image
     size: tuple[int, int]  # of the image as stored, before any reduction
     warning: str | None
@@ -144,7 +144,7 @@ class Unpacked(os.PathLike[str]):
 @contextmanager
 def opened_picture(
     source: ImageSource, scaler: Scaler, *, at_least: int, max_pixels: int = MAX_PIXELS
-) -> Iterator[Picture]:
+) -> Iterator[OpenedPicture]:
     """Open an image as an upright RGB picture.
 
     The picture counts against `PIXELS_IN_FLIGHT` until the block ends, so scale it there. A large
@@ -163,7 +163,7 @@ def opened_picture(
                     whole.close()
                 rgb = as_rgb(picture, scaler, None if scaler.verbatim else profile)
                 is_plain = not (scaler.extent or image.has_channels or transform_of(profile))
-                yield Picture(rgb, image.size, warning, is_plain and not scaler.verbatim)
+                yield OpenedPicture(rgb, image.size, warning, is_plain and not scaler.verbatim)
                 picture.close()
     except UnreadableImageError:
         raise
@@ -192,7 +192,7 @@ def path_of(source: ImageSource) -> str | None:
 
 
 @contextmanager
-def _unread(source: ImageSource, scaler: Scaler, at_least: int) -> Iterator[Unread]:
+def _unread(source: ImageSource, scaler: Scaler, at_least: int) -> Iterator[ImageHeader]:
     if isinstance(source, Image.Image | np.ndarray):
         picture = source if isinstance(source, Image.Image) else _from_array(source)
 
@@ -200,7 +200,7 @@ def _unread(source: ImageSource, scaler: Scaler, at_least: int) -> Iterator[Unre
             with _loading:
                 return ImageOps.exif_transpose(picture), None
 
-        yield Unread(picture.size, picture.width * picture.height, copy)
+        yield ImageHeader(picture.size, picture.width * picture.height, copy)
         return
     with _stream(source) as stream:
         yield _open(stream, path_of(source) or "", scaler, at_least)
@@ -223,13 +223,13 @@ def _stream(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
     return Path(source).open("rb")
 
 
-def _open(stream: IO[bytes], name: str, scaler: Scaler, at_least: int) -> Unread:
+def _open(stream: IO[bytes], name: str, scaler: Scaler, at_least: int) -> ImageHeader:
     header = stream.read(HEADER_BYTES)
     unsupported, frame = unsupported_kind(name, header), 0
     if is_tiff(header):
         if unsupported is RAW:
             raise UnreadableImageError(RAW.reason)
-        if isinstance(found := open_tiff(stream, scaler), Unread):
+        if isinstance(found := open_tiff(stream, scaler), ImageHeader):
             return found
         frame = found
     try:
@@ -249,7 +249,7 @@ def _open(stream: IO[bytes], name: str, scaler: Scaler, at_least: int) -> Unread
         picture.load()
         return picture, None
 
-    return Unread(size, math.prod(decoded), load)
+    return ImageHeader(size, math.prod(decoded), load)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -264,7 +264,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _check_size(image: Unread, max_pixels: int) -> None:
+def _check_size(image: ImageHeader, max_pixels: int) -> None:
     width, height = image.size
     if not 0 < width * height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
         raise UnreadableImageError(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from diki.data.labelled import Reading
+from diki.data.labelled import ReadOptions
 from diki.data.tables import Table, UnfitTableError, read_text
 from diki.errors import DikiError, listed
 
@@ -25,7 +25,7 @@ def read_json_lines(file: Path) -> Table:
     return _table(file, records, lambda row: f"{file}, line {lines[row]}")
 
 
-def read_json(file: Path, reading: Reading) -> Table:
+def read_json(file: Path, reading: ReadOptions) -> Table:
     try:
         content = json.loads(read_text(file))
     except (ValueError, RecursionError) as error:
@@ -79,7 +79,7 @@ def _label_studio_records(tasks: list[Record]) -> list[Record]:
     return records
 
 
-def _exported(file: Path, records: list[Record], reading: Reading) -> Table:
+def _exported(file: Path, records: list[Record], reading: ReadOptions) -> Table:
     """Make a table of a labelling tool's export, without the images that have no label yet."""
     waiting = [each for each in records if each.get("label", "") is None]
     if len(waiting) == len(records):

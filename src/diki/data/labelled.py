@@ -118,7 +118,7 @@ class LabelledSet:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The options with which one call reads its labelled sets."""
 
     multi_label: bool = False

@@ -13,11 +13,11 @@ from pathlib import Path
 from diki.data.folder_tables import lists_images, read_tables, report_unused, tables_in
 from diki.data.folders import files_below, files_in, images_among, images_below, subfolders
 from diki.data.formats import Unsupported, kind_of_file, report_unsupported
-from diki.data.labelled import LabelledSet, Reading, UnlabelledError
+from diki.data.labelled import LabelledSet, ReadOptions, UnlabelledError
 from diki.data.labels import label_key
 from diki.data.sorted_index import INDEX, meanings_for
 from diki.data.split_names import (
-    PLAIN,
+    PLAIN_SPLIT_NAMES,
     by_split,
     containers_among,
     is_one_word,
@@ -31,7 +31,7 @@ _WRAPPERS = 8  # the most nested lone folders to follow, since a link could make
 Found = dict[Path, list[Path]]  # the images of each class folder
 
 
-def folder_readers(root: Path, reading: Reading) -> Readers:
+def folder_readers(root: Path, reading: ReadOptions) -> Readers:
     if (root / INDEX).is_file():
         return {"": partial(read_class_folders, root, reading)}
     if tables_in(root) and (sets := _sets_of_tables(root, reading)):
@@ -55,7 +55,7 @@ def ready(sets: Mapping[str, LabelledSet]) -> Readers:
     return {split: partial(replace, data) for split, data in sets.items()}
 
 
-def _sets_of_tables(root: Path, reading: Reading) -> dict[str, LabelledSet]:
+def _sets_of_tables(root: Path, reading: ReadOptions) -> dict[str, LabelledSet]:
     """Read a folder's tables. Beside class folders only metadata counts; others may be notes."""
     by_folders = not reading.expects_table and _holds_classes(root)
     sets, fault, unfit = read_tables(root, reading, only_metadata=by_folders)
@@ -73,14 +73,14 @@ def _sets_of_tables(root: Path, reading: Reading) -> dict[str, LabelledSet]:
     return {}
 
 
-def _read_part(split: str, folder: Path, reading: Reading) -> LabelledSet:
+def _read_part(split: str, folder: Path, reading: ReadOptions) -> LabelledSet:
     readers = folder_readers(folder, reading)
     if split not in readers and len(readers) > 1:
         raise DikiError(f"{folder} is split again, into {', '.join(readers)}. Give one of those.")
     return readers.get(split, next(iter(readers.values())))()
 
 
-def _read_classes(root: Path, reading: Reading) -> LabelledSet:
+def _read_classes(root: Path, reading: ReadOptions) -> LabelledSet:
     folders = subfolders(root)
     splits = splits_among([folder.name for folder in folders])
     if len(set(splits.values())) > 1:
@@ -116,11 +116,15 @@ def _split_folders(root: Path) -> dict[str, Path]:
     may_be_class = len(named) == 1 and (is_one_word(*named) or "train" not in named.values())
     if not nested or (may_be_class and len(folders) > 1):
         return {}
-    plain = {split for name, split in named.items() if name.lower() in PLAIN}
+    plain = {split for name, split in named.items() if name.lower() in PLAIN_SPLIT_NAMES}
     is_doubtful = len(plain) < 2 and len(named) < len(folders)
     if is_doubtful and not any(_holds_set(folders[name]) for name in named):
         return {}
-    chosen = [name for name, split in named.items() if name.lower() in PLAIN or split not in plain]
+    chosen = [
+        name
+        for name, split in named.items()
+        if name.lower() in PLAIN_SPLIT_NAMES or split not in plain
+    ]
     return by_split(str(root), {name: folders[name] for name in chosen})
 
 
@@ -144,7 +148,7 @@ def _holds_set(folder: Path) -> bool:
     """Say whether a folder, or a chain of lone folders below it, has several folders or a table."""
     for _ in range(_WRAPPERS):
         inner = subfolders(folder)
-        if len(inner) > 1 or any(lists_images(file, Reading()) for file in tables_in(folder)):
+        if len(inner) > 1 or any(lists_images(file, ReadOptions()) for file in tables_in(folder)):
             return True
         if not inner:
             break
@@ -170,16 +174,16 @@ def _only_holds_images(root: Path) -> bool:
     )
 
 
-def _report_others(root: Path, used: Iterable[Path], reading: Reading) -> None:
+def _report_others(root: Path, used: Iterable[Path], reading: ReadOptions) -> None:
     unused = sorted({*subfolders(root)} - {*used})
     others = [folder for folder in unused if _has_images(folder)]
     if names := [each.name for each in (*others, *images_among(files_in(root)))]:
         reading.warn(f"These images or folders of {root} are left out: {listed(names, 3)}.")
 
 
-def read_class_folders(root: Path, reading: Reading | None = None) -> LabelledSet:
+def read_class_folders(root: Path, reading: ReadOptions | None = None) -> LabelledSet:
     """Read each folder in `root` as a class, which holds every image below that folder."""
-    reading = reading or Reading()
+    reading = reading or ReadOptions()
     index = meanings_for(root, reading.task)
     folders = {it: unicodedata.normalize("NFC", it.name) for it in _without_copies(root, reading)}
     _check_apart(root, (name for name in folders.values() if index.get(name, [name]) == [name]))
@@ -213,7 +217,7 @@ def read_class_folders(root: Path, reading: Reading | None = None) -> LabelledSe
     return LabelledSet.of(str(root), images, labels, empty=names, multi_label=reading.multi_label)
 
 
-def _without_copies(root: Path, reading: Reading) -> list[Path]:
+def _without_copies(root: Path, reading: ReadOptions) -> list[Path]:
     """List the class folders, without any that holds the whole set again, as some archives do.
 
     Files are compared, since names alone mislead: classes 1 to 5 may each have the folders 1 and 2.
@@ -253,7 +257,7 @@ def _check_apart(root: Path, names: Iterable[str]) -> None:
             )
 
 
-def _without_links_between(found: Found, reading: Reading) -> Found:
+def _without_links_between(found: Found, reading: ReadOptions) -> Found:
     """Keep an image that several classes reach only in the class that holds it without a link."""
     ways: dict[str, list[tuple[int, Path]]] = defaultdict(list)
     for folder, images in found.items():
@@ -274,7 +278,7 @@ def _without_links_between(found: Found, reading: Reading) -> Found:
     return kept
 
 
-def _report_same_subfolders(root: Path, found: Found, reading: Reading) -> list[str]:
+def _report_same_subfolders(root: Path, found: Found, reading: ReadOptions) -> list[str]:
     """Warn if all classes hold the same subfolders: they may really be folds, years or splits."""
     inner = [
         {image.relative_to(folder).parts[0] for image in images if image.parent != folder}

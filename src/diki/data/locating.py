@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from diki.data.folders import files_below
 from diki.data.formats import kind_of_file
-from diki.data.labelled import Reading
+from diki.data.labelled import ReadOptions
 from diki.data.split_names import split_of
 from diki.data.tables import UnfitTableError
 from diki.errors import DikiError, listed
@@ -24,7 +24,7 @@ _UPLOAD = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before a file's
 
 
 def locate(
-    written: Sequence[str], splits: Sequence[str], table: str, beside: Path, reading: Reading
+    written: Sequence[str], splits: Sequence[str], table: str, beside: Path, reading: ReadOptions
 ) -> list[Path]:
     """Find the file for each path in a table.
 
@@ -74,7 +74,7 @@ def on_disk(folder: Path, written: str) -> Path:
     return next(filter(os.path.exists, spellings), folder / written)
 
 
-def _image_folder(beside: Path, reading: Reading) -> Path:
+def _image_folder(beside: Path, reading: ReadOptions) -> Path:
     if reading.image_folder is None:
         return beside
     given = Path(reading.image_folder).expanduser()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from diki.data.columns import Listing, headers_for, read_columns, without_unlabelled
 from diki.data.json_tables import read_json, read_json_lines
-from diki.data.labelled import LabelledSet, Reading
+from diki.data.labelled import LabelledSet, ReadOptions
 from diki.data.labels import MULTI_LABEL_HINT, label_key
 from diki.data.locating import locate, on_disk
 from diki.data.tables import Columns, Table, read_delimited
@@ -17,7 +17,7 @@ SUFFIXES = (".csv", ".tsv", ".jsonl", ".json")
 _WORKBOOKS = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers", ".parquet", ".feather", ".xml")
 
 
-def read_manifest(file: Path, reading: Reading) -> dict[str, LabelledSet]:
+def read_manifest(file: Path, reading: ReadOptions) -> dict[str, LabelledSet]:
     """Read a set for each value of the `split` column. Without that column, the one key is ""."""
     try:
         return _read_sets(file, reading)
@@ -26,7 +26,7 @@ def read_manifest(file: Path, reading: Reading) -> dict[str, LabelledSet]:
     raise DikiError(f"There is not enough memory to read {file}. Keep fewer rows or columns.")
 
 
-def _read_sets(file: Path, reading: Reading) -> dict[str, LabelledSet]:
+def _read_sets(file: Path, reading: ReadOptions) -> dict[str, LabelledSet]:
     headers = headers_for(reading)
     table = without_unlabelled(_read_table(file, headers, reading), headers, reading)
     listing = read_columns(table, headers, reading)
@@ -42,7 +42,7 @@ def _read_sets(file: Path, reading: Reading) -> dict[str, LabelledSet]:
     }
 
 
-def _read_table(file: Path, headers: Columns, reading: Reading) -> Table:
+def _read_table(file: Path, headers: Columns, reading: ReadOptions) -> Table:
     suffix = file.suffix.lower()
     if suffix in _WORKBOOKS:
         raise DikiError(f"{file} is in a format that diki does not read. Save it as “CSV UTF-8”.")
@@ -59,7 +59,7 @@ def _read_table(file: Path, headers: Columns, reading: Reading) -> Table:
 
 
 def _labelled(
-    table: Table, listing: Listing, paths: list[Path], rows: list[int], reading: Reading
+    table: Table, listing: Listing, paths: list[Path], rows: list[int], reading: ReadOptions
 ) -> LabelledSet:
     labels: dict[Path, list[str]] = defaultdict(list)
     groups: dict[Path, str] = {}

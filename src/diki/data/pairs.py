@@ -9,7 +9,7 @@ from typing import Any
 
 from diki.data.columns import headers_for, read_columns
 from diki.data.images import ImageSource
-from diki.data.labelled import LabelledSet, LazyImages, Reading
+from diki.data.labelled import LabelledSet, LazyImages, ReadOptions
 from diki.data.locating import locate
 from diki.data.tables import Table, positions_of
 from diki.data.tags import labels_of, text_of
@@ -44,7 +44,7 @@ def is_dataset(data: Any) -> bool:
     return hasattr(data, "features") and hasattr(data, "cast_column")
 
 
-def read_dataset(dataset: Any, reading: Reading) -> LabelledSet:
+def read_dataset(dataset: Any, reading: ReadOptions) -> LabelledSet:
     """Read a Hugging Face dataset, leaving its images encoded. A `ClassLabel` gives the names."""
     from datasets import ClassLabel, Image
 
@@ -96,7 +96,7 @@ def group_text(value: Any) -> str:
     return text_of(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _column(dataset: Any, given: str | None, usual: Sequence[str] = (), kind: type = object) -> str:
+def _column(dataset: Any, given: str | None, usual: Sequence[str], kind: type) -> str:
     names = [given] if given else usual
     found = [name for name in names if name in dataset.features]
     typed = [name for name, feature in dataset.features.items() if isinstance(feature, kind)]
@@ -114,7 +114,7 @@ def is_frame(data: Any) -> bool:
     return hasattr(data, "columns") and hasattr(data, "iloc")
 
 
-def read_frame(frame: Any, reading: Reading) -> dict[str, LabelledSet]:
+def read_frame(frame: Any, reading: ReadOptions) -> dict[str, LabelledSet]:
     """Read a set for each value of the `split` column. Without that column, the one key is "".
 
     Columns are named as in a table. A cell holds an image, or a path from the working folder.

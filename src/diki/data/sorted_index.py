@@ -14,17 +14,17 @@ from diki.errors import DikiError
 INDEX = ".diki-sorted.jsonl"
 
 
-class Meaning(NamedTuple):
+class FolderLabels(NamedTuple):
     labels: list[str] | None
     task: str | None = None  # the task that gave the labels
 
 
-def read_index(root: Path) -> dict[str, Meaning]:
+def read_index(root: Path) -> dict[str, FolderLabels]:
     file = root / INDEX
     try:
         lines = file.read_bytes().splitlines() if file.exists() else []
         entries = map(json.loads, lines)
-        return {name: Meaning(its and list(its), *task) for name, its, *task in entries}
+        return {name: FolderLabels(its and list(its), *task) for name, its, *task in entries}
     except (OSError, ValueError, TypeError) as error:
         raise DikiError(
             f"Cannot read {file} ({error}). Delete it, and each folder beside it is a class."
@@ -50,6 +50,6 @@ def meanings_for(root: Path, task: str | None) -> dict[str, list[str] | None]:
     return {name: its.labels for name, its in index.items()}
 
 
-def add_to_index(root: Path, folder: str, meaning: Meaning) -> None:
+def add_to_index(root: Path, folder: str, meaning: FolderLabels) -> None:
     with (root / INDEX).open("a", encoding="ascii") as file:
         file.write(json.dumps([folder, *meaning]) + "\n")

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 from diki.data.archives import zip_readers
 from diki.data.formats import kind_of_file
 from diki.data.images import from_bgr
-from diki.data.labelled import LabelledSet, LazyImages, Reading, UnlabelledError
+from diki.data.labelled import LabelledSet, LazyImages, ReadOptions, UnlabelledError
 from diki.data.layouts import Readers, folder_readers, ready
 from diki.data.manifests import read_manifest
 from diki.data.origins import absolute
 from diki.data.pairs import is_dataset, is_frame, read_dataset, read_frame, read_pairs
-from diki.data.split_names import PLAIN, by_split
+from diki.data.split_names import PLAIN_SPLIT_NAMES, by_split
 from diki.errors import DikiError, UsageError
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any] | LabelledSet
@@ -23,12 +23,12 @@ Data: TypeAlias = str | os.PathLike[str] | Iterable[Any] | LabelledSet
 _FORMS = "Give a folder of class folders, a zip of one, or a CSV file."
 
 
-class Parts:
+class SplitReader:
     """The splits of some data. Each is read when it is asked for."""
 
-    def __init__(self, data: Data, reading: Reading | None = None):
+    def __init__(self, data: Data, reading: ReadOptions | None = None):
         self._name = os.fspath(data) if isinstance(data, str | os.PathLike) else "The dataset"
-        self._reading = reading or Reading()
+        self._reading = reading or ReadOptions()
         self._folder: str | None = None
         self._readers = self._readers_of(data)
 
@@ -93,11 +93,11 @@ class Parts:
         return ready(by_split(self._name, read_manifest(path, self._reading)))
 
 
-def read_labelled(data: Data, *splits: str, reading: Reading | None = None) -> LabelledSet:
-    return with_groups(Parts(data, reading).first(*splits), reading or Reading())
+def read_labelled(data: Data, *splits: str, reading: ReadOptions | None = None) -> LabelledSet:
+    return with_groups(SplitReader(data, reading).first(*splits), reading or ReadOptions())
 
 
-def with_groups(data: LabelledSet, reading: Reading) -> LabelledSet:
+def with_groups(data: LabelledSet, reading: ReadOptions) -> LabelledSet:
     """Return the set, or raise an error if a group column was named and it has no groups."""
     if reading.group_column and not any(data.groups):
         raise UsageError(
@@ -107,8 +107,8 @@ def with_groups(data: LabelledSet, reading: Reading) -> LabelledSet:
     return data
 
 
-def _read_whole(data: Data, reading: Reading) -> LabelledSet:
-    return Parts(data, reading).first()
+def _read_whole(data: Data, reading: ReadOptions) -> LabelledSet:
+    return SplitReader(data, reading).first()
 
 
 def default_name(data: Data) -> str | None:
@@ -117,4 +117,6 @@ def default_name(data: Data) -> str | None:
         return None
     path = Path(absolute(data))
     names = [path.stem if path.is_file() else path.name, *(above.name for above in path.parents)]
-    return next((name for name in names if name.lower() not in (*PLAIN, "metadata")), None)
+    return next(
+        (name for name in names if name.lower() not in (*PLAIN_SPLIT_NAMES, "metadata")), None
+    )

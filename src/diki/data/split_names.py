@@ -8,7 +8,7 @@ from typing import TypeVar
 from diki.errors import DikiError
 
 T = TypeVar("T")
-PLAIN = {
+PLAIN_SPLIT_NAMES = {
     "train": "train",
     "training": "train",
     "val": "val",
@@ -18,7 +18,7 @@ PLAIN = {
     "test": "test",
     "testing": "test",
 }
-_WORDS = PLAIN | {"trainval": "train", "eval": "val", "evaluation": "val"}
+_WORDS = PLAIN_SPLIT_NAMES | {"trainval": "train", "eval": "val", "evaluation": "val"}
 _CONTAINERS = {"data", "dataset", "images", "img", "imgs", "photos", "pictures", "upload"}
 _FILLERS = _CONTAINERS | {"image", "set", "split"}
 

@@ -6,7 +6,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -137,8 +137,8 @@ class GaussianGate:
     kind = "gaussian"
     precedence = 1
 
-    mean: Tensor  # (features,)
-    whitening: Tensor  # L⁻¹, where Σ = L·Lᵀ
+    mean: Annotated[Tensor, "features"]
+    whitening: Annotated[Tensor, "features features"]  # L⁻¹, where Σ = L·Lᵀ
     scale: float | None = None  # None: the number of features, d
     offset: float = 1.0
     familiar_weight: float = 0.5  # from this weight on, an image counts as familiar

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
@@ -47,7 +47,7 @@ class Head(ABC):
 
     members: tuple[Member, ...]
     weights: tuple[float, ...]  # of the members; they sum to 1
-    class_boost: Tensor  # (classes,): makes up for the low scores of a class with few images
+    class_boost: Annotated[Tensor, "classes"]  # makes up for a small class's low scores
     inverse_temperature: float  # from scores to calibrated logits
     lead_if_unknown: float = 0.2  # the share of its lead that the best label keeps outside the gate
     fade_margin: float = 0.1  # this far below the gate's threshold, scores count 1/e as much
@@ -86,7 +86,7 @@ class TagHead(Head):
     """An image has any number of tags: sigmoid(τ·(s − thresholds)). A tag holds from 1/2 on."""
 
     kind = "tags"
-    thresholds: Tensor = field(kw_only=True)  # (classes,)
+    thresholds: Annotated[Tensor, "classes"] = field(kw_only=True)
 
     def calibrated(self, scores: Tensor) -> Tensor:
         return (self.inverse_temperature * (scores - self.thresholds)).sigmoid()

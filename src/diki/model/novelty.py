@@ -1,6 +1,7 @@
 """How new an image is to a task: a new class in a known domain passes the gate, but shows here."""
 
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -24,9 +25,9 @@ class Novelty:
     """
 
     shares: Shares
-    mean: Tensor  # (inputs,)
-    scale: Tensor  # (inputs,)
-    basis: Tensor  # (directions, inputs + 1), in fp16
+    mean: Annotated[Tensor, "inputs"]
+    scale: Annotated[Tensor, "inputs"]
+    basis: Annotated[Tensor, "directions inputs+1"]  # in fp16
     less_best_score: bool = False  # not for tags, where an image with none is as usual as any
     usual: float = 0.0  # the median among the task's examples, each left out with its group
     far: float = 1.0  # 5% of them lie beyond

@@ -6,6 +6,7 @@ thousands of images on CLIP, so ours follow the set's size and cut a step that i
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -46,7 +47,7 @@ class PaperMember(TextMember):
     image_branch: Branch
     text_branch: Branch
     text_weights: tuple[float, ...]  # evenly spaced from 0 to 1
-    texts: Tensor  # through the text branch at each of those: (weights, classes, features)
+    texts: Annotated[Tensor, "weights classes features"]  # through the branch at each of those
 
     @property
     def parts(self) -> Iterable[Part]:
@@ -154,7 +155,7 @@ def train_two_towers(
         if (step + 1) % (len(steps) // epochs) or not held_out:
             return
         classes, guesses = texts(), torch.zeros_like(held_out.targets)
-        for rows in split.batches(parallel.own(torch.arange(len(held_out)))):
+        for rows in split.batches(parallel.own_rows(torch.arange(len(held_out)))):
             guesses[rows] = (images(held_out, rows, None) @ classes.T).argmax(1).cpu()
         parallel.add_up([guesses])
         if (count := int((guesses == held_out.targets).sum())) > best_count:

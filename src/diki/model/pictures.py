@@ -120,7 +120,7 @@ class Pictures:
         """Encode pictures with the frozen model: the parts of a new task, and any in `parts`."""
         encoder = self._encoder.with_parts(parts)
         key = (*encoder.parts, dtype)
-        return encoder.named(
+        return encoder.as_parts(
             self._encode(digests, key, lambda pixels: encoder.frozen(pixels).to(dtype), "Encoding")
         )
 
@@ -169,7 +169,7 @@ class Pictures:
     def _decode(
         self, data: LabelledSet, rows: Sequence[int], preprocessing: Preprocessing
     ) -> dict[int, _Found]:
-        own, found = parallel.own(torch.tensor(rows, dtype=torch.long)).tolist(), {}
+        own, found = parallel.own_rows(torch.tensor(rows, dtype=torch.long)).tolist(), {}
         decoded = decode_all((data.images[row] for row in own), preprocessing, ahead=32)
         for row, image in zip(own, decoded, strict=True):
             found[row] = _Found(image._replace(pixels=None, views={}), None)

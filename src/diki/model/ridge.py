@@ -16,6 +16,7 @@ would have been (I − H)_gg⁻¹ times what they are, so no second solve is nee
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -40,10 +41,10 @@ class Ridge:
     """r(x) = ((x − mean)·scale)·W + bias, x being the parts of `shares` side by side."""
 
     shares: Shares
-    mean: Tensor  # (inputs,)
-    scale: Tensor  # (inputs,), which holds the shares
-    weights: Tensor  # (inputs, classes), in fp16
-    bias: Tensor  # (classes,)
+    mean: Annotated[Tensor, "inputs"]
+    scale: Annotated[Tensor, "inputs"]  # it holds the shares
+    weights: Annotated[Tensor, "inputs classes"]  # in fp16
+    bias: Annotated[Tensor, "classes"]
 
     def __call__(self, features: Features) -> Tensor:
         return self.inputs(features) @ self._wide_weights + self.bias
@@ -63,7 +64,7 @@ class RidgeMember(Member):
     kind = "ridge"
     votes = 2.0
 
-    texts: Tensor  # (classes, features) in fp16, already times the backbone's logit scale
+    texts: Annotated[Tensor, "classes features"]  # in fp16, times the backbone's logit scale
     name_weight: float
     ridge: Ridge
 

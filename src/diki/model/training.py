@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from diki import parallel
-from diki.backbone.encoder import two_thirds
+from diki.backbone.encoder import two_thirds_block
 from diki.backbone.hardware import Hardware
 from diki.backbone.tower import Branch, Tower
 from diki.data.labels import DEFAULT_TEMPLATE, check_template
@@ -71,7 +71,7 @@ class Settings:
         return self.images_per_step or min(max(images // 100, 16), 128)
 
     def branch_depth(self, tower: Tower) -> int:
-        return self.depth or two_thirds(tower.shape.depth)
+        return self.depth or two_thirds_block(tower.shape.depth)
 
     def new_branch(self, tower: Tower, generator: torch.Generator) -> Branch:
         return Branch.new(tower, self.branch_depth(tower), generator)
@@ -156,7 +156,7 @@ def train(
     def differentiate(step: int, rows: Tensor) -> Tensor:
         optimizer.zero_grad()
         total = torch.zeros((), device=hardware.device)
-        share = parallel.own(rows)
+        share = parallel.own_rows(rows)
         with torch.enable_grad():
             for loss in losses(step, share) if len(share) else ():
                 scaler.scale(loss / len(rows)).backward()
@@ -164,7 +164,7 @@ def train(
         return total
 
     for step, rows in enumerate(steps):
-        total = hardware.fitting_memory(partial(differentiate, step, rows))
+        total = hardware.retrying_smaller(partial(differentiate, step, rows))
         _add_up_gradients(parameters, total)
         scaler.step(optimizer)
         scaler.update()

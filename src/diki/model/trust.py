@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
@@ -131,10 +131,10 @@ def interval(share: float, count: float) -> tuple[float, float]:
 class TrackRecord:
     """The confidence of each left-out answer, whether it was right, and its weight."""
 
-    confidences: Tensor
-    right: Tensor
-    weights: Tensor  # the answers of one group weigh 1 together
-    judged: Tensor  # (classes,): false for one in a single group, which cannot be left out
+    confidences: Annotated[Tensor, "answers"]
+    right: Annotated[Tensor, "answers"]
+    weights: Annotated[Tensor, "answers"]  # the answers of one group weigh 1 together
+    judged: Annotated[Tensor, "classes"]  # false for one that lies in a single group
 
     @classmethod
     def fit(cls, examples: Examples, head: Head, left_out: LeftOut) -> "TrackRecord":

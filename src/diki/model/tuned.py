@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +27,7 @@ class Tuning:
     """What was trained. The examples carry it from one fit to the next."""
 
     branch: Branch
-    texts: Tensor  # each class's tuned text features in fp16, times the backbone's logit scale
+    texts: Annotated[Tensor, "classes features"]  # tuned, in fp16, times the logit scale
     digests: Tensor  # of the images that it trained on
 
     def for_classes(self, classes: Classes, before: Sequence[int | None], scale: float) -> "Tuning":

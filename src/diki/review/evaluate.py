@@ -23,7 +23,7 @@ from diki.model.predictions import answer_stream
 from diki.model.question import Question
 from diki.model.trust import interval, recalls_of, tag_scores
 from diki.reporting import Progress
-from diki.results import ClassResult, Confusion, Coverage, Evaluation, Recall, by_class
+from diki.results import ClassResult, Confusion, Coverage, Evaluation, Recall, recall_fields
 from diki.review.pages import inline_picture, render
 from diki.review.training_images import TrainingImages, Traits
 from diki.store.task_file import StoredTask
@@ -185,7 +185,7 @@ def _with_tags(
         per_class={},
         confused=[],
         tags=tag_scores(probabilities, judged, logits),
-        **by_class(recalls_of(classes.chosen(probabilities), judged)),
+        **recall_fields(recalls_of(classes.chosen(probabilities), judged)),
     )
 
 
@@ -246,7 +246,7 @@ def _summary(
         accuracy_interval=interval(overall.accuracy, independent),
         coverage=_coverage(verdicts),
         confused=[Confusion(*pair, count) for pair, count in mistakes.most_common(_CONFUSED)],
-        **by_class(recalls),
+        **recall_fields(recalls),
     )
 
 

@@ -15,7 +15,7 @@ import xxhash
 from diki.data.folders import each_image, is_clutter
 from diki.data.images import ImageSource, path_of
 from diki.data.labels import folded
-from diki.data.sorted_index import Meaning, add_to_index, read_index
+from diki.data.sorted_index import FolderLabels, add_to_index, read_index
 from diki.errors import DikiError
 from diki.results import Prediction
 from diki.store.atomic import draft, publish
@@ -47,7 +47,10 @@ class Sorter:
         self._unread: dict[int, list[Path]] = defaultdict(list)  # labelled files, by their size
         self._placed: dict[int, set[int]] = {}  # their checksums, once an image has that size
         for file in root.glob("*/*"):
-            if self._index.get(file.parent.name, Meaning([])).labels is not None and file.is_file():
+            if (
+                self._index.get(file.parent.name, FolderLabels([])).labels is not None
+                and file.is_file()
+            ):
                 self._unread[file.stat().st_size].append(file)
 
     def unsorted(self, paths: Iterable[str]) -> Iterator[ImageSource]:
@@ -93,9 +96,11 @@ class Sorter:
         A label that another task has taken a folder for gets its own task's name after it.
         """
         labels = [place.name] if place.is_label else [] if place.name == _UNTAGGED else None
-        meaning = Meaning(labels, place.task)
+        meaning = FolderLabels(labels, place.task)
         # Folders that were made by hand stand for their names. Some disks ignore case.
-        taken = {entry.name: Meaning([entry.name]) for entry in self.root.iterdir()} | self._index
+        taken = {
+            entry.name: FolderLabels([entry.name]) for entry in self.root.iterdir()
+        } | self._index
         rivals = (its for its in taken.values() if its.task not in (None, place.task))
         theirs = {folded(label) for its in rivals for label in its.labels or ()}
         is_shared = place.task and folded(place.name) in theirs
@@ -106,9 +111,9 @@ class Sorter:
             folder, key = self.root / candidate, folded(candidate)
             others = (its for other, its in taken.items() if folded(other) == key)
             unusable = folder.is_symlink() or folder.is_file() or is_clutter(candidate)
-            if not unusable and all(its in (meaning, Meaning(labels)) for its in others):
+            if not unusable and all(its in (meaning, FolderLabels(labels)) for its in others):
                 break
-        if meaning != self._index.get(candidate, Meaning([candidate])):
+        if meaning != self._index.get(candidate, FolderLabels([candidate])):
             self._index[candidate] = meaning
             add_to_index(self.root, candidate, meaning)
         return folder

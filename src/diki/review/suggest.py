@@ -54,7 +54,7 @@ def suggest(
     if not shortlist:
         logger.warning("The task has learned from all of these images, so none is suggested.")
         return []
-    features = encoder.named(torch.stack([each.features for each in shortlist]))
+    features = encoder.as_parts(torch.stack([each.features for each in shortlist]))
     chosen = [shortlist[row] for row in choose(task, examples, features, top)]
     images = (decode(c.image.path, task.preprocessing) if c.image.path else c.image for c in chosen)
     answers = answer_decoded(encoder, question, images)
@@ -102,7 +102,7 @@ def _candidates(
 
     def work(pixels: Tensor, rows: list[int]) -> Iterator[tuple[Tensor, float]]:
         frozen = encoder.frozen(pixels)
-        novelties = task.novelties(encoder.named(frozen)).tolist()
+        novelties = task.novelties(encoder.as_parts(frozen)).tolist()
         return zip((row.clone() for row in frozen), novelties, strict=True)
 
     decoded = decode_all(sources, task.preprocessing, ahead=backbone.hardware.batch_size)

@@ -180,7 +180,7 @@ class BankFolder:
         old = self.files().get(unicodedata.normalize("NFC", name))
         target = old.resolve() if old else self._tasks / f"{name}{_SUFFIX}"
         with draft(target, content.pieces, folder=None if old else self.path) as drafted:
-            record = record_for(self.path, name, content.checksum)
+            record = sources_file(self.path, name, content.checksum)
             with draft(record, content.sources or b"", like=drafted, folder=self.path) as sources:
                 self._create(backbone)
                 if content.sources:
@@ -230,7 +230,7 @@ class BankFolder:
     def _prune_sources(self) -> None:
         if records := set((self.path / SOURCES).glob("*.json")):
             for name, file in self.files().items():
-                records -= {*records_of(self.path, name, examples_checksum(file))}
+                records -= {*sources_files(self.path, name, examples_checksum(file))}
             for record in records:
                 with suppress(OSError):  # the task is written, and the next write tries again
                     record.unlink()
@@ -289,15 +289,15 @@ def checked_name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def record_for(bank: Path, task: str, checksum: str) -> Path:
+def sources_file(bank: Path, task: str, checksum: str) -> Path:
     return bank / SOURCES / f"{int(checksum, 16):032x}-{_hashed(task)}.json"
 
 
-def records_of(bank: Path, task: str, checksum: str | None) -> list[Path]:
+def sources_files(bank: Path, task: str, checksum: str | None) -> list[Path]:
     """Find a task's record of sources, or else candidates. A damaged task has no `checksum`."""
     if checksum is None:
         return sorted((bank / SOURCES).glob(f"*-{_hashed(task)}.json"))
-    own = record_for(bank, task, checksum)
+    own = sources_file(bank, task, checksum)
     return (
         [own] if own.exists() else sorted(own.parent.glob(f"{own.stem.partition('-')[0]}-*.json"))
     )

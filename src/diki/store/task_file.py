@@ -3,7 +3,8 @@
 A component is a dataclass, and is stored field by field: a tensor under the path of its field, such
 as `gate.targets`, and anything else at that path in the header. Where a field may hold one of
 several classes, the header has the `kind` of the one that it holds. So a new component needs no
-code here, and renaming a field changes the format.
+code here, and renaming a field changes the format. A tensor that is annotated with the names of its
+axes is checked against them when it is read.
 """
 
 import json
@@ -13,7 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, fields, is_dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast, get_args, get_type_hints
+from typing import Annotated, Any, NamedTuple, cast, get_args, get_origin, get_type_hints
 
 import numpy as np
 import torch
@@ -40,14 +41,14 @@ from diki.store.folder import (
     BankFolder,
     TaskContent,
     check_backbone,
-    records_of,
     sources_bytes,
+    sources_files,
     version_of,
     with_folders,
 )
 from diki.store.migrate import Arrays, Header
 
-_hints = cache(partial(get_type_hints, localns={"Tuning": Tuning}))
+_hints = cache(partial(get_type_hints, localns={"Tuning": Tuning}, include_extras=True))
 _NAME_ENCODING = ("utf-8", "surrogatepass")
 _OF_THE_TASK = ("classes", "preprocessing", "method", "tuning")  # which its examples share
 
@@ -130,6 +131,8 @@ def _read(file: Path, backbone: Backbone, *, with_examples: bool) -> StoredTask:
         header = migrate.to_current_layout(header, arrays, backbone)
         names, descriptions = tuple(header["classes"]), tuple(header["descriptions"])
         texts, has_tags = torch.from_numpy(arrays["texts"]), header["head"]["kind"] == "tags"
+        if not len(names) == len(descriptions) == len(texts):
+            raise ValueError("its classes, their descriptions and their texts differ in number")
         classes = Classes(names, descriptions, header["template"], texts, has_tags)
         task = _loaded_fields(Task, header, "", arrays, classes=classes)
         plain = replace(task.preprocessing, levels=None, verbatim=False)
@@ -146,7 +149,7 @@ def _read(file: Path, backbone: Backbone, *, with_examples: bool) -> StoredTask:
 
 def _read_examples(file: Path, header: Header, arrays: Arrays, task: Task) -> Examples:
     names = json.loads(arrays[f"{EXAMPLES}names"].tobytes().decode(*_NAME_ENCODING))
-    records = records_of(file.parent.parent, file.stem, header["checksums"]["examples"])
+    records = sources_files(file.parent.parent, file.stem, header["checksums"]["examples"])
     tunings = (it.tuning for it in task.head.members if isinstance(it, TunedMember))
     return _loaded_fields(
         *(Examples, header["examples"], EXAMPLES, arrays),
@@ -203,9 +206,17 @@ def _loaded(hint: Any, saved: Any, key: Any, path: str, arrays: Arrays) -> Any:
 
 
 def _loaded_fields(cls: Any, saved: Header, prefix: str, arrays: Arrays, **given: Any) -> Any:
-    names = [each.name for each in fields(cls) if each.name not in given]
-    found = {name: _loaded(_hints(cls)[name], saved, name, prefix + name, arrays) for name in names}
-    return cls(**found, **given)
+    lengths = dict(zip(("classes", "features"), arrays["texts"].shape, strict=True))
+    for name in [each.name for each in fields(cls) if each.name not in given]:
+        hint = _hints(cls)[name]
+        hint, *axes = get_args(hint) if get_origin(hint) is Annotated else [hint]
+        given[name] = _loaded(hint, saved, name, prefix + name, arrays)
+        if axes:
+            shape, names = [*given[name].shape], axes[0].split()
+            wanted = [lengths.setdefault(*each) for each in zip(names, shape, strict=True)]
+            if shape != wanted:
+                raise ValueError(f"{prefix}{name} has the shape {shape}, not {wanted}")
+    return cls(**given)
 
 
 def _class_of(hint: Any, kind: str | None, path: str) -> type:

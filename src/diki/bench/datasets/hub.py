@@ -4,7 +4,7 @@ from pathlib import Path
 
 from diki.bench.datasets.splits import Splits, three_ways
 from diki.bench.protocol import TaskSpec
-from diki.data.labelled import Reading
+from diki.data.labelled import ReadOptions
 from diki.data.pairs import read_dataset
 from diki.errors import DikiError, needs_extra
 
@@ -25,7 +25,7 @@ def read_hub(name: str, spec: TaskSpec, root: Path, seed: int) -> Splits:
             f"Cannot load the dataset {name} ({type(error).__name__}). Check its id and the "
             f"connection, or put a copy at {local}."
         ) from error
-    reading = Reading(image_column=spec.image_column, label_column=spec.label_column)
+    reading = ReadOptions(image_column=spec.image_column, label_column=spec.label_column)
     parts = {
         split: read_dataset(part, reading)
         for split, part in (loaded if isinstance(loaded, dict) else {"train": loaded}).items()

@@ -12,7 +12,7 @@ from diki.bench.datasets.splits import Splits, with_validation
 from diki.bench.protocol import Protocol, TaskSpec
 from diki.data.labelled import LabelledSet
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
-from diki.data.sources import Parts, read_labelled
+from diki.data.sources import SplitReader, read_labelled
 from diki.errors import DikiError, UsageError
 
 
@@ -113,7 +113,7 @@ def _read(spec: TaskSpec, protocol: Protocol, root: Path) -> TaskData:
 
 def _read_labelled(spec: TaskSpec, root: Path) -> Splits:
     whole = root / (spec.data or spec.train or "")
-    parts = Parts(whole)
+    parts = SplitReader(whole)
     train = parts.first("train")
     val = read_labelled(root / spec.val, "val") if spec.val else parts.get("val")
     test = read_labelled(root / spec.test, "test") if spec.test else parts.get("test")

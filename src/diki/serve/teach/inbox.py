@@ -54,13 +54,13 @@ def guesses(
     }
 
 
-def strangers(found: Mapping[int, Guess]) -> list[int]:
+def unfamiliar_rows(found: Mapping[int, Guess]) -> list[int]:
     """List the rows that fit no class, the most novel first."""
     unfit = [row for row, guess in found.items() if guess.novelty > 1 or not guess.familiar]
     return sorted(unfit, key=lambda row: -found[row].novelty)
 
 
-def alike(pile: Features, rows: Sequence[int], shares: Shares) -> list[list[int]]:
+def look_alike_groups(pile: Features, rows: Sequence[int], shares: Shares) -> list[list[int]]:
     """Group some of those rows: the largest group first, and in each the most typical first.
 
     The images are standardised among themselves, or all that are far from a task would look alike.

@@ -23,7 +23,7 @@ from diki.review.pages import inline_picture
 from diki.serve.teach.assessment import SURE_SUSPECT, advise, assess
 from diki.serve.teach.contents import Contents, CurrentContents
 from diki.serve.teach.history import Place
-from diki.serve.teach.inbox import alike, guesses, strangers
+from diki.serve.teach.inbox import guesses, look_alike_groups, unfamiliar_rows
 from diki.serve.teach.uploads import LARGE, THUMBNAIL, jpeg
 
 Json = dict[str, Any]
@@ -31,7 +31,7 @@ _NEIGHBOURS = 4
 _SUSPECTS = 50
 
 
-class Views:
+class TaskViews:
     def __init__(self, current: CurrentContents, encoder: Encoder):
         self._current, self._encoder, self._backbone = current, encoder, encoder.backbone
 
@@ -89,8 +89,10 @@ class Views:
             if task and task.frozen and examples:
                 found = guesses(task, examples, pile, [*map(example_digest, known)])
                 order = {identities[row]: guess._asdict() for row, guess in found.items()}
-                unfit, shares = strangers(found), task.frozen.ridge.shares
-            groups = [[identities[row] for row in rows] for rows in alike(pile, unfit, shares)]
+                unfit, shares = unfamiliar_rows(found), task.frozen.ridge.shares
+            groups = [
+                [identities[row] for row in rows] for rows in look_alike_groups(pile, unfit, shares)
+            ]
         pictures = [_listed(contents, each) | order.get(each, {}) for each in order | encodings]
         return {"pictures": pictures, "groups": groups}
 

@@ -24,7 +24,7 @@ from diki.serve.teach.history import Place
 from diki.serve.teach.learner import UNLEARNED, Learner
 from diki.serve.teach.task_file import TaskFile
 from diki.serve.teach.training import Training
-from diki.serve.teach.views import Views
+from diki.serve.teach.views import TaskViews
 from diki.store.folder import BankFolder, checked_name
 
 logger = logging.getLogger("diki")
@@ -45,7 +45,7 @@ class OpenTask:
         self.learner = Learner(self.contents, encoder)
         self.editor = Editor(self.contents, self.learner)
         self.training = Training(self.contents, self.learner, encoder, turn)
-        self.views = Views(self.contents, encoder)
+        self.views = TaskViews(self.contents, encoder)
         self.problem: str | None = None  # why the learner cannot go on
         self._opened = time.time_ns()
 
