@@ -1,5 +1,7 @@
 """Work is done once: in an answer, in a `learn`, and for a new branch."""
 
+import gc
+import weakref
 from collections import Counter
 
 import pytest
@@ -10,6 +12,7 @@ from diki.backbone import encoder
 from diki.model import groups
 from diki.model.gate import GaussianGate, NeighbourGate
 from diki.model.novelty import Novelty
+from diki.model.pictures import Pictures
 from diki.model.ridge import RidgeMember
 
 GREYS = [(tiny.picture((200,) * 3, seed), "grey") for seed in range(8)]
@@ -55,6 +58,22 @@ def test_a_learn_looks_for_copies_once(empty_bank, calls, method):
     calls.watch(groups, "find_copies")
     empty_bank.learn(tiny.pairs("warm"), task="t", method=method, epochs=1)
     assert calls == {"diki.model.groups": 1}
+
+
+def test_an_update_lets_go_of_its_pictures_when_it_returns(bank, monkeypatch):
+    made, original = [], Pictures.__init__
+
+    def noted(self, *given):
+        made.append(weakref.ref(self))
+        original(self, *given)
+
+    monkeypatch.setattr(Pictures, "__init__", noted)
+    gc.disable()
+    try:
+        bank.update("warm", tiny.pairs("plants"))
+        assert [each() for each in made] == [None]
+    finally:
+        gc.enable()
 
 
 def test_a_new_branch_takes_no_frozen_pass(bank, calls):

@@ -84,7 +84,7 @@ def test_the_nearest_examples_come_with_their_files(bank, data):
 
 
 def test_patch_scores_add_up_to_the_heads_reading_of_the_tokens(bank):
-    tower, ridge = bank._backbone.image, bank._tasks.one("cold").frozen.ridge
+    tower, ridge = bank._backbone.image, bank._tasks.one("cold").ridge_member.ridge
     pixels = torch.tensor(np.asarray(tiny.picture((20, 40, 220), 5, size=32)))
     terms = frozen_pass(tower, pixels[None]).matrix(ridge.shares)[0] * ridge.scale
     expected = float((terms * ridge.weights[:, 1])[tower.features :].sum())

@@ -289,6 +289,30 @@ def test_a_file_at_odds_with_its_header_is_refused_by_name(tmp_path, name, spoil
     assert [task.name for task in bank.tasks() if task.error] == ["cold"]
 
 
+def test_a_file_that_has_lost_its_examples_is_not_taken_for_one_that_kept_none(tmp_path):
+    def stripped(header, arrays):
+        for name in [name for name in arrays if name.startswith("examples.")]:
+            del arrays[name]
+
+    bank = copy_of("2", tmp_path)
+    tiny.rewrite(bank, "cold", stripped, sign=False)
+    with pytest.raises(DikiError, match="checksum of its examples"):
+        bank.update("cold", drop="teal")
+
+
+@pytest.mark.parametrize("value", [None, "x", [1]])
+@pytest.mark.parametrize("path", ["gate.threshold", "gate.neighbours", "branch.kind", "images"])
+def test_a_header_of_format_1_with_a_wrong_value_is_refused(tmp_path, path, value):
+    def spoil(header, arrays):
+        *above, key = path.split(".")
+        (header[above[0]] if above else header)[key] = value
+
+    bank = copy_of("1-mixed", tmp_path)
+    tiny.rewrite(bank, "new-reds", spoil, sign=False)
+    with pytest.raises(DikiError, match=rf"new-reds\.safetensors .*its {path.split('.')[0]}"):
+        bank.predict(STRIP[0])
+
+
 def test_the_checksum_covers_the_header(tmp_path):
     bank = copy_of("2", tmp_path)
     tiny.rewrite(bank, "cold", lambda header, _: header["classes"].reverse(), sign=False)

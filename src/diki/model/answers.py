@@ -31,10 +31,8 @@ class Answer:
 def answer(question: Question, views: Views) -> list[Answer]:
     """Answer for some encoded images. Each task runs once, on the images that are routed to it."""
     routes = routes_for(question, views)
-    embeddings, adapted = (
-        views(question.frozen_view).frozen.embedding,
-        _adapted(question, views, routes),
-    )
+    embeddings = views(question.frozen_view).frozen.embedding
+    adapted = _adapted(question, views, routes)
     found, own = torch.zeros(2, len(routes), len(question.labels))
     novelties = torch.zeros(len(routes))
     for name, rows in _rows_by_task([route.task for route in routes]).items():

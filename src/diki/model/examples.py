@@ -1,7 +1,7 @@
 """A task's classes and examples. All of a task but its trained branch is fitted from these."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,6 @@ MAX_EXAMPLES = 200_000
 LEAST_TO_HOLD_OUT = 4  # distinct pictures that a class needs before it can spare one
 
 Labels = Sequence[tuple[int, ...]]  # for each image, the positions of its class or its tags
-_COLUMNS = "targets unchecked digests sketches sizes given_groups groups picture_ids"
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +92,10 @@ class Classes:
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Labelled images without their pixels. Row r of each field down to `origins` is one image."""
+    """Labelled images without their pixels. Row r of each field down to `origins` is one image.
+
+    Decoding makes them with no features. `Pictures` adds those, and `find_groups` the groups.
+    """
 
     features: Features  # in fp16, as they are stored, so that a refit sees what the first fit saw
     targets: Tensor  # its class, or a bool for each tag
@@ -108,7 +110,7 @@ class Examples:
     classes: Classes
     preprocessing: Preprocessing
     other_digests: Tensor  # of images that the task learned from, and that have no row or no digest
-    missing: int = 0  # how many images the task was fitted to that have no row
+    missing: int = 0  # images that a migrated task was fitted to, and did not keep
     method: str = "ridge"
     seed: int = 0
     tuning: "Tuning | None" = None  # the branch, which cannot be made again without the pixels
@@ -141,9 +143,10 @@ class Examples:
 
     def take(self, rows: Tensor | slice) -> "Examples":
         """Pick some rows. A slice shares the memory of these examples."""
-        columns: dict[str, Any] = {name: getattr(self, name)[rows] for name in _COLUMNS.split()}
+        names = [each.name for each in fields(self)]
+        columns = {name: getattr(self, name)[rows] for name in names[: names.index("origins")]}
         origins = tuple(self.origins[row] for row in torch.arange(len(self))[rows].tolist())
-        return replace(self, features=self.features[rows], origins=origins, **columns)
+        return replace(self, origins=origins, **columns)
 
     @cached_property
     def labels(self) -> Labels:
@@ -169,7 +172,7 @@ class Examples:
         return found
 
     def head_shares(self, depth: int) -> Shares:
-        """The parts that a head reads: all that a new task has, or else those of the gate."""
+        """The parts that a head reads. A migrated task may have kept only those of its gate."""
         wanted = head_shares(depth)
         return wanted if wanted.keys() <= self.features.parts.keys() else gate_shares(depth)
 

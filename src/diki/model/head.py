@@ -19,6 +19,7 @@ from diki.model.member import LeaveOut, Member
 from diki.model.ridge import RidgeMember, class_boost
 from diki.model.tuned import TunedMember
 
+# The first also gives novelty its scores, and `audit`, `suggest` and `explain` their space.
 MEMBERS: tuple[type[Member], ...] = (RidgeMember, TunedMember)
 
 MOST_LEFT_OUT = 4096  # examples, and so also in one group

@@ -15,7 +15,7 @@ from diki.errors import DikiError, UsageError
 from diki.model.examples import Classes, Examples, check_count
 from diki.model.groups import find_groups
 from diki.model.paper import learn_paper
-from diki.model.pictures import Pictures, report_empty
+from diki.model.pictures import Pictures, decode_sets, report_empty
 from diki.model.sketches import originals_of, turned_sketches
 from diki.model.task import Fitted, fit_task
 from diki.model.training import Settings, Split
@@ -47,7 +47,7 @@ def learn_task(
 
     if examples.method == "diki-plus" and (tuning := tune(pictures, examples, held_out, settings)):
         examples = with_branch(examples, tuning, pictures)
-        held_out = held_out and with_branch(held_out, tuning, pictures)
+        held_out = with_branch(held_out, tuning, pictures) if held_out else held_out
     del pictures  # it may hold a second copy of the features
     fitted = fit_task(examples, backbone, grouping)
     if held_out and not examples.classes.only_one:
@@ -66,9 +66,7 @@ def read_examples(
     skip_unreadable: bool = False,
 ) -> tuple[Examples, Examples, list[str]]:
     """Make encoded examples of the training and the validation images, and list the warnings."""
-    examples, held_out, notes = pictures.read(
-        train, val, preprocessing, skip_unreadable=skip_unreadable
-    )
+    examples, held_out, notes = decode_sets(pictures, train, val, preprocessing, skip_unreadable)
     classes, backbone = examples.classes, pictures.backbone
     _check_classes(classes, train.source, settings)
     descriptions = tuple(map(train.description, classes.names))
@@ -104,11 +102,14 @@ def _unseen(val: Examples, train: Examples, pictures: Pictures) -> Examples:
 
     A near copy under another label is a new image, such as a frame with a small flaw in it.
     """
-    val = replace(val, groups=_stated_groups(val))
+    groups = _stated_groups(val)
+    val = replace(val, groups=groups.unique(return_inverse=True)[1])
     seen = torch.cat([train.digests, _stated_groups(train)])
-    if not (val := val.take(~torch.isin(val.digests, seen) & ~torch.isin(val.groups, seen))):
+    if not (val := val.take(~torch.isin(val.digests, seen) & ~torch.isin(groups, seen))):
         return val
-    turned = pictures.each(val.digests.tolist(), turned_sketches, "Comparing")
+    turned = pictures.each(
+        val.digests.tolist(), lambda pixels, _: turned_sketches(pixels), "Comparing"
+    )
     rows = originals_of(turned, val.sizes.amin(1), train.sketches, train.sizes.amin(1)).tolist()
     pairs = zip(rows, val.labels, strict=True)
     return val.take(torch.tensor([row < 0 or train.labels[row] != its for row, its in pairs]))

@@ -1,6 +1,6 @@
 """The interface of a member: one of the classifiers whose scores a task's head adds up.
 
-To add one, subclass `Member` as a frozen dataclass in a file of its own, and list it in
+To add one, subclass `Member` as a frozen dataclass in a file of its own, and append it to
 `head.MEMBERS`. Its fields are what the task's file stores. The head then weighs it, and takes
 calibration, accuracy and thresholds from its left-out answers.
 """

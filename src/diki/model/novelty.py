@@ -1,7 +1,11 @@
-"""How new an image is to a task: a new class in a known domain passes the gate, but shows here."""
+"""How new an image is to a task: in what it shows, or in its shape and size.
 
+A new class in a known domain passes the gate, but shows in `Novelty`.
+"""
+
+import math
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, cast
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +13,16 @@ from torch import Tensor
 
 from diki.backbone.encoder import Features, Shares
 from diki.model.examples import Examples
-from diki.model.ridge import PENALTY, column_scales
+from diki.model.head import MOST_LEFT_OUT, Head, LeftOut
+from diki.model.ridge import PENALTY, RidgeMember, column_scales
 
 MOST_DIRECTIONS = 2048  # the fit is cubic in them
 _BEYOND = 0.05
 _LEAST_SPREAD = 1e-3
+_OTHER_ASPECT = 2  # a square and a frame of 16 : 9 still count as alike
+_OTHER_SCALE = 4
+
+Size = tuple[int, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,3 +96,55 @@ class Novelty:
 
     def inputs(self, features: Features) -> Tensor:
         return F.pad((features.matrix(self.shares) - self.mean) * self.scale, (0, 1), value=1.0)
+
+
+def fit_novelty(examples: Examples, head: Head, anchors: Tensor, left_out: LeftOut) -> Novelty:
+    """Fit novelty on the parts that the first member reads, and on its left-out scores."""
+    frozen = cast(RidgeMember, head.members[0])
+    sample = slice(None, None, len(left_out.rows) // MOST_LEFT_OUT + 1)
+    rows, scores = left_out.rows[sample], left_out.frozen_scores[sample]
+    if not len(rows):  # no group can be spared, so single images must do
+        rows, examples = anchors, replace(examples, groups=torch.arange(len(examples)))
+        scores = frozen(examples.features[rows]) * head.class_boost
+    best_of = None if examples.classes.multi_label else scores
+    return Novelty.fit(examples, frozen.ridge.shares, anchors, rows, best_of)
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The sizes of the images that a task learned from."""
+
+    typical: Size
+    aspects: tuple[float, float]  # the least and the most of long side over short side
+    sides: tuple[float, float]  # and of the side of a square with the image's area
+
+    @classmethod
+    def of(cls, sizes: Tensor) -> "Shapes | None":
+        """Summarise each image's width and height. One of unknown size has zeros."""
+        known = sorted(((w, h) for w, h in sizes.tolist() if w), key=lambda s: (_side(s), s))
+        if not known:
+            return None
+        aspects = list(map(_aspect, known))
+        sides = _side(known[0]), _side(known[-1])
+        return cls(known[len(known) // 2], (min(aspects), max(aspects)), sides)
+
+    def are_unlike(self, size: Size, seen: int) -> bool:
+        """Scale counts only if one of the two is below the `seen` pixels that the model reads.
+
+        Two larger images are likely one scene at two resolutions, and a tiny one is likely a crop.
+        """
+        (flattest, longest), (smallest, largest) = self.aspects, self.sides
+        side = _side(size)
+        return (
+            not flattest / _OTHER_ASPECT < _aspect(size) < longest * _OTHER_ASPECT
+            or (largest < seen and side > largest * _OTHER_SCALE)
+            or (side < seen and side < smallest / _OTHER_SCALE)
+        )
+
+
+def _aspect(size: Size) -> float:
+    return max(size) / min(size)
+
+
+def _side(size: Size) -> float:
+    return math.sqrt(size[0] * size[1])

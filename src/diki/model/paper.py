@@ -20,7 +20,7 @@ from diki.model.examples import Examples
 from diki.model.gate import GaussianGate, draw_anchors
 from diki.model.head import MOST_LEFT_OUT, ClassHead
 from diki.model.member import Member, TextMember
-from diki.model.novelty import Novelty
+from diki.model.novelty import Novelty, Shapes
 from diki.model.task import Fitted, Rules, Task
 from diki.model.training import (
     Settings,
@@ -31,7 +31,7 @@ from diki.model.training import (
     shuffled_steps,
     train,
 )
-from diki.model.trust import Accuracy, Shapes
+from diki.model.trust import Accuracy
 
 TEXT_WEIGHTS = (0.0, 0.25, 0.5, 0.75, 1.0)
 # A Gaussian has no anchors to break a tie with, and its own weight says when zero-shot answers.

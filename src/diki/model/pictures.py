@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from diki import parallel
-from diki.backbone.encoder import Encoder, Features, Part, pixels_of, stacked
+from diki.backbone.encoder import Encoder, Features, Part, Work, pixels_of, stacked
 from diki.backbone.tower import Branch
 from diki.data.colours import levels_of_set
 from diki.data.images import Decoded, Preprocessing, decode, decode_all, digest
@@ -28,7 +28,7 @@ from diki.reporting import Progress, silent
 MEMORY_BYTES = 512 * 2**20  # of pixels; more go to a temporary file
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     """What decoding found out about one image."""
 
     image: Decoded  # without its pixels
@@ -48,9 +48,8 @@ class Pictures:
         weakref.finalize(self, self._spool.close)
         self._kept: dict[int, tuple[int, int]] = {}  # each square's place in the spool, and side
         self._readers: dict[int, Callable[[], Decoded]] = {}
-        self._encoded: dict[object, tuple[dict[int, int], Tensor]] = {}  # with each digest's row
-        self._unreadable: list[str] = []
-        self._doubtful: list[str] = []
+        self._encoded: dict[object, tuple[dict[int, int], list[Tensor]]] = {}  # rows by digest
+        self._owners: dict[int, int] = {}  # the process that decoded each
 
     def __contains__(self, digest: object) -> bool:
         return digest in self._kept or digest in self._readers
@@ -59,46 +58,24 @@ class Pictures:
         """Say how to get a picture, should it be needed."""
         self._readers[digest] = read
 
-    def read(
-        self,
-        train: LabelledSet,
-        val: LabelledSet | None,
-        preprocessing: Preprocessing,
-        *,
-        skip_unreadable: bool = False,
-    ) -> tuple[Examples, Examples, list[str]]:
-        """Decode both sets into examples without features, and list what is wrong with them.
-
-        Their classes are those that have a training image. If `preprocessing` has no levels for
-        deep images yet, the training images set them.
-        """
-        self._unreadable, self._doubtful = [], []
-        found = self._decode(train, range(len(train)), preprocessing)
-        extents = {row: it.image.extent for row, it in found.items() if it.image.extent}
-        if extents and preprocessing.levels is None:
-            by_class = defaultdict(list)
-            for row, extent in extents.items():
-                by_class[train.labels[row]].append(extent)
-            preprocessing = replace(preprocessing, levels=levels_of_set(by_class.values()))
-            found |= self._decode(train, [*extents], preprocessing)
-        taught = {at for row, it in found.items() if it.digest for at in train.labels[row]}
-        classes = Classes.named(
-            (train.classes[at] for at in sorted(taught)), multi_label=train.multi_label
-        )
-        examples = self._examples(train, found, classes, preprocessing)
-        held_out = examples.take(slice(0))
-        if val is not None:
-            val = val.with_classes(classes.names)
-            found = self._decode(val, range(len(val)), preprocessing)
-            held_out = self._examples(val, found, classes, preprocessing)
-        warnings = report_unreadable(self._unreadable, skip_unreadable)
-        if not examples:
-            raise DikiError(
-                f"There are no readable images in {train.source}. Mend or replace them."
-            )
-        if self._doubtful:
-            warnings.append(f"{self._doubtful[0]}. Images like this: {len(self._doubtful)}.")
-        return _with_tags_joined(examples), held_out, warnings
+    def decode(
+        self, data: LabelledSet, rows: Sequence[int], preprocessing: Preprocessing
+    ) -> dict[int, Found]:
+        """Decode those rows of a set, and keep their pixels."""
+        own, found = parallel.own_rows(torch.tensor(rows, dtype=torch.long)).tolist(), {}
+        decoded = decode_all((data.images[row] for row in own), preprocessing, ahead=32)
+        for row, image in zip(own, decoded, strict=True):
+            found[row] = Found(image._replace(pixels=None, views={}), None)
+            if image.pixels is not None and not image.scale_problem:
+                self._keep(identity := digest(image.pixels), image.pixels)
+                found[row] = Found(found[row].image, identity, sketch(image.pixels))
+            self.progress("Reading", len(found), len(own))
+        found = dict(sorted(pair for its in parallel.gather(found) for pair in its.items()))
+        count = parallel.count()
+        for row, it in found.items():
+            if it.digest and self._owners.setdefault(it.digest, row % count) != parallel.rank():
+                self.offer(it.digest, partial(_decode_row, data, row, preprocessing))
+        return found
 
     def image(self, digest: int) -> Decoded:
         if digest not in self._kept:
@@ -121,13 +98,15 @@ class Pictures:
         encoder = self._encoder.with_parts(parts)
         key = (*encoder.parts, dtype)
         return encoder.as_parts(
-            self._encode(digests, key, lambda pixels: encoder.frozen(pixels).to(dtype), "Encoding")
+            self._encode(
+                digests, key, lambda pixels, _: encoder.frozen(pixels).to(dtype), "Encoding"
+            )
         )
 
     def adapted(self, digests: Tensor, branch: Branch) -> Tensor:
         """Encode pictures through a branch, as unit embeddings in fp16."""
 
-        def work(pixels: Tensor) -> Tensor:
+        def work(pixels: Tensor, rows: list[int]) -> Tensor:
             return self._encoder.through(branch, pixels).half()
 
         return self._encode(digests, branch.fingerprint(), work, "Measuring")
@@ -139,73 +118,29 @@ class Pictures:
             features = features.with_adapted(self.adapted(digests, like.tuning.branch))
         return features.only(like.features.parts)
 
-    def each(self, digests: Sequence[int], work: Callable[[Tensor], Tensor], stage: str) -> Tensor:
+    def each(self, digests: Sequence[int], work: Work[Tensor], stage: str) -> Tensor:
         """Run `work` on batches of the pictures' pixels, and stack its results."""
 
+        count, hardware = parallel.count(), self.backbone.hardware
+
         def share(rows: list[int]) -> Tensor:
-            images, hardware = (self.image(digests[row]) for row in rows), self.backbone.hardware
-            return stacked(
-                lambda pixels, _: work(pixels),
-                *(rows, images, hardware),
-                stage=stage,
-                progress=self.progress,
-            )
+            images = (self.image(digests[row // count]) for row in rows)
+            return stacked(work, rows, images, hardware, stage=stage, progress=self.progress)
 
-        return parallel.by_rows(share, range(len(digests)))
+        # Row r goes to process r mod n, so each picture gets a row of the one that decoded it.
+        owners = (self._owners.get(each, at % count) for at, each in enumerate(digests))
+        return parallel.by_rows(share, [at * count + owner for at, owner in enumerate(owners)])
 
-    def _encode(
-        self, digests: Tensor, key: object, work: Callable[[Tensor], Tensor], stage: str
-    ) -> Tensor:
+    def _encode(self, digests: Tensor, key: object, work: Work[Tensor], stage: str) -> Tensor:
         """Run `work` on the pictures that have no result under `key` yet."""
-        rows, matrix = self._encoded.get(key, ({}, torch.empty(0)))
-        wanted = digests.tolist()
+        (rows, results), wanted = self._encoded.setdefault(key, ({}, [])), digests.tolist()
         if new := [each for each in dict.fromkeys(wanted) if each not in rows]:
-            found = self.each(new, work, stage)
-            matrix = torch.cat([matrix, found]) if rows else found
-            rows = {each: row for row, each in enumerate([*rows, *new])}
-            self._encoded[key] = rows, matrix
-        return matrix if wanted == [*rows] else matrix[[rows[each] for each in wanted]]
-
-    def _decode(
-        self, data: LabelledSet, rows: Sequence[int], preprocessing: Preprocessing
-    ) -> dict[int, _Found]:
-        own, found = parallel.own_rows(torch.tensor(rows, dtype=torch.long)).tolist(), {}
-        decoded = decode_all((data.images[row] for row in own), preprocessing, ahead=32)
-        for row, image in zip(own, decoded, strict=True):
-            found[row] = _Found(image._replace(pixels=None, views={}), None)
-            if image.pixels is not None and not image.scale_problem:
-                self._keep(identity := digest(image.pixels), image.pixels)
-                found[row] = _Found(found[row].image, identity, sketch(image.pixels))
-            self.progress("Reading", len(found), len(own))
-        found = dict(sorted(pair for its in parallel.gather(found) for pair in its.items()))
-        for row, it in found.items():
-            if it.digest and it.digest not in self:  # another process has it
-                self.offer(it.digest, partial(_decode_row, data, row, preprocessing))
-        return found
-
-    def _examples(
-        self, data: LabelledSet, found: dict[int, _Found], classes: Classes, view: Preprocessing
-    ) -> Examples:
-        for row, (image, identity, _) in found.items():
-            self._unreadable += [] if identity else [image.problem(row, data.source)]
-            self._doubtful += [image.problem(row, data.source)] if image.warning else []
-        usable = {row: it for row, it in found.items() if it.digest}
-        names = [[data.classes[at] for at in data.labels[row]] for row in usable]
-        positions = {name: at for at, name in enumerate(classes.names)}
-        longs = partial(torch.tensor, dtype=torch.long)
-        return Examples.of(
-            classes,
-            view,
-            [tuple(positions[name] for name in its) for its in names],
-            digests=longs([it.digest for it in usable.values()]),
-            sketches=stacked_sketches([it.sketch for it in usable.values()]),
-            sizes=longs([it.image.size for it in usable.values()]).view(-1, 2),
-            given_groups=longs([group_number(data.group(row)) for row in usable]),
-            origins=tuple(
-                (Origin.of(it.image.path, data.folder, its),) if it.image.path else ()
-                for it, its in zip(usable.values(), names, strict=True)
-            ),
-        )
+            results.append(self.each(new, work, stage))
+            rows |= {each: row for row, each in enumerate(new, len(rows))}
+        if new == wanted:  # as in most calls, which are thus spared a copy
+            return results[-1]
+        everything = torch.cat(results) if len(results) > 1 else results[0]
+        return everything[[rows[each] for each in wanted]]
 
     def _keep(self, digest: int, pixels: np.ndarray) -> None:
         try:
@@ -216,6 +151,45 @@ class Pictures:
                 f"Cannot cache images in {tempfile.gettempdir()} ({error.strerror}). "
                 "Free some space there, or set TMPDIR to a larger disk."
             ) from error
+
+
+def decode_sets(
+    pictures: Pictures,
+    train: LabelledSet,
+    val: LabelledSet | None,
+    preprocessing: Preprocessing,
+    skip_unreadable: bool,
+) -> tuple[Examples, Examples, list[str]]:
+    """Decode both sets into examples without features, and list what is wrong with them.
+
+    Their classes are those that have a training image. If `preprocessing` has no levels for deep
+    images yet, the training images set them.
+    """
+    found = pictures.decode(train, range(len(train)), preprocessing)
+    extents = {row: it.image.extent for row, it in found.items() if it.image.extent}
+    if extents and preprocessing.levels is None:
+        by_class = defaultdict(list)
+        for row, extent in extents.items():
+            by_class[train.labels[row]].append(extent)
+        preprocessing = replace(preprocessing, levels=levels_of_set(by_class.values()))
+        found |= pictures.decode(train, [*extents], preprocessing)
+    taught = sorted({at for row, it in found.items() if it.digest for at in train.labels[row]})
+    classes = Classes.named((train.classes[at] for at in taught), multi_label=train.multi_label)
+
+    val = train.take([]) if val is None else val
+    known = {at for at, name in enumerate(val.classes) if label_key(name) in classes.positions}
+    rows = [row for row, its in enumerate(val.labels) if val.multi_label or known.issuperset(its)]
+    sets = [(train, found), (val, pictures.decode(val, rows, preprocessing))]
+
+    images = [(it, row, data.source) for data, its in sets for row, it in its.items()]
+    unreadable = [it.image.problem(row, source) for it, row, source in images if not it.digest]
+    doubtful = [it.image.problem(row, source) for it, row, source in images if it.image.warning]
+    warnings = report_unreadable(unreadable, skip_unreadable)
+    warnings += [f"{doubtful[0]}. Images like this: {len(doubtful)}."] if doubtful else []
+    examples, held_out = (_examples(*each, classes, preprocessing) for each in sets)
+    if not examples:
+        raise DikiError(f"There are no readable images in {train.source}. Mend or replace them.")
+    return _with_tags_joined(examples), held_out, warnings
 
 
 def features_by_digest(
@@ -249,6 +223,29 @@ def report_empty(named: Iterable[str], *taught: Classes) -> list[str]:
     empty = sorted({name for name in named if label_key(name) not in keys})
     warning = f"These classes have no training image and are left out: {listed(empty)}."
     return [warning] if empty else []
+
+
+def _examples(
+    data: LabelledSet, found: dict[int, Found], classes: Classes, preprocessing: Preprocessing
+) -> Examples:
+    usable = {row: it for row, it in found.items() if it.digest}
+    moved = [classes.positions.get(label_key(name)) for name in data.classes]
+    labels = [[to for at in data.labels[row] if (to := moved[at]) is not None] for row in usable]
+    origins = []
+    for row, (image, _, _) in usable.items():
+        names = [data.classes[at] for at in data.labels[row]]
+        origins.append((Origin.of(image.path, data.folder, names),) if image.path else ())
+    longs = partial(torch.tensor, dtype=torch.long)
+    return Examples.of(
+        classes,
+        preprocessing,
+        [*map(tuple, labels)],
+        digests=longs([it.digest for it in usable.values()]),
+        sketches=stacked_sketches([it.sketch for it in usable.values()]),
+        sizes=longs([it.image.size for it in usable.values()]).view(-1, 2),
+        given_groups=longs([group_number(data.group(row)) for row in usable]),
+        origins=tuple(origins),
+    )
 
 
 def _decode_row(data: LabelledSet, row: int, preprocessing: Preprocessing) -> Decoded:

@@ -8,7 +8,6 @@ teaching in steps gives the task that teaching at once gives.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -21,11 +20,11 @@ from diki.errors import listed
 from diki.model.examples import LEAST_TO_HOLD_OUT, Classes, Examples, check_count
 from diki.model.gate import GaussianGate, Match, NeighbourGate, draw_anchors
 from diki.model.groups import Grouping, count_by_class, find_groups
-from diki.model.head import MOST_LEFT_OUT, Head, LeftOut, OneClassHead, fit_head, judged_classes
+from diki.model.head import Head, LeftOut, OneClassHead, fit_head, judged_classes
 from diki.model.member import TextMember
-from diki.model.novelty import Novelty
+from diki.model.novelty import Novelty, Shapes, fit_novelty
 from diki.model.ridge import DAMPING, PENALTY, RidgeMember
-from diki.model.trust import Accuracy, Shapes, TrackRecord
+from diki.model.trust import Accuracy, TrackRecord
 
 _ENOUGH_TO_TELL = 10  # held-out images
 
@@ -68,7 +67,7 @@ class Task:
         return next(filter(None, (member.branch for member in self.head.members)), None)
 
     @property
-    def frozen(self) -> RidgeMember | None:
+    def ridge_member(self) -> RidgeMember | None:
         """The member that is a ridge on frozen features, if the task has one."""
         first = self.head.members[0]
         return first if isinstance(first, RidgeMember) else None
@@ -94,7 +93,7 @@ class Task:
 
     def novelties(self, features: Features) -> Tensor:
         """Give the novelty alone, which takes no pass through a branch."""
-        scores = self.frozen(features) if self.frozen else torch.zeros(1, 1)
+        scores = self.ridge_member(features) if self.ridge_member else torch.zeros(1, 1)
         return self.novelty(features, scores * self.head.class_boost)
 
     def for_prompts(self, backbone: Backbone, prompts: Sequence[str], texts: Tensor) -> "Task":
@@ -192,18 +191,6 @@ def fit_task(examples: Examples, backbone: Backbone, grouping: Grouping | None =
                 f"since each lies in one group: {listed(lone)}.",
             )
     return Fitted(task, examples, accuracy, notes, left_out, anchors)
-
-
-def fit_novelty(examples: Examples, head: Head, anchors: Tensor, left_out: LeftOut) -> Novelty:
-    """Fit novelty on the parts that the first member reads, and on its left-out scores."""
-    frozen = cast(RidgeMember, head.members[0])
-    sample = slice(None, None, len(left_out.rows) // MOST_LEFT_OUT + 1)
-    rows, scores = left_out.rows[sample], left_out.frozen_scores[sample]
-    if not len(rows):  # no group can be spared, so single images must do
-        rows, examples = anchors, replace(examples, groups=torch.arange(len(examples)))
-        scores = frozen(examples.features[rows]) * head.class_boost
-    best_of = None if examples.classes.multi_label else scores
-    return Novelty.fit(examples, frozen.ridge.shares, anchors, rows, best_of)
 
 
 def _why_unmeasured(task: Task, most_pictures: int) -> str:

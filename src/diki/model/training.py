@@ -207,12 +207,6 @@ def shuffled_steps(
     return steps
 
 
-def counted_steps(images: int, size: int, count: int, generator: torch.Generator) -> list[Tensor]:
-    """Deal that many steps, from as many shuffled epochs as it takes."""
-    epochs = count * size // images + 1
-    return shuffled_steps(torch.arange(images), size, epochs, generator)[:count]
-
-
 def cosine(steps: int, *, floor: float = 0.0, warm_up: int = 0) -> Callable[[int], float]:
     """Schedule a linear rise over `warm_up` steps, then half a cosine from 1 down to `floor`."""
 

@@ -1,7 +1,6 @@
 """How far a task's answers can be relied on, by those that it gave for images that were left out.
 
-`Accuracy` is what `learn` reports. `TrackRecord` is what `--min-accuracy` goes by. `Shapes` notices
-images of another make, for which neither of them holds.
+`Accuracy` is what `learn` reports. `TrackRecord` is what `--min-accuracy` goes by.
 """
 
 import math
@@ -25,10 +24,6 @@ from diki.results import Recall, TagResult, TagScores
 _CONFIDENCE = 0.93
 _FACTORS = 1.1 ** np.arange(1, 100)  # by which a task's examples might grow
 _SHARED_FITS = 1.5  # answers left out in turn err together, which raises the variance so much
-_OTHER_ASPECT = 2  # a square and a frame of 16 : 9 still count as alike
-_OTHER_SCALE = 4
-
-Size = tuple[int, int]
 
 
 class Accuracy(NamedTuple):
@@ -168,46 +163,6 @@ class TrackRecord:
         right, counts = (weights * self.right[order]).cumsum(0).numpy(), weights.cumsum(0).numpy()
         last_of_a_tie = np.diff(confidences, append=-1) != 0
         return confidences[last_of_a_tie], right[last_of_a_tie], counts[last_of_a_tie]
-
-
-@dataclass(frozen=True)
-class Shapes:
-    """The sizes of the images that a task learned from."""
-
-    typical: Size
-    aspects: tuple[float, float]  # the least and the most of long side over short side
-    sides: tuple[float, float]  # and of the side of a square with the image's area
-
-    @classmethod
-    def of(cls, sizes: Tensor) -> "Shapes | None":
-        """Summarise each image's width and height. One of unknown size has zeros."""
-        known = sorted(((w, h) for w, h in sizes.tolist() if w), key=lambda s: (_side(s), s))
-        if not known:
-            return None
-        aspects = list(map(_aspect, known))
-        sides = _side(known[0]), _side(known[-1])
-        return cls(known[len(known) // 2], (min(aspects), max(aspects)), sides)
-
-    def are_unlike(self, size: Size, seen: int) -> bool:
-        """Scale counts only if one of the two is below the `seen` pixels that the model reads.
-
-        Two larger images are likely one scene at two resolutions, and a tiny one is likely a crop.
-        """
-        (flattest, longest), (smallest, largest) = self.aspects, self.sides
-        side = _side(size)
-        return (
-            not flattest / _OTHER_ASPECT < _aspect(size) < longest * _OTHER_ASPECT
-            or (largest < seen and side > largest * _OTHER_SCALE)
-            or (side < seen and side < smallest / _OTHER_SCALE)
-        )
-
-
-def _aspect(size: Size) -> float:
-    return max(size) / min(size)
-
-
-def _side(size: Size) -> float:
-    return math.sqrt(size[0] * size[1])
 
 
 def _is_right(answers: Tensor, truths: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """Changing a task's examples: images are added first, then forgotten, dropped and renamed.
 
-`Update` reads and checks what a user gives. `changed` does the work, and `fit_task` then makes the
-new task of the result.
+`Update` reads and checks what a user gives. `apply_changes` does the work, and `fit_task` then
+makes the new task of the result.
 """
 
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ from diki.data.labels import (
 from diki.errors import DikiError, UsageError, listed
 from diki.model.examples import LEAST_TO_HOLD_OUT, Classes, Examples, check_count
 from diki.model.forget import ForgetRequest, digests_to_forget, read_unwanted
-from diki.model.pictures import Pictures, features_by_digest, report_empty
+from diki.model.pictures import Pictures, decode_sets, features_by_digest, report_empty
 from diki.reporting import Progress, silent
 from diki.results import Changes
 
@@ -77,7 +77,7 @@ class Renaming:
         return became
 
 
-class Changed(NamedTuple):
+class Updated(NamedTuple):
     examples: Examples
     changes: Changes
     warnings: list[str]
@@ -106,7 +106,7 @@ class Update:
         self._renaming, self._unwanted = renaming or Renaming(), list(forget)
         self._descriptions, self._absent_before = descriptions, list(absent_before)
         self._pictures = Pictures(encoder, progress)
-        self._read = cache(self._read_under)
+        self._read: dict[Preprocessing, tuple[Examples, list[ForgetRequest], list[str]]] = {}
         self._only_renames = not (data or self._unwanted or descriptions or self._absent_before)
         if self._only_renames and not self._renaming.asked:
             raise UsageError(
@@ -125,18 +125,20 @@ class Update:
         names = tuple(became[name] for name in classes.names)
         return replace(classes, names=names), Changes(0, 0, 0, [], [], renamed)
 
-    def applied(self, before: Examples) -> Changed:
+    def applied(self, before: Examples) -> Updated:
         """Change the examples. Every name is checked before any image goes through the model."""
         pictures, data = self._pictures, self._data
         shown = sorted({*data.classes} - {*data.empty_classes}) if data else []
         self._renaming.check(distinct_labels([*before.classes.names, *shown]))
-        new, unwanted, warnings = self._read(before.preprocessing)
+        if (view := before.preprocessing) not in self._read:
+            self._read[view] = self._read_under(view)
+        new, unwanted, warnings = self._read[view]
         before = replace(before, preprocessing=new.preprocessing)
         before = with_digests(before, pictures, pictures.features_like)
         names = dict.fromkeys(before.other_digests.tolist(), ()) | before.origins_by_digest()
         for each, its in new.origins_by_digest().items():
             names[each] = (*its, *names.get(each, ()))
-        after, changes, notes = changed(
+        after, changes, notes = apply_changes(
             before,
             new,
             pictures.backbone,
@@ -151,7 +153,7 @@ class Update:
         if added := {name: classes.described[name] for name in changes.new_classes}:
             warnings += [] if classes.multi_label else report_odd_classes([*added])
             warnings += report_prompts(added, classes.template, are_read=classes.has_zero_shot)
-        return Changed(after, changes, warnings)
+        return Updated(after, changes, warnings)
 
     def _read_under(self, view: Preprocessing) -> tuple[Examples, list[ForgetRequest], list[str]]:
         """Read the images to add and to forget, as a task with that preprocessing sees them."""
@@ -161,11 +163,11 @@ class Update:
         if self._data is None:
             return Examples.of(Classes.named(()), view, []), unwanted, []
         skip = self._skip_unreadable
-        new, _, warnings = self._pictures.read(self._data, None, view, skip_unreadable=skip)
+        new, _, warnings = decode_sets(self._pictures, self._data, None, view, skip)
         return new, unwanted, warnings
 
 
-def changed(
+def apply_changes(
     before: Examples,
     new: Examples,
     backbone: Backbone,
@@ -175,39 +177,28 @@ def changed(
     renaming: Renaming | None = None,
     descriptions: Descriptions | None = None,
     absent_before: Sequence[str] = (),
-) -> Changed:
+) -> Updated:
     """Add `new`, which needs no features, and then forget, drop and rename among old and new alike.
 
     A picture that comes again takes its new label. An image goes with its class, but outlives a
     tag. `absent_before` names tags that the earlier examples are known to lack.
     """
-    old, renaming = before.classes, renaming or Renaming()
-    unwanted = torch.tensor([*forgotten], dtype=torch.long)
+    renaming, unwanted = renaming or Renaming(), torch.tensor([*forgotten], dtype=torch.long)
     both = _joined(before, new)
-    names, is_new = both.classes.names, torch.arange(len(both)) >= len(before)
-    stays = ~torch.isin(both.digests, unwanted) & (is_new | ~torch.isin(both.digests, new.digests))
-    if not old.multi_label:
-        stays &= ~torch.tensor([renaming.drops(name) for name in names])[both.targets]
+    is_new = torch.arange(len(both)) >= len(before)
+    is_replaced = ~is_new & torch.isin(both.digests, new.digests)
+    stays = ~is_replaced & ~torch.isin(both.digests, unwanted)
+    if not both.classes.multi_label:
+        stays &= ~torch.tensor([renaming.drops(name) for name in both.classes.names])[both.targets]
     kept = both.take(stays)
-    present = sorted({at for its in kept.labels for at in its})
-    if not (became := renaming.new_names([names[at] for at in present])):
-        raise DikiError(
-            "This would leave the task with no class, so nothing was changed. To delete the "
-            "whole task, use `diki remove`."
-        )
     check_count(len(kept))
 
-    # The classes after the change, each with the positions in `both` whose images it gets.
-    sources: dict[str, list[int]] = {name: [] for name in sorted(became.values(), key=label_key)}
-    for at in present:
-        if names[at] in became:
-            sources[became[names[at]]].append(at)
-    predecessors = [_predecessor(name, its, old) for name, its in sources.items()]
-    classes = _classes(tuple(sources), predecessors, old, descriptions, backbone)
+    sources = _sources(kept, renaming)
+    predecessors = [_predecessor(name, its, before.classes) for name, its in sources.items()]
+    classes = _classes(tuple(sources), predecessors, before.classes, descriptions, backbone)
     moved = {at: position for position, its in enumerate(sources.values()) for at in its}
-    targets = classes.targets(
-        [tuple(moved[at] for at in its if at in moved) for its in kept.labels]
-    )
+    labels = [tuple(moved[at] for at in its if at in moved) for its in kept.labels]
+    targets = classes.targets(labels)
     tuning = before.tuning and before.tuning.for_classes(classes, predecessors, backbone.scale)
     after = replace(
         kept,
@@ -218,26 +209,16 @@ def changed(
         tuning=tuning,
         other_digests=before.other_digests[~torch.isin(before.other_digests, unwanted)],
     )
-
-    taken = both.take(stays & is_new)
-    had = set(zip(before.digests.tolist(), before.labels, strict=True))
-    again = torch.isin(taken.digests, before.digests)
-    relabelled = (
-        pair not in had for pair in zip(taken.digests.tolist(), taken.labels, strict=True)
-    )
-    changes = Changes(
-        added=int((~again).sum()),
-        relabelled=sum(compress(relabelled, again.tolist())),
-        removed=int((~stays & ~is_new & ~torch.isin(both.digests, taken.digests)).sum()),
-        new_classes=[name for name, its in sources.items() if min(its) >= len(old)],
-        removed_classes=[name for name in old.names if name not in became],
-        renamed={name: became[name] for name in old.names if became.get(name, name) != name},
-    )
-    return Changed(after, changes, _warnings(before, after, len(new) - len(taken), unwanted))
+    arrived = both.take(stays & is_new)
+    changes = _count_changes(before, stays[~is_new], arrived, sources)
+    return Updated(after, changes, _warnings(before, after, len(new) - len(arrived), unwanted))
 
 
 def with_digests(examples: Examples, offered: Container[int], encode: Encode) -> Examples:
-    """Give an example that has no digest that of an offered picture whose features it has."""
+    """Give an example that has no digest that of an offered picture whose features it has.
+
+    Only a migrated task has such examples: it knew its pictures, but not which example each is.
+    """
     nameless = (examples.digests < 0).nonzero()[:, 0]
     again = torch.tensor([each for each in examples.other_digests.tolist() if each in offered])
     if not len(nameless) or not len(again):
@@ -284,6 +265,42 @@ def _joined(old: Examples, new: Examples) -> Examples:
     both.unchecked[: len(old)] = True  # no one has said whether an earlier image has a new tag
     both.unchecked[: len(old), : old.unchecked.shape[1]] = old.unchecked
     return both
+
+
+def _sources(examples: Examples, renaming: Renaming) -> dict[str, list[int]]:
+    """List the classes after the change, in order, each with the present ones that it takes in."""
+    names = examples.classes.names
+    present = sorted({label for labels in examples.labels for label in labels})
+    if not (became := renaming.new_names([names[at] for at in present])):
+        raise DikiError(
+            "This would leave the task with no class, so nothing was changed. To delete the "
+            "whole task, use `diki remove`."
+        )
+    sources: dict[str, list[int]] = {name: [] for name in sorted(became.values(), key=label_key)}
+    for at in present:
+        if names[at] in became:
+            sources[became[names[at]]].append(at)
+    return sources
+
+
+def _count_changes(
+    before: Examples, stays: Tensor, arrived: Examples, sources: dict[str, list[int]]
+) -> Changes:
+    """`stays` marks rows of `before`. The classes of `arrived` and `sources` start with its own."""
+    old, again = before.classes.names, torch.isin(arrived.digests, before.digests)
+    had = set(zip(before.digests.tolist(), before.labels, strict=True))
+    differs = [
+        pair not in had for pair in zip(arrived.digests.tolist(), arrived.labels, strict=True)
+    ]
+    became = {old[at]: name for name, its in sources.items() for at in its if at < len(old)}
+    return Changes(
+        added=int((~again).sum()),
+        relabelled=sum(compress(differs, again.tolist())),
+        removed=int((~stays & ~torch.isin(before.digests, arrived.digests)).sum()),
+        new_classes=[name for name, its in sources.items() if min(its) >= len(old)],
+        removed_classes=[name for name in old if name not in became],
+        renamed={name: became[name] for name in old if became.get(name, name) != name},
+    )
 
 
 def _unchecked(

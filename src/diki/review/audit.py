@@ -24,7 +24,7 @@ _SUSPECTS = 100
 
 def audit(task: Task, examples: Examples, top: int | None) -> dict[int, Suspect]:
     """List the suspects by their row, the likeliest first."""
-    if task.classes.only_one or not (member := task.frozen) or len(examples) < 2:
+    if task.classes.only_one or not (member := task.ridge_member) or len(examples) < 2:
         return {}
     shares = member.ridge.shares
     solve = solve_for(examples, shares, member.texts, member.name_weight, _PENALTY)
@@ -48,9 +48,11 @@ def neighbours_of(
     suspects: Mapping[int, Suspect], examples: Examples, task: Task
 ) -> list[list[Neighbour]]:
     """Find the other examples that are nearest to each suspect."""
-    if not suspects or not task.frozen:
+    if not suspects or not task.ridge_member:
         return []
-    found = nearest(examples, task.frozen.ridge, examples.features[[*suspects]], _NEIGHBOURS + 1)
+    found = nearest(
+        examples, task.ridge_member.ridge, examples.features[[*suspects]], _NEIGHBOURS + 1
+    )
     return [
         [each for each in near if (each.id, each.label) != (own.id, own.label)][:_NEIGHBOURS]
         for own, near in zip(suspects.values(), found, strict=True)

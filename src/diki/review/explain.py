@@ -50,7 +50,7 @@ def explain(
                 question.backbone.image, pixels, question.texts[label]
             ).numpy()
         near: tuple[Neighbour, ...] = ()
-        if neighbours and found.task and (member := question.tasks[found.task].frozen):
+        if neighbours and found.task and (member := question.tasks[found.task].ridge_member):
             examples = stored(found.task).examples
             (near,) = nearest(examples, member.ridge, found.features, neighbours)
         explanation = Explanation(

@@ -30,12 +30,12 @@ def map_of_label(question: Question, found: Answer, pixels: Tensor) -> Tensor:
         weights = task.novelty.scale * task.novelty.unexplained(found.features)[0, :-1]
         return _smoothed(patch_scores(tower, pixels, task.novelty.shares, weights))
     attention = attention_of_answer(question, found, pixels)
-    if not task or not task.frozen or not _peaks_in_a_corner(attention):
+    if not task or not task.ridge_member or not _peaks_in_a_corner(attention):
         return attention
     position = task.classes.positions.get(label_key(question.labels[found.probabilities.argmax()]))
     if position is None:
         return attention
-    ridge = task.frozen.ridge
+    ridge = task.ridge_member.ridge
     weights = ridge.scale * ridge.weights[:, position]
     return _smoothed(patch_scores(tower, pixels, ridge.shares, weights))
 

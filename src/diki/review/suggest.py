@@ -70,10 +70,12 @@ def choose(task: Task, examples: Examples, pile: Features, count: int) -> list[i
     With S the ridge's posterior covariance, a label for image i lowers the variance at j by
     Sᵢⱼ² / (Sᵢᵢ + λ). That is summed over the pile, where close calls count most.
     """
-    assert task.frozen
-    solve = Solve(examples.features, task.frozen.ridge.shares, examples.targets, len(task.classes))
+    assert task.ridge_member
+    solve = Solve(
+        examples.features, task.ridge_member.ridge.shares, examples.targets, len(task.classes)
+    )
     covariance = solve.covariance(pile)
-    margins = _margins(task.frozen(pile), task.classes.multi_label)
+    margins = _margins(task.ridge_member(pile), task.classes.multi_label)
     weights = (-margins / margins.mean().clamp(min=1e-6)).exp()
     chosen: list[int] = []
     for _ in range(min(count, len(pile))):

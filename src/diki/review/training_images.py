@@ -78,7 +78,7 @@ class TrainingImages:
     @cached_property
     def left_out(self) -> dict[int, tuple[Tensor, bool]]:
         """By digest, the probabilities and the gate's word from a fit without that picture."""
-        if not self.task.frozen or self._stored.refit_refusal:
+        if not self.task.ridge_member or self._stored.refit_refusal:
             return {}
         return fit_task(self._examples, self._backbone).left_out_answers()
 

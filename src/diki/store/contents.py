@@ -40,8 +40,9 @@ def read_contents(file: Path, *, examples: bool) -> tuple[Header, Arrays]:
         arrays = {name: opened.get_tensor(name) for name in names}
         if migrate.checked_without_checksums(header, arrays):
             return header, arrays
-        for section, found in checksums(header, arrays).items():
-            if header["checksums"][section] != found:
+        found = checksums(header, arrays)
+        for section in ("model", "examples") if examples else ("model",):
+            if header["checksums"].get(section) != found.get(section):
                 raise ValueError(f"the checksum of its {section} does not match")
         return header, arrays
 

@@ -1,7 +1,10 @@
-"""What released versions stored, turned into what is stored today. No other module knows of it.
+"""What released versions stored, turned into what is stored today.
 
 A task of format 1 becomes one of format 2, and that one of format 3: first its header and arrays,
 in `to_current_layout`, and then whatever it lacks, in `completed`. A fault is a ValueError.
+
+No other module asks which format a file had. What an old one did not keep shows in today's terms:
+as `Examples` that are `missing`, or lack a digest or a part, and as a `verbatim` preprocessing.
 
 The model is imported only where it is needed, so that listing a bank takes no torch.
 """
@@ -68,7 +71,8 @@ def checked_without_checksums(header: Header, arrays: Arrays) -> bool:
         values = array.astype(np.float32)
         has_unit_rows = name in ("texts", "head.texts", "gate.embeddings", "gate.textures")
         if (
-            not np.isfinite(values).all()
+            array.dtype.name not in ("float16", "float32", "int64")
+            or not np.isfinite(values).all()
             or (has_unit_rows and not np.allclose(np.linalg.norm(values, axis=-1), 1, atol=0.01))
             or (name == "gate.targets" and not np.isin(array, range(len(header["classes"]))).all())
             or (name.endswith(".weights") and _ends_in_zeros(values))
@@ -91,15 +95,16 @@ def completed(header: Header, task: "Task", examples: "Examples") -> tuple["Task
     if header["format"] > 2:
         return task, examples
     if examples:  # their names are whole paths
-        names = ([examples.classes.names[at] for at in its] for its in examples.labels)
-        pairs = zip(examples.origins, names, strict=True)
-        origins = (tuple(_origin(it.name, labels) for it in its) for its, labels in pairs)
+        origins = []
+        for paths, labels in zip(examples.origins, examples.labels, strict=True):
+            names = [examples.classes.names[label] for label in labels]
+            origins.append(tuple(_origin(path.name, names) for path in paths))
         examples = replace(examples, origins=tuple(origins))
-    elif task.frozen and not header["examples"] and not task.classes.multi_label:
+    elif task.ridge_member and not header["examples"] and not task.classes.multi_label:
         examples = _anchors_as_examples(task)
-    if header["novelty"] is None and task.frozen:
+    if not task.novelty.shares and task.ridge_member:
         task = _with_trust_from_anchors(task)
-    elif header["novelty"] is None:
+    elif not task.novelty.shares:
         task = replace(task, novelty=_novelty_of_gaussian(task.gate, task.images))
     return task, examples
 
@@ -158,7 +163,7 @@ def _from_format_1(header: Header, arrays: Arrays, backbone: "Backbone") -> Head
 
 def _from_format_2(header: Header, arrays: Arrays) -> Header:
     """Give the keys in which format 3 differs."""
-    parts = {
+    parts = {  # a part of the tokens is now named by its kind and its block
         name: f"{part['kind']}-{part['block']}"
         for name, part in header.get("parts", {}).items()
         if part["block"]
@@ -166,73 +171,89 @@ def _from_format_2(header: Header, arrays: Arrays) -> Header:
     for name, part in parts.items():
         for stem in ("gate.anchors", "examples.features"):
             _move(arrays, f"{stem}.{name}", f"{stem}.{part}")
-
-    def section(saved: Header) -> Header:
-        found = {_KEYS_OF_FORMAT_3.get(key, key): value for key, value in saved.items()}
-        shares = {parts.get(name, name): it for name, it in saved.get("shares", {}).items()}
-        return found | {"shares": shares}
-
-    def branch(name: str, path: str) -> Header:
-        _move(arrays, name, path)
-        return {"blocks": header[name]["blocks"], "sigmoid": header[name]["kind"] == "sigmoid"}
-
-    head, rules = section({"trust": 1.0} | header["head"]), header.get("rules")
-    if head["kind"] == "text":
-        _move(arrays, "head.texts", "head.members.0.texts")
-        member = {
-            "kind": "paper",
-            "image_branch": branch("branch", "head.members.0.image_branch"),
-            "text_branch": branch("text_branch", "head.members.0.text_branch"),
-            "text_weights": head["text_weights"],
-        }
-        head |= {"members": [member], "weights": [1.0], "fade_margin": 0.1, "least_fade": 1.0}
-        arrays["head.boost"] = np.ones(len(header["classes"]), np.float32)
-        rules = _CONSTANTS["rules"] | {"contested": 0.0, "reach": 1.0}
-    else:
-        members = [
-            section(head["members"][it]) for it in ("frozen", "adapted") if it in head["members"]
-        ]
-        for at, (name, member) in enumerate(zip(("frozen", "adapted"), members, strict=False)):
-            member |= {"kind": ("ridge", "tuned")[at], "ridge": {"shares": member["shares"]}}
-            for each in _RIDGE:
-                _move(arrays, f"head.{name}.{each}", f"head.members.{at}.ridge.{each}")
-        _move(arrays, "head.frozen.texts", "head.members.0.texts")
-        for member in members[1:]:
-            member["tuning"] = {"branch": branch("branch", "head.members.1.tuning.branch")}
-            _move(arrays, "head.adapted.texts", "head.members.1.tuning.texts")
-            trained = arrays.pop("examples.trained", np.empty(0, np.int64))
-            arrays["head.members.1.tuning.digests"] = trained
-        head |= {"members": members, "weights": [member["weight"] for member in members]}
-    _move(arrays, "head.boost", "head.class_boost")
+    header = _with_new_keys(header, parts)
+    head, kind = {"lead_if_unknown": 1.0} | header["head"], header["head"]["kind"]
+    head |= _paper_head(header, arrays) if kind == "text" else _ridge_head(header, arrays)
     for name in arrays.keys() & {"record.right", "record.judged"}:
         arrays[name] = arrays[name].astype(bool)
-    kind, novelty = head["kind"], header.get("novelty")
+    if "novelty" not in header:  # one with no shares stands in until `completed` fits one
+        header["novelty"] = {"shares": {}, "usual": 0.0, "far": 1.0}
+        arrays |= {f"novelty.{name}": np.empty(0) for name in ("mean", "scale")}
+        arrays["novelty.basis"] = np.empty((0, 1))
+    paper_rules = _CONSTANTS["rules"] | {"contested": 0.0, "reach": 1.0}
     return {
         "preprocessing": header["preprocessing"] | {"levels": None, "verbatim": True},
         "shapes": header.get("shapes"),
-        "gate": {"scale": None} | section(header["gate"]),
+        "gate": {"scale": None} | header["gate"],
         "head": head | {"kind": "classes" if kind in ("ridge", "text") else kind},
-        "novelty": novelty and section(novelty) | {"less_best_score": kind not in ("tags", "text")},
+        "novelty": header["novelty"] | {"less_best_score": kind not in ("tags", "text")},
         "record": {} if "record.right" in arrays else None,
-        "rules": section(rules or {}),
-        "examples": _examples_of_format_2(header, arrays) if "examples.names" in arrays else None,
+        "rules": _with_new_keys(paper_rules, {}) if kind == "text" else header["rules"],
+        "examples": _examples_of_format_2(header, arrays) if header["examples"] else None,
     }
+
+
+def _with_new_keys(saved: Any, parts: dict[str, str]) -> Any:
+    """Rename the keys and the parts, at any depth."""
+    if not isinstance(saved, dict):
+        return saved
+    keys = _KEYS_OF_FORMAT_3 | parts
+    return {keys.get(key, key): _with_new_keys(value, parts) for key, value in saved.items()}
+
+
+def _paper_head(header: Header, arrays: Arrays) -> Header:
+    _move(arrays, "head.texts", "head.members.0.texts")
+    arrays["head.class_boost"] = np.ones(len(header["classes"]), np.float32)
+    member = {
+        "kind": "paper",
+        "image_branch": _branch(header, arrays, "branch", "head.members.0.image_branch"),
+        "text_branch": _branch(header, arrays, "text_branch", "head.members.0.text_branch"),
+        "text_weights": header["head"]["text_weights"],
+    }
+    return {"members": [member], "weights": [1.0], "fade_margin": 0.1, "least_fade": 1.0}
+
+
+def _ridge_head(header: Header, arrays: Arrays) -> Header:
+    def member(name: str, at: int, kind: str) -> Header:
+        for each in _RIDGE:
+            _move(arrays, f"head.{name}.{each}", f"head.members.{at}.ridge.{each}")
+        saved: Header = header["head"]["members"][name]
+        return saved | {"kind": kind, "ridge": {"shares": saved["shares"]}}
+
+    _move(arrays, "head.boost", "head.class_boost")
+    _move(arrays, "head.frozen.texts", "head.members.0.texts")
+    members = [member("frozen", 0, "ridge")]
+    if "adapted" in header["head"]["members"]:
+        path = "head.members.1.tuning"
+        _move(arrays, "head.adapted.texts", f"{path}.texts")
+        arrays[f"{path}.digests"] = arrays.pop("examples.trained", np.empty(0, np.int64))
+        tuning = {"branch": _branch(header, arrays, "branch", f"{path}.branch")}
+        members.append(member("adapted", 1, "tuned") | {"tuning": tuning})
+    return {"members": members, "weights": [each["weight"] for each in members]}
+
+
+def _branch(header: Header, arrays: Arrays, name: str, path: str) -> Header:
+    if (kind := header[name]["kind"]) not in ("softmax", "sigmoid"):
+        raise ValueError(f"its {name} is of the unknown kind {kind!r}")
+    _move(arrays, name, path)
+    return {"blocks": header[name]["blocks"], "sigmoid": kind == "sigmoid"}
 
 
 def _examples_of_format_2(header: Header, arrays: Arrays) -> Header:
-    """It kept at most 20,000, with their names in UTF-32."""
-    count, targets, digests = header["examples"], arrays["examples.targets"], arrays["digests"]
-    names = arrays["examples.names"].tobytes().decode("utf-32-le", "surrogatepass")
-    arrays.setdefault("examples.given_groups", np.zeros(count, np.int64))
-    arrays.setdefault("examples.sizes", np.zeros((count, 2), np.int64))
-    arrays |= {
-        "examples.names": np.frombuffer(names.encode("utf-8", "surrogatepass"), np.uint8),
-        "examples.targets": targets.astype(bool) if targets.ndim > 1 else targets,
-        "examples.unchecked": np.zeros((count, sum(targets.shape[1:])), bool),
-        "examples.sketches": np.zeros((count, 64), np.float16),
-        "examples.picture_ids": arrays["examples.groups"],
-        "examples.other_digests": digests[~np.isin(digests, arrays["examples.digests"])],
-    }
+    """It kept at most 20,000, with their names in UTF-32. A prediction has not read them."""
+    count, digests = header["examples"], arrays["digests"]
+    if (targets := arrays.get("examples.targets")) is not None:
+        names = arrays["examples.names"].tobytes().decode("utf-32-le", "surrogatepass")
+        arrays.setdefault("examples.given_groups", np.zeros(count, np.int64))
+        arrays.setdefault("examples.sizes", np.zeros((count, 2), np.int64))
+        arrays |= {
+            "examples.names": np.frombuffer(names.encode("utf-8", "surrogatepass"), np.uint8),
+            "examples.targets": targets.astype(bool) if targets.ndim > 1 else targets,
+            "examples.unchecked": np.zeros((count, sum(targets.shape[1:])), bool),
+            "examples.sketches": np.zeros((count, 64), np.float16),
+            "examples.picture_ids": arrays["examples.groups"],
+            "examples.other_digests": digests[~np.isin(digests, arrays["examples.digests"])],
+        }
     return {"seed": header["seed"], "missing": max(header["images"] - count, 0)}
 
 
@@ -245,7 +266,9 @@ def _anchors_as_examples(task: "Task") -> "Examples":
     anchors, targets = task.gate.anchors, task.gate.targets.tolist()
     hashes = [xxhash.xxh3_64_intdigest(row.tobytes()) for row in anchors.embedding.numpy()]
     return Examples.of(
-        *(task.classes, task.preprocessing, [(target,) for target in targets]),
+        task.classes,
+        task.preprocessing,
+        [(target,) for target in targets],
         features=anchors,
         digests=torch.tensor([~(each >> 1) for each in hashes]),
         other_digests=task.digests,
@@ -258,11 +281,11 @@ def _with_trust_from_anchors(task: "Task") -> "Task":
     from diki.model.gate import draw_anchors
     from diki.model.groups import find_groups
     from diki.model.head import leave_out
+    from diki.model.novelty import fit_novelty
     from diki.model.ridge import solve_for
-    from diki.model.task import fit_novelty
     from diki.model.trust import TrackRecord
 
-    member = task.frozen
+    member = task.ridge_member
     assert member
     shares = {part: it for part, it in member.ridge.shares.items() if part in task.gate.shares}
     anchors, _ = find_groups(_anchors_as_examples(task), shares)

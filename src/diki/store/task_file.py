@@ -2,7 +2,8 @@
 
 A component is a dataclass, and is stored field by field: a tensor under the path of its field, such
 as `gate.targets`, and anything else at that path in the header. Where a field may hold one of
-several classes, the header has the `kind` of the one that it holds. So a new component needs no
+several classes, the header has the `kind` of the one that it holds. A field holds a tensor,
+`Features`, `Shares`, a number, text, or a dataclass or tuple of those. So a new component needs no
 code here, and renaming a field changes the format. A tensor that is annotated with the names of its
 axes is checked against them when it is read.
 """
@@ -14,7 +15,8 @@ from contextlib import suppress
 from dataclasses import asdict, fields, is_dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, cast, get_args, get_origin, get_type_hints
+from types import UnionType
+from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import numpy as np
 import torch
@@ -49,6 +51,7 @@ from diki.store.folder import (
 from diki.store.migrate import Arrays, Header
 
 _hints = cache(partial(get_type_hints, localns={"Tuning": Tuning}, include_extras=True))
+_CLASS_KEYS = {"classes": tuple[str, ...], "descriptions": tuple[str, ...], "template": str}
 _NAME_ENCODING = ("utf-8", "surrogatepass")
 _OF_THE_TASK = ("classes", "preprocessing", "method", "tuning")  # which its examples share
 
@@ -73,7 +76,7 @@ class StoredTask(NamedTuple):
 
     @property
     def refit_refusal(self) -> str | None:
-        """Why a new fit to the examples would lose a part of the task, if it would."""
+        """Why a new fit would lose a part of the task, as it can for one that was migrated."""
         missing, kept = self.examples.missing, len(self.examples)
         lost = ["its branch"] if self.task.branch and not self.examples.tuning else []
         lost += [f"{missing:,} of its {kept + missing:,} images"] if missing else []
@@ -129,11 +132,13 @@ def _read(file: Path, backbone: Backbone, *, with_examples: bool) -> StoredTask:
         ours = BackboneRecord.of(backbone.checkpoint)
         check_backbone(file, BackboneRecord(**header["backbone"]), ours)
         header = migrate.to_current_layout(header, arrays, backbone)
-        names, descriptions = tuple(header["classes"]), tuple(header["descriptions"])
+        names, descriptions, template = (
+            _loaded(hint, header, key, key, arrays) for key, hint in _CLASS_KEYS.items()
+        )
         texts, has_tags = torch.from_numpy(arrays["texts"]), header["head"]["kind"] == "tags"
         if not len(names) == len(descriptions) == len(texts):
             raise ValueError("its classes, their descriptions and their texts differ in number")
-        classes = Classes(names, descriptions, header["template"], texts, has_tags)
+        classes = Classes(names, descriptions, template, texts, has_tags)
         task = _loaded_fields(Task, header, "", arrays, classes=classes)
         plain = replace(task.preprocessing, levels=None, verbatim=False)
         if plain not in (backbone.preprocessing, backbone.whole_picture):
@@ -152,7 +157,10 @@ def _read_examples(file: Path, header: Header, arrays: Arrays, task: Task) -> Ex
     records = sources_files(file.parent.parent, file.stem, header["checksums"]["examples"])
     tunings = (it.tuning for it in task.head.members if isinstance(it, TunedMember))
     return _loaded_fields(
-        *(Examples, header["examples"], EXAMPLES, arrays),
+        Examples,
+        header["examples"],
+        EXAMPLES,
+        arrays,
         origins=with_folders(names, records),
         classes=task.classes,
         preprocessing=task.preprocessing,
@@ -161,47 +169,50 @@ def _read_examples(file: Path, header: Header, arrays: Arrays, task: Task) -> Ex
     )
 
 
-def _saved(value: Any, path: str, arrays: Arrays) -> Any:
-    """Put a value's tensors into `arrays`, and return the rest of it, for the header."""
-    if isinstance(value, Tensor):
-        arrays[path] = value.contiguous().numpy()
-    elif isinstance(value, Features):
-        for part, values in value.parts.items():
-            _saved(values, f"{path}.{part.name}", arrays)
-    elif is_dataclass(value):
-        kind = {"kind": value.kind} if hasattr(value, "kind") else {}
-        return kind | _saved_fields(value, f"{path}.", arrays)
-    elif isinstance(value, Mapping):
-        return {part.name: share for part, share in value.items()}
-    elif isinstance(value, tuple):
-        return [_saved(each, f"{path}.{at}", arrays) for at, each in enumerate(value)]
-    else:
-        return value
-    return ...
-
-
 def _saved_fields(value: Any, prefix: str, arrays: Arrays, skipped: Sequence[str] = ()) -> Header:
-    names = [each.name for each in fields(value) if each.name not in skipped]
-    saved = {name: _saved(getattr(value, name), prefix + name, arrays) for name in names}
-    return {name: rest for name, rest in saved.items() if rest is not ...}
+    """Put a component's tensors into `arrays`, and return the rest of it, for the header."""
+    saved = {"kind": value.kind} if hasattr(value, "kind") else {}
+    for name in [each.name for each in fields(value) if each.name not in skipped]:
+        path, held = prefix + name, getattr(value, name)
+        if isinstance(held, Tensor):
+            arrays[path] = held.contiguous().numpy()
+        elif isinstance(held, Features):
+            for part, values in held.parts.items():
+                arrays[f"{path}.{part.name}"] = values.contiguous().numpy()
+        else:
+            saved[name] = _saved(held, path, arrays)
+    return saved
+
+
+def _saved(value: Any, path: str, arrays: Arrays) -> Any:
+    if is_dataclass(value):
+        return _saved_fields(value, f"{path}.", arrays)
+    if isinstance(value, Mapping):  # the shares of some parts
+        return {part.name: share for part, share in value.items()}
+    if isinstance(value, tuple):
+        return [_saved(each, f"{path}.{at}", arrays) for at, each in enumerate(value)]
+    return value
 
 
 def _loaded(hint: Any, saved: Any, key: Any, path: str, arrays: Arrays) -> Any:
-    """Reverse `_saved`, for a field of that type whose part of the header is `saved[key]`."""
+    """Read a field of that type, whose part of the header is `saved[key]`."""
     if hint is Tensor:
         return torch.from_numpy(arrays[path])
     if hint is Features:
         names = (name for name in arrays if name.rpartition(".")[0] == path)
         found = sorted((Part.named(name.rpartition(".")[2]), name) for name in names)
         return Features({part: torch.from_numpy(arrays[name]) for part, name in found})
-    value = saved[key]
+    value, options = saved[key], get_args(hint) if isinstance(hint, UnionType) else (hint,)
     if hint == Shares:
-        return {Part.named(name): share for name, share in value.items()}
-    if isinstance(value, list):
-        item = get_args(hint)[0]
+        return {Part.named(name): float(share) for name, share in value.items()}
+    if isinstance(value, list) and get_origin(options[0]) is tuple:
+        item = get_args(options[0])[0]
         return tuple(_loaded(item, value, at, f"{path}.{at}", arrays) for at in range(len(value)))
     if isinstance(value, dict):
-        return _loaded_fields(_class_of(hint, value.get("kind"), path), value, f"{path}.", arrays)
+        cls = _class_of(options, value.get("kind"), path)
+        return _loaded_fields(cls, value, f"{path}.", arrays)
+    if type(value) not in options and not (type(value) is int and float in options):
+        raise ValueError(f"its {path} cannot be {json.dumps(value)}")
     return value
 
 
@@ -219,12 +230,12 @@ def _loaded_fields(cls: Any, saved: Header, prefix: str, arrays: Arrays, **given
     return cls(**given)
 
 
-def _class_of(hint: Any, kind: str | None, path: str) -> type:
-    """Find the class of that `kind` among those that the hint names, and their subclasses."""
-    options = [*(get_args(hint) or [hint])]
+def _class_of(named: Sequence[type], kind: str | None, path: str) -> type:
+    """Find the class of that `kind` among those that are named, and their subclasses."""
+    options = [*named]
     for option in options:
         if is_dataclass(option) and vars(option).get("kind") == kind:
-            return cast(type, option)
+            return option
         options += option.__subclasses__()
     raise ValueError(f"its {path} is of the unknown kind {kind!r}")
 

@@ -15,7 +15,7 @@ from diki.review.neighbours import picture_of
 from diki.serve.teach.catalogue import Catalogue, Encoding, Picture
 from diki.serve.teach.history import History, Place
 from diki.serve.teach.relisting import list_anew, list_lost
-from diki.serve.teach.task_file import Snapshot, TaskFile
+from diki.serve.teach.snapshot import Snapshot, TaskFile
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,11 +14,11 @@ from diki.data.labels import distinct_labels, label_key
 from diki.data.origins import Origin
 from diki.model.examples import Classes, Examples, example_digest, example_id
 from diki.model.sketches import stacked_sketches
-from diki.model.update import Renaming, changed, with_digests
+from diki.model.update import Renaming, apply_changes, with_digests
 from diki.serve.teach.catalogue import Encoding
 from diki.serve.teach.contents import Contents, CurrentContents
 from diki.serve.teach.history import Place
-from diki.serve.teach.task_file import Snapshot
+from diki.serve.teach.snapshot import Snapshot
 
 UNLEARNED = "unlearned"  # the flag of a task that was made by hand and has no file now
 _REST = 4  # while pictures keep coming, the pause after a solve is this many times its duration
@@ -108,7 +108,7 @@ class Learner:
                 return stored.examples
             before, encode = stored.examples, partial(_kept_features, self._current())
             backbone, renaming = self._encoder.backbone, Renaming({old: new})
-            return changed(
+            return apply_changes(
                 before, before.take(slice(0)), backbone, encode, renaming=renaming
             ).examples
 
@@ -134,7 +134,7 @@ class Learner:
         new, backbone = _new_examples(contents, labelled), self._encoder.backbone
         forgotten = {example_digest(each) for each, label in moves.items() if label is None}
         described = {name: contents.description(name) for name in contents.classes.values()}
-        return changed(
+        return apply_changes(
             before, new, backbone, encode, forgotten=forgotten, descriptions=described
         ).examples
 

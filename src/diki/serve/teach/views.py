@@ -86,10 +86,10 @@ class TaskViews:
         if known:
             pile = Features.join([*known.values()]).to(torch.float32)
             unfit, shares = list(range(len(pile))), head_shares(depth)
-            if task and task.frozen and examples:
+            if task and task.ridge_member and examples:
                 found = guesses(task, examples, pile, [*map(example_digest, known)])
                 order = {identities[row]: guess._asdict() for row, guess in found.items()}
-                unfit, shares = unfamiliar_rows(found), task.frozen.ridge.shares
+                unfit, shares = unfamiliar_rows(found), task.ridge_member.ridge.shares
             groups = [
                 [identities[row] for row in rows] for rows in look_alike_groups(pile, unfit, shares)
             ]
@@ -115,8 +115,8 @@ class TaskViews:
             "neighbours": [],
             "picture": inline_picture(picture),
         }
-        if task.frozen and (examples := contents.stored.examples):
-            (near,) = nearest(examples, task.frozen.ridge, found.features, _NEIGHBOURS)
+        if task.ridge_member and (examples := contents.stored.examples):
+            (near,) = nearest(examples, task.ridge_member.ridge, found.features, _NEIGHBOURS)
             answer["neighbours"] = [_named(contents, each) for each in near]
         if with_map:
             relevance = map_of_label(question, found, torch.from_numpy(image.pixels))

@@ -22,8 +22,8 @@ from diki.serve.teach.contents import CurrentContents
 from diki.serve.teach.editor import Done, Editor
 from diki.serve.teach.history import Place
 from diki.serve.teach.learner import UNLEARNED, Learner
-from diki.serve.teach.task_file import TaskFile
-from diki.serve.teach.training import Training
+from diki.serve.teach.snapshot import TaskFile
+from diki.serve.teach.trainer import Training
 from diki.serve.teach.views import TaskViews
 from diki.store.folder import BankFolder, checked_name
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from diki.bench.images import Images
 from diki.bench.methods.augmentation import crop_and_flip
-from diki.bench.methods.base import Candidates, Method, TrainingTask
+from diki.bench.methods.base import Candidates, Method, TrainingTask, counted_steps
 from diki.bench.methods.finetune.tunable import Tunable
 from diki.model.paper import image_text_losses
-from diki.model.training import cosine, counted_steps, train
+from diki.model.training import cosine, train
 
 Penalty = Callable[[int], Tensor]  # a step's number, to a term that is added to its mean loss
 

@@ -14,11 +14,11 @@ from diki.backbone.encoder import Adaptation
 from diki.backbone.model import Tokens
 from diki.backbone.tower import Branch, RowsByBlock
 from diki.bench.images import Images
-from diki.bench.methods.base import Candidates, Method, Setup, TrainingTask
+from diki.bench.methods.base import Candidates, Method, Setup, TrainingTask, counted_steps
 from diki.errors import UsageError
 from diki.model.gate import GaussianGate
 from diki.model.paper import TEXT_WEIGHTS, branched_texts, image_text_losses, interpolated_cosines
-from diki.model.training import cosine, counted_steps, train
+from diki.model.training import cosine, train
 
 _DEPTH = 8
 

@@ -81,7 +81,7 @@ class TaskFile:
                 if (version := version_of(file)) == self._snapshot.version:
                     return self._snapshot
                 task = read_task(file, self._backbone)
-                if task.classes.multi_label or task.frozen is None:
+                if task.classes.multi_label or task.ridge_member is None:
                     refusal = _TAGS if task.classes.multi_label else _NO_EXAMPLES
                     self._snapshot = Snapshot(version, task, refusal=refusal)
                 else:

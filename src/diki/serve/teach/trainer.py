@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from diki.backbone.encoder import Encoder
+from diki.backbone.encoder import Encoder, head_shares
 from diki.data.images import Decoded
 from diki.errors import ConflictError, DikiError, UnreadableImageError, UsageError
 from diki.model.examples import LEAST_TO_HOLD_OUT, Examples, example_id
@@ -17,7 +17,7 @@ from diki.model.training import Settings
 from diki.model.tuned import Tuning, tune, with_branch, without_branch
 from diki.serve.teach.contents import CurrentContents
 from diki.serve.teach.learner import Learner
-from diki.serve.teach.task_file import Snapshot
+from diki.serve.teach.snapshot import Snapshot
 
 logger = logging.getLogger("diki")
 _POLL_SECONDS = 0.2
@@ -122,6 +122,8 @@ class Training:
             if not (examples := stored.examples):
                 return examples
             offer(examples)
+            if not head_shares(pictures.backbone.depth).keys() <= examples.features.parts.keys():
+                examples = replace(examples, features=pictures.frozen(examples.digests))  # migrated
             before = [positions.get(key) for key in examples.classes.positions]
             moved = tuning.for_classes(examples.classes, before, pictures.backbone.scale)
             return with_branch(examples, moved, pictures)
