@@ -173,6 +173,18 @@ def without_the_first_anchor(header, arrays):
         arrays[name] = arrays[name][1:]
 
 
+def test_format_1_answers_for_a_class_that_had_no_room_among_its_anchors(tmp_path):
+    def without_the_last_class(header, arrays):
+        kept = arrays["gate.targets"] < 2
+        for name in ("gate.embeddings", "gate.textures", "gate.targets"):
+            arrays[name] = arrays[name][kept]
+
+    bank = copy_of("1-mixed", tmp_path)
+    tiny.rewrite(bank, "cold", without_the_last_class, sign=False)
+    found = bank.predict(tiny.images("cold", 1), task="cold")
+    assert [each.label for each in found] == ["blue", "teal", "navy"]
+
+
 def fitted_to_more_than_it_kept(header, arrays):
     header["images"] += 1960
 

@@ -155,7 +155,8 @@ def judged_classes(examples: Examples) -> Tensor:
     """Mark the classes that can be left out: every tag, and a class with several groups."""
     if examples.classes.multi_label:
         return torch.ones(len(examples.classes), dtype=torch.bool)
-    return count_by_class(examples.targets, examples.groups) > 1
+    counts = count_by_class(examples.targets, examples.groups)
+    return F.pad(counts, (0, len(examples.classes) - len(counts))) > 1
 
 
 def can_be_spared(examples: Examples) -> Tensor:

@@ -346,6 +346,8 @@ def _check_shapes(header: Header, arrays: Arrays) -> None:
         shapes |= {"gate.mean": (d,), "gate.whitening": (d, d), "head.texts": (5, classes, d)}
     else:
         anchors, width = arrays["gate.textures"].shape
+        if header["gate"]["neighbours"] not in range(1, anchors + 1):
+            raise ValueError(f"its gate cannot have {header['gate']['neighbours']!r} neighbours")
         shapes |= {"gate.embeddings": (anchors, d), "gate.targets": (anchors,)}
         shapes["head.boost"] = (classes,)
         for member in header["head"]["members"]:
