@@ -13,7 +13,6 @@ from diki.cli.terminal import printable, progress_display, show_device, show_jso
 from diki.data.formats import has_image_suffix
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
 from diki.errors import UsageError, listed
-from diki.store.folder import BankFolder
 
 
 def learn(
@@ -62,6 +61,7 @@ def learn(
     from diki import parallel
     from diki.backbone.hardware import Hardware
     from diki.bank import bank_at
+    from diki.store.folder import BankFolder
 
     hardware = Hardware.choose(device, precision, batch_size)
     opened = bank_at(BankFolder(bank), backbone, hardware, cache)
@@ -96,6 +96,8 @@ def learn(
 
 def tasks(bank: options.BankPath, json: options.Json = False) -> None:
     """List a bank's tasks."""
+    from diki.store.folder import BankFolder
+
     found = BankFolder(bank).describe()
     if json:
         show_json([task.to_dict() for task in found])
@@ -114,6 +116,8 @@ def tasks(bank: options.BankPath, json: options.Json = False) -> None:
 
 def remove(bank: options.BankPath, name: Annotated[str, Argument(help="The task.")]) -> None:
     """Delete a task. The others are untouched."""
+    from diki.store.folder import BankFolder
+
     folder = BankFolder(bank)
     folder.remove(name)
     print(f"Removed {printable(name)}.")
@@ -185,6 +189,8 @@ def update(
 
 def _old_and_new(text: str, bank: Path, task: str) -> tuple[str, str]:
     """Split OLD=NEW. If a name holds `=` too, split where OLD is one of the task's classes."""
+    from diki.store.folder import BankFolder
+
     readings = [(text[:at], text[at + 1 :]) for at, sign in enumerate(text) if sign == "="]
     if len(readings) > 1:
         tasks = BankFolder(bank).describe()

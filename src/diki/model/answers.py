@@ -45,33 +45,38 @@ def answer(question: Question, views: Views) -> list[Answer]:
         by_class, novelties[rows] = question.scorer(name).answer(features, margins)
         found[rows], own[rows] = _over_labels(question, name, its, by_class, embeddings[rows])
 
-    def one(row: int, route: Route, label: int) -> Answer:
-        name, novelty, confidence = route.task, float(novelties[row]), 0.0
-        if name and route.rival and question.overlaps[name].others[label]:
-            name = route.rival  # it lost as a whole, but has the likeliest label
-        view = question.view(name)
-        features = views(view).frozen[[row]]
-        if name and (task := question.tasks[name]):
-            if name != route.task:
-                novelty = float(task.novelties(features))
-            is_judged = not task.record or question.placed(name, task.record.judged)[label]
-            if name in route.accepting and is_judged and own[row].argmax() == label:
-                confidence = float(task.classes.confidence(own[row].minimum(found[row])))
+    labels = found.argmax(1)
+    names = [_winner(question, *each) for each in zip(routes, labels.tolist(), strict=True)]
+    confidences = torch.zeros(len(routes))
+    for name, rows in _rows_by_task(names).items():
+        if name is None:
+            continue
+        task = question.tasks[name]
+        if taken := [row for row in rows if routes[row].task != name]:  # from the route's task
+            novelties[taken] = task.novelties(views(task.preprocessing).frozen[taken])
+        is_backed = torch.tensor([name in routes[row].accepting for row in rows])
+        is_backed &= own[rows].argmax(1) == labels[rows]
+        if task.record:
+            is_backed &= question.placed(name, task.record.judged)[labels[rows]]
+        confidences[rows] = is_backed * task.classes.confidence(own[rows].minimum(found[rows]))
+
+    def one(row: int, name: str | None, label: int) -> Answer:
+        route, view = routes[row], question.view(name)
         rejected = _is_rejected(question, route, name, label)
         return Answer(
             route=route,
             probabilities=found[row],
             task=name,
             view=view,
-            features=features,
+            features=views(view).frozen[row : row + 1],
             embedding=embeddings[row],
             familiar=not rejected and (name in route.accepting if name else bool(route.accepting)),
             rejected=rejected,
-            novelty=novelty if name else None,
-            confidence=confidence,
+            novelty=float(novelties[row]) if name else None,
+            confidence=float(confidences[row]),
         )
 
-    return list(map(one, range(len(routes)), routes, found.argmax(1).tolist()))
+    return list(map(one, range(len(routes)), names, labels.tolist()))
 
 
 def _adapted(question: Question, views: Views, routes: Sequence[Route]) -> Tensor:
@@ -132,6 +137,13 @@ def _with_other_labels(
     theirs = theirs * leads.exp().clamp(max=question.tasks[name].rules.most_other_odds)
     odds = torch.maximum(taught / taught.amax(1, True), theirs)
     return odds / odds.sum(1, keepdim=True)
+
+
+def _winner(question: Question, route: Route, label: int) -> str | None:
+    """A rival that lost as a whole may still have the likeliest label."""
+    if route.task and route.rival and question.overlaps[route.task].others[label]:
+        return route.rival
+    return route.task
 
 
 def _is_rejected(question: Question, route: Route, name: str | None, label: int) -> bool:

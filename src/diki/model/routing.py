@@ -48,7 +48,7 @@ class GatedImage:
     branch_weight: dict[str, float]
 
     def features(self, preprocessing: Preprocessing) -> Features:
-        return self.views(preprocessing).frozen[[self.row]]
+        return self.views(preprocessing).frozen[self.row : self.row + 1]
 
     @cached_property
     def accepting(self) -> frozenset[str]:
@@ -74,7 +74,7 @@ def routes_for(question: Question, views: Views) -> list[Route]:
 def by_name(question: Question, image: GatedImage) -> Route:
     """The one task answers, with its branch fully on."""
     (name,) = question.tasks
-    return replace(image.route(name), branch_weight=1.0)
+    return Route(name, image.accepting, image.margin[name])
 
 
 def without_hint(question: Question, image: GatedImage) -> Route:

@@ -10,7 +10,6 @@ The model is imported only where it is needed, so that listing a bank takes no t
 """
 
 import json
-import sqlite3
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import PurePosixPath, PureWindowsPath
@@ -19,11 +18,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
-from diki.data.images import Preprocessing
 from diki.data.origins import Origin
 
 if TYPE_CHECKING:
+    from sqlite3 import Connection
+
     from diki.backbone.model import Backbone
+    from diki.data.images import Preprocessing
     from diki.model.examples import Examples
     from diki.model.novelty import Novelty
     from diki.model.task import Task
@@ -109,9 +110,7 @@ def completed(header: Header, task: "Task", examples: "Examples") -> tuple["Task
     return task, examples
 
 
-def catalogue_rows(
-    db: sqlite3.Connection, model: Preprocessing
-) -> dict[str, list[tuple[Any, ...]]]:
+def catalogue_rows(db: "Connection", model: "Preprocessing") -> dict[str, list[tuple[Any, ...]]]:
     """Take the rows out of a catalogue 1, as today's has them, and give its tables a checksum.
 
     It had whole paths for names, and took the backbone's own preprocessing, `model`, for granted.
