@@ -171,10 +171,13 @@ class Examples:
             found[each] = tuple(dict.fromkeys((*found.get(each, ()), *its)))
         return found
 
+    def has_head_parts(self, depth: int) -> bool:
+        """A migrated task may have kept only the parts of its gate."""
+        return head_shares(depth).keys() <= self.features.parts.keys()
+
     def head_shares(self, depth: int) -> Shares:
-        """The parts that a head reads. A migrated task may have kept only those of its gate."""
-        wanted = head_shares(depth)
-        return wanted if wanted.keys() <= self.features.parts.keys() else gate_shares(depth)
+        """The parts that a head on these examples reads."""
+        return head_shares(depth) if self.has_head_parts(depth) else gate_shares(depth)
 
 
 def check_count(images: int) -> None:

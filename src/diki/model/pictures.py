@@ -192,18 +192,6 @@ def decode_sets(
     return _with_tags_joined(examples), held_out, warnings
 
 
-def features_by_digest(
-    digests: Tensor, known: Examples, encode: Callable[[Tensor, Examples], Features]
-) -> Features:
-    """Gather features for those pictures. Only those that are not among `known` are encoded."""
-    new = digests[~torch.isin(digests, known.digests)].unique()
-    found = encode(new, known) if len(new) else known.features[:0]
-    positions = {each: row for row, each in enumerate(torch.cat([known.digests, new]).tolist())}
-    rows = torch.tensor([positions[each] for each in digests.tolist()])
-    parts = known.features.parts.items()  # one at a time, which spares a copy of them all
-    return Features({part: torch.cat([old, found.parts[part]])[rows] for part, old in parts})
-
-
 def report_unreadable(problems: list[str], skip: bool) -> list[str]:
     """Name every unreadable image at once: in an error, or in a warning if they are skipped."""
     if not problems:

@@ -27,8 +27,8 @@ from diki.data.labels import (
 )
 from diki.errors import DikiError, UsageError, listed
 from diki.model.examples import LEAST_TO_HOLD_OUT, Classes, Examples, check_count
-from diki.model.forget import ForgetRequest, digests_to_forget, read_unwanted
-from diki.model.pictures import Pictures, decode_sets, features_by_digest, report_empty
+from diki.model.forget import ForgetRequest, Names, digests_to_forget, read_unwanted
+from diki.model.pictures import Pictures, decode_sets, report_empty
 from diki.reporting import Progress, silent
 from diki.results import Changes
 
@@ -135,22 +135,20 @@ class Update:
         new, unwanted, warnings = self._read[view]
         before = replace(before, preprocessing=new.preprocessing)
         before = with_digests(before, pictures, pictures.features_like)
-        names = dict.fromkeys(before.other_digests.tolist(), ()) | before.origins_by_digest()
-        for each, its in new.origins_by_digest().items():
-            names[each] = (*its, *names.get(each, ()))
         after, changes, notes = apply_changes(
             before,
             new,
             pictures.backbone,
             pictures.features_like,
-            forgotten=digests_to_forget(names, unwanted),
+            forgotten=digests_to_forget(_names(before, new), unwanted) if unwanted else (),
             renaming=self._renaming,
             descriptions=self._descriptions,
             absent_before=self._absent_before,
         )
         empty = report_empty(data.classes if data else (), before.classes, new.classes)
         classes, warnings = after.classes, [*warnings, *empty, *notes]
-        if added := {name: classes.described[name] for name in changes.new_classes}:
+        described = classes.described
+        if added := {name: described[name] for name in changes.new_classes}:
             warnings += [] if classes.multi_label else report_odd_classes([*added])
             warnings += report_prompts(added, classes.template, are_read=classes.has_zero_shot)
         return Updated(after, changes, warnings)
@@ -203,7 +201,7 @@ def apply_changes(
     after = replace(
         kept,
         unchecked=_unchecked(kept, sources, targets, absent_before),
-        features=features_by_digest(kept.digests, before, encode),
+        features=_features_by_digest(kept.digests, before, encode),
         targets=targets,
         classes=classes,
         tuning=tuning,
@@ -230,6 +228,14 @@ def with_digests(examples: Examples, offered: Container[int], encode: Encode) ->
     same = gaps < _ROUNDING * apart.masked_fill(apart < 1e-6, torch.inf).amin(1)
     digests = examples.digests.index_put((nameless[same],), again[nearest[same]])
     return replace(examples, digests=digests)
+
+
+def _names(old: Examples, new: Examples) -> Names:
+    """List every picture that a user can ask to forget, with the names that it goes by."""
+    names = dict.fromkeys(old.other_digests.tolist(), ()) | old.origins_by_digest()
+    for each, its in new.origins_by_digest().items():
+        names[each] = (*its, *names.get(each, ()))
+    return names
 
 
 def _joined(old: Examples, new: Examples) -> Examples:
@@ -265,6 +271,16 @@ def _joined(old: Examples, new: Examples) -> Examples:
     both.unchecked[: len(old)] = True  # no one has said whether an earlier image has a new tag
     both.unchecked[: len(old), : old.unchecked.shape[1]] = old.unchecked
     return both
+
+
+def _features_by_digest(digests: Tensor, known: Examples, encode: Encode) -> Features:
+    """Gather features for those pictures. Only those that are not among `known` are encoded."""
+    new = digests[~torch.isin(digests, known.digests)].unique()
+    found = encode(new, known) if len(new) else known.features[:0]
+    positions = {each: row for row, each in enumerate(torch.cat([known.digests, new]).tolist())}
+    rows = torch.tensor([positions[each] for each in digests.tolist()])
+    parts = known.features.parts.items()  # one at a time, which spares a copy of them all
+    return Features({part: torch.cat([old, found.parts[part]])[rows] for part, old in parts})
 
 
 def _sources(examples: Examples, renaming: Renaming) -> dict[str, list[int]]:

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from diki.backbone.encoder import Encoder, head_shares
+from diki.backbone.encoder import Encoder
 from diki.data.images import Decoded
 from diki.errors import ConflictError, DikiError, UnreadableImageError, UsageError
 from diki.model.examples import LEAST_TO_HOLD_OUT, Examples, example_id
@@ -122,7 +122,7 @@ class Training:
             if not (examples := stored.examples):
                 return examples
             offer(examples)
-            if not head_shares(pictures.backbone.depth).keys() <= examples.features.parts.keys():
+            if not examples.has_head_parts(pictures.backbone.depth):
                 examples = replace(examples, features=pictures.frozen(examples.digests))  # migrated
             before = [positions.get(key) for key in examples.classes.positions]
             moved = tuning.for_classes(examples.classes, before, pictures.backbone.scale)
