@@ -66,6 +66,12 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture
+def always_trained():
+    with tiny.always_trained():
+        yield
+
+
+@pytest.fixture
 def empty_bank(tmp_path, siglip):
     return Bank.create(tmp_path / "bank", backbone=siglip, **FP32)
 
@@ -73,7 +79,8 @@ def empty_bank(tmp_path, siglip):
 @pytest.fixture(scope="session")
 def taught_once(tmp_path_factory, siglip, data):
     bank = Bank.create(tmp_path_factory.mktemp("taught"), backbone=siglip, **FP32)
-    bank.learn(data / "warm")
+    with tiny.always_trained():
+        bank.learn(data / "warm")
     bank.learn(data / "cold", method="ridge")
     return bank.path
 

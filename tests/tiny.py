@@ -2,8 +2,10 @@
 
 import json
 import string
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from safetensors.numpy import save_file
 
 from diki.backbone.encoder import EMBEDDING, Features
 from diki.backbone.int8 import can_quantise
+from diki.model import folds, learn
 from diki.model.examples import Classes, Examples
 from diki.store.contents import checksums
 
@@ -155,6 +158,16 @@ def write_folders(root, labelled):
         (root / name).mkdir(parents=True, exist_ok=True)
         image.save(root / name / f"{number:03}.png")
     return root
+
+
+@contextmanager
+def always_trained():
+    """Colours leave training nothing to gain. With this, a branch is trained briefly, and kept."""
+    with (
+        patch.multiple(learn, NEARLY_ALWAYS=2, helps=lambda *_: True),
+        patch.object(folds, "_MOST_EPOCHS", 2),
+    ):
+        yield
 
 
 def assert_same_answers(found, expected, tolerance=1e-3):

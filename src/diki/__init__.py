@@ -15,6 +15,7 @@ from diki.results import (
     Suggestion,
     Suspect,
     TaskInfo,
+    Training,
 )
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ __all__ = [
     "Suggestion",
     "Suspect",
     "TaskInfo",
+    "Training",
 ]
 __version__ = "0.1.0"
 

@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +17,7 @@ from diki.backbone.cache import FeatureCache, RecentFeatures
 from diki.backbone.encoder import Encoder, each_result
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
+from diki.backbone.record import BackboneRecord
 from diki.data.descriptions import describe
 from diki.data.folders import as_many, each_image
 from diki.data.images import ImageSource, Preprocessing, decode_all, from_bgr
@@ -24,8 +26,9 @@ from diki.data.labels import DEFAULT_TEMPLATE, label_key
 from diki.data.sources import Data, SplitReader, default_name, read_labelled, with_groups
 from diki.defaults import BACKBONE, METHOD, NEIGHBOURS, SUGGESTIONS, TOP
 from diki.errors import DikiError, UsageError, listed, needs_extra
-from diki.model.examples import Examples
+from diki.model.examples import Classes, Examples, example_id
 from diki.model.learn import learn_task
+from diki.model.pictures import Pictures
 from diki.model.predictions import (
     Acceptance,
     answer_stream,
@@ -34,8 +37,9 @@ from diki.model.predictions import (
     probabilities_of,
 )
 from diki.model.question import Question
+from diki.model.retrain import BRANCH_CHOICES, Retraining, Revised
 from diki.model.task import Fitted, Task, fit_task
-from diki.model.training import Settings
+from diki.model.training import Effort, Settings
 from diki.model.trust import Accuracy
 from diki.model.update import Renaming, Update
 from diki.reporting import Progress, Warnings, silent
@@ -56,11 +60,14 @@ from diki.review.evaluate import evaluate, evaluation_page, judge
 from diki.review.suggest import suggest
 from diki.store.atomic import check_writable, write_whole
 from diki.store.backbones import backbone_for, recorded_backbone
-from diki.store.folder import BackboneRecord, BankFolder, checked_name, version_of
+from diki.store.folder import BankFolder, TaskContent, checked_name, version_of
+from diki.store.kept import Copies
 from diki.store.task_file import StoredTask, TaskCache, read_stored, task_content
 
 PathLike = str | os.PathLike[str]
 Images = ImageSource | Iterable[ImageSource]
+# A table's columns of images, labels and groups, and the folder of its images.
+Columns = tuple[str | None, str | None, str | None, PathLike | None]
 
 
 class Bank:
@@ -151,10 +158,12 @@ class Bank:
         descriptions: Mapping[str, str] | PathLike | None = None,
         shots: int | None = None,
         epochs: int | None = None,
+        size: int | None = None,
         learning_rate: float | None = None,
         images_per_step: int | None = None,
         seed: int = 0,
         multi_label: bool = False,
+        keep_pictures: bool = False,
         image_column: str | None = None,
         label_column: str | None = None,
         group_column: str | None = None,
@@ -168,12 +177,14 @@ class Bank:
         `data` is a folder, a zip, a table, a DataFrame, a Hugging Face dataset, or (image, label)
         pairs. Without `val`, the accuracy is measured on images left out of it.
         With `multi_label`, an image has any number of tags, and the task answers only by name.
+        With `keep_pictures`, the bank keeps a small copy of each, from which `train` can work.
         """
         started = time.perf_counter()
         settings = Settings.of(
             method,
             template=template,
             epochs=epochs,
+            size=size,
             learning_rate=learning_rate,
             images_per_step=images_per_step,
             seed=seed,
@@ -195,19 +206,15 @@ class Bank:
         train = train if descriptions is None else describe(train, descriptions)
         train = train if shots is None else train.sample(shots, seed)
 
+        pictures = Pictures(self._encoder, progress)
         with self._backbone.hardware.explaining_memory():
             fitted = learn_task(
-                self._encoder,
-                train,
-                held_out,
-                settings,
-                skip_unreadable=skip_unreadable,
-                progress=progress,
+                pictures, train, held_out, settings, skip_unreadable=skip_unreadable
             )
-        content = task_content(fitted.task, fitted.examples, self._backbone)
+        content = _content(fitted, self._backbone, pictures, keep=keep_pictures)
         parallel.once(lambda: self._folder.write(name, content, self._record, replace=replace))
-        warnings = said.adding(fitted.warnings)
-        return _report(name, fitted.task, fitted.accuracy, warnings, started, self.device)
+        told = {"warnings": said.adding(fitted.warnings), "training": fitted.training}
+        return self._report(name, fitted.task, fitted.accuracy, started, **told)
 
     def update(
         self,
@@ -219,6 +226,7 @@ class Bank:
         forget: Images | None = None,
         descriptions: Mapping[str, str] | PathLike | None = None,
         absent_before: str | Iterable[str] | None = None,
+        branch: str | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
         group_column: str | None = None,
@@ -230,19 +238,18 @@ class Bank:
 
         `data` adds images and classes, and an image that the task has takes its new label.
         `rename` maps old class names to new ones, and merges classes that end up with one name.
-        `forget` takes images, the paths that they were learned under, or their ids.
+        `forget` takes images, the paths that they were learned under, or their ids. A branch that
+        trained on one is trained again, unless `branch` says to "drop" or to "keep" it.
         `absent_before` names new tags that no earlier image shows.
         """
         started = time.perf_counter()
-        version, stored = version_of(self._folder.file(task)), self._stored(task)
-        classes = stored.with_features.classes
-        self._folder.check_writable()
+        if branch not in (None, *BRANCH_CHOICES):
+            raise UsageError(f"Unknown choice {branch!r} for the branch. Use drop or keep.")
         said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
-        taught = frozenset(classes.positions)
-        reading = ReadOptions(classes.multi_label, *columns, taught, said.add, task, self._bgr)
+        pictures = Pictures(self._encoder, progress)
         update = Update(
-            self._encoder,
-            None if data is None else read_labelled(data, "train", reading=reading),
+            pictures,
+            self._more_for(task, data, columns, said),
             renaming=Renaming(rename, drop),
             forget=() if forget is None else map(self._in_rgb, as_many(forget)),
             descriptions=descriptions,
@@ -250,24 +257,41 @@ class Bank:
             if isinstance(absent_before, str)
             else absent_before or (),
             skip_unreadable=skip_unreadable,
-            progress=progress,
         )
-        # This is the slow part, which keeps no other writer waiting.
-        changed = None if stored.refit_refusal else update.applied(stored.with_features)
-        del stored  # a large task fits in memory twice, and need not fit three times
-        with self._folder.locked():
-            if changed is None or version != version_of(self._folder.file(task)):
-                stored = self._stored(task)
-                if stored.refit_refusal:
-                    renamed, changes = self._rename(task, stored, update)
-                    return _report(task, renamed, None, [*said], started, self.device, changes)
-                changed = update.applied(stored.with_features)
-                del stored
-            fitted = store_examples(self, task, changed.examples)
-        warnings = said.adding([*changed.warnings, *fitted.warnings])
-        return _report(
-            task, fitted.task, fitted.accuracy, warnings, started, self.device, changed.changes
+        retraining = Retraining(pictures, self._picture_folders(task), Effort())
+
+        def change(examples: Examples, may_train: bool) -> Revised | None:
+            return retraining.after(update.applied(examples), branch, may_train)
+
+        return self._revise(task, change, update.renamed, pictures, said, started)
+
+    def train(
+        self,
+        task: str,
+        data: Data | None = None,
+        *,
+        epochs: int | None = None,
+        size: int | None = None,
+        learning_rate: float | None = None,
+        images_per_step: int | None = None,
+        image_column: str | None = None,
+        label_column: str | None = None,
+        image_folder: PathLike | None = None,
+        progress: Progress = silent,
+    ) -> LearnReport:
+        """Train a task's branch anew on all its examples, as `learn` does.
+
+        Their pictures are sought in `data`, whose labels play no part, in the bank, and where they
+        were learned from. If any is missing, nothing changes.
+        """
+        started, effort = time.perf_counter(), Effort(epochs, size, learning_rate, images_per_step)
+        said, columns = Warnings(), (image_column, label_column, None, image_folder)
+        pictures, given = (
+            Pictures(self._encoder, progress),
+            self._more_for(task, data, columns, said),
         )
+        retraining = Retraining(pictures, self._picture_folders(task), effort, given)
+        return self._revise(task, retraining.applied, lambda _: None, pictures, said, started)
 
     def predict(
         self,
@@ -379,7 +403,7 @@ class Bank:
         report = None if report is None else _output(report, ".html", ".htm")
         stored = self._stored(task)
         found, examples = stored.task, stored.with_features
-        suspects = audit(found, examples, top)
+        suspects = audit(found, examples, self._backbone, top)
         if report is not None:
             write_whole(report, audit_page(task, suspects, examples, found))
         return list(suspects.values())
@@ -471,14 +495,102 @@ class Bank:
     def _stored(self, task: str) -> StoredTask:
         return read_stored(self._folder.file(task), self._backbone)
 
-    def _rename(self, task: str, stored: StoredTask, update: Update) -> tuple[Task, Changes]:
-        """Rename the classes of a task that cannot be fitted again. Call it under the lock."""
-        if (renamed := update.renamed(stored.task.classes)) is None:
+    def _picture_folders(self, task: str) -> list[Path]:
+        kept = self._folder.kept(task)
+        return [kept, self._folder.pictures / kept.name]
+
+    def _more_for(
+        self, task: str, data: Data | None, columns: Columns, said: Warnings
+    ) -> LabelledSet | None:
+        """Read a labelled set that goes with a stored task, once it is clear that it can change."""
+        classes = self._tasks.one(task).classes
+        self._folder.check_writable()
+        taught = frozenset(classes.positions)
+        reading = ReadOptions(classes.multi_label, *columns, taught, said.add, task, self._bgr)
+        return None if data is None else read_labelled(data, "train", reading=reading)
+
+    def _revise(
+        self,
+        task: str,
+        change: Callable[[Examples, bool], Revised | None],
+        rename: Callable[[Classes], tuple[Classes, Changes] | None],
+        pictures: Pictures,
+        said: Warnings,
+        started: float,
+    ) -> LearnReport:
+        """Change a task's examples and fit it again, or else `rename` one that cannot be fitted.
+
+        The slow part keeps no other writer waiting. If one was quicker, `change` is applied to its
+        result. That is quick unless it must train again, which it may not do under the lock.
+        """
+
+        def attempt(stored: StoredTask, may_train: bool) -> Revised | None:
+            examples = stored.with_features
+            with self._backbone.hardware.explaining_memory():
+                return None if stored.refit_refusal else change(examples, may_train)
+
+        while True:
+            version = version_of(self._folder.file(task))
+            revised = attempt(self._stored(task), True)
+            with self._folder.locked():
+                if revised is None or version != version_of(self._folder.file(task)):
+                    if (stored := self._stored(task)).refit_refusal:
+                        renamed, changes = self._rename(task, stored, rename(stored.task.classes))
+                        told = {"warnings": [*said], "changes": changes}
+                        return self._report(task, renamed, None, started, **told)
+                    revised = attempt(stored, False)
+                    del stored  # a large task fits in memory twice, and need not fit three times
+                if revised:
+                    fitted = store_examples(self, task, revised.examples, pictures)
+                    break
+        return self._report(
+            task,
+            fitted.task,
+            fitted.accuracy,
+            started,
+            warnings=said.adding([*revised.warnings, *fitted.warnings]),
+            changes=revised.changes,
+            training=revised.training,
+        )
+
+    def _rename(
+        self, task: str, stored: StoredTask, renamed: tuple[Classes, Changes] | None
+    ) -> tuple[Task, Changes]:
+        if renamed is None:
             raise DikiError(f"{stored.refit_refusal} Nothing was changed.")
-        classes, changes = renamed
-        after = replace(stored.task, classes=classes)
+        after = replace(stored.task, classes=renamed[0])
         self._folder.put(task, task_content(after, stored.examples, self._backbone), self._record)
-        return after, changes
+        return after, renamed[1]
+
+    def _report(
+        self, name: str, task: Task, accuracy: Accuracy | None, started: float, **told: Any
+    ) -> LearnReport:
+        report = LearnReport(
+            task=name,
+            method=task.method,
+            classes=list(task.classes.names),
+            images=task.images,
+            held_out=0,
+            accuracy=None,
+            zero_shot_accuracy=None,
+            seconds=round(time.perf_counter() - started, 2),
+            device=self.device,
+            **told,
+        )
+        if accuracy is None:
+            return report
+        return replace(
+            report,
+            held_out=accuracy.images,
+            accuracy=accuracy.learned,
+            zero_shot_accuracy=accuracy.zero_shot,
+            accuracy_interval=accuracy.interval,
+            groups=accuracy.groups,
+            without_branch=accuracy.without_branch,
+            tags=accuracy.tags,
+            frozen_accuracy=accuracy.frozen,
+            **recall_fields(accuracy.recalls),
+        )
 
     def _each(self, images: Images) -> Iterator[ImageSource]:
         return map(self._in_rgb, each_image(images))
@@ -490,10 +602,9 @@ class Bank:
         self,
         data: Data,
         question: Question,
-        columns: tuple[str | None, str | None, str | None, PathLike | None],
+        columns: Columns,
         said: Warnings,
     ) -> LabelledSet:
-        """`columns` is those of a table, and the folder of its images."""
         taught = frozenset(map(label_key, question.labels))
         task = next(iter(question.tasks)) if question.named else None
         reading = ReadOptions(question.multi_label, *columns, taught, said.add, task, self._bgr)
@@ -561,13 +672,27 @@ def remember_recent(bank: Bank) -> Encoder:
     return bank._encoder
 
 
-def store_examples(bank: Bank, task: str, examples: Examples) -> Fitted:
+def store_examples(
+    bank: Bank, task: str, examples: Examples, pictures: Pictures | None = None
+) -> Fitted:
     """Fit a task to the examples, and store it under that name. Call it under the folder's lock."""
     with bank._backbone.hardware.explaining_memory():
         fitted = fit_task(examples, bank._backbone)
-    content = task_content(fitted.task, fitted.examples, bank._backbone)
-    bank._folder.put(task, content, bank._record)
+    bank._folder.put(task, _content(fitted, bank._backbone, pictures), bank._record)
     return fitted
+
+
+def _content(
+    fitted: Fitted, backbone: Backbone, pictures: Pictures | None, keep: bool | None = None
+) -> TaskContent:
+    digests = {example_id(each): each for each in fitted.examples.digests.tolist()}
+
+    def pixels(identity: str) -> np.ndarray | None:
+        is_at_hand = pictures is not None and digests[identity] in pictures
+        return pictures.image(digests[identity]).pixels if pictures and is_at_hand else None
+
+    content = task_content(fitted.task, fitted.examples, backbone)
+    return content._replace(copies=Copies(digests.keys(), pixels, keep))
 
 
 def _question(
@@ -578,43 +703,6 @@ def _question(
     template: str | None,
 ) -> Question:
     return Question(backbone, dict(tasks), named=named, labels=labels, template=template)
-
-
-def _report(
-    name: str,
-    task: Task,
-    accuracy: Accuracy | None,
-    warnings: list[str],
-    started: float,
-    device: str,
-    changes: Changes | None = None,
-) -> LearnReport:
-    report = LearnReport(
-        task=name,
-        method=task.method,
-        classes=list(task.classes.names),
-        images=task.images,
-        held_out=0,
-        accuracy=None,
-        zero_shot_accuracy=None,
-        seconds=round(time.perf_counter() - started, 2),
-        warnings=warnings,
-        changes=changes,
-        device=device,
-    )
-    if accuracy is None:
-        return report
-    return replace(
-        report,
-        held_out=accuracy.images,
-        accuracy=accuracy.learned,
-        zero_shot_accuracy=accuracy.zero_shot,
-        accuracy_interval=accuracy.interval,
-        groups=accuracy.groups,
-        without_branch=accuracy.without_branch,
-        tags=accuracy.tags,
-        **recall_fields(accuracy.recalls),
-    )
 
 
 def _check_top(top: int | None, what: str) -> None:

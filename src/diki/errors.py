@@ -44,6 +44,21 @@ class UnreadableImageError(DikiError):
     """An image that cannot be decoded."""
 
 
+class MissingPicturesError(DikiError):
+    """A task that cannot be trained, since some of its pictures are not at hand."""
+
+    def __init__(self, cause: str, missing: Sequence[str], remedy: str):
+        super().__init__(cause, missing, remedy)
+        self.missing = missing
+
+    def __str__(self) -> str:
+        cause, missing, remedy = self.args
+        return (
+            f"{cause} The files of {len(missing):,} are gone or have changed, so nothing was "
+            f"written: {listed(missing, 20)}. {remedy}"
+        )
+
+
 class DamagedBankError(DikiError):
     """A file of a bank that cannot be used: cut off, too new, or of another backbone."""
 

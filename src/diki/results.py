@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from numpy import ndarray
     from PIL.Image import Image
 
-_IF_SET = ("error", "multi_label", "changes", "tags")
+_IF_SET = ("error", "multi_label", "changes", "tags", "training")
 
 
 @dataclass(frozen=True)
@@ -145,10 +145,20 @@ def recall_fields(recalls: Sequence[Recall]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class LearnReport(_Result):
-    """The report of `learn` or `update`.
+class Training:
+    """Whether `diki-plus` trained a branch, and what that gave on the left-out examples."""
 
-    Both accuracies are on the held-out images, and None if there were too few to hold out.
+    outcome: str  # "helped", "no gain", "not needed" or "too few images"; only the first keeps it
+    frozen_accuracy: float | None = None
+    trained_accuracy: float | None = None  # None if nothing was trained
+    augmentations: tuple[str, ...] = ()  # the changes to its pictures that proved safe
+
+
+@dataclass(frozen=True)
+class LearnReport(_Result):
+    """The report of `learn`, `update` or `train`.
+
+    The accuracies are on the held-out images, and None if there were too few to hold out.
     """
 
     task: str
@@ -163,12 +173,14 @@ class LearnReport(_Result):
     changes: Changes | None = None  # from an update
     accuracy_interval: tuple[float, float] | None = None  # at 95%
     groups: int = 0  # among the held-out images; each counts once
-    without_branch: int = 0  # held-out images that the branch trained on, and so did not judge
+    without_branch: int = 0  # held-out images that the branch could not leave out
     tags: TagScores | None = None
     device: str = "cpu"  # the device that did the work
     balanced_accuracy: float | None = None  # the mean of `recall`
     recall: dict[str, float] = field(default_factory=dict)  # of each class that was judged
     worst: Recall | None = None
+    frozen_accuracy: float | None = None  # that of the frozen head alone
+    training: Training | None = None  # unless this call left the branch as it was
 
 
 @dataclass(frozen=True)

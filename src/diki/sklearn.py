@@ -14,6 +14,7 @@ from diki.backbone.cache import FeatureCache
 from diki.backbone.encoder import Encoder
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
+from diki.backbone.record import BackboneRecord
 from diki.data.images import ImageSource, from_bgr
 from diki.data.labelled import LabelledSet
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
@@ -21,12 +22,12 @@ from diki.data.pairs import group_text
 from diki.defaults import BACKBONE
 from diki.errors import UsageError, listed
 from diki.model.learn import learn_task
+from diki.model.pictures import Pictures
 from diki.model.predictions import probabilities_of
 from diki.model.question import Question
 from diki.model.task import Fitted, fit_task
 from diki.model.training import Settings
 from diki.model.update import Update
-from diki.store.folder import BackboneRecord
 
 __all__ = ["DikiClassifier"]
 
@@ -73,7 +74,7 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
             )
         encoder = self._encoder()
         self._record = BackboneRecord.of(encoder.backbone.checkpoint)
-        return self._keep(learn_task(encoder, data, None, settings), classes)
+        return self._keep(learn_task(Pictures(encoder), data, None, settings), classes)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, groups: Any = None) -> Self:
         """Teach more, like `Bank.update`. Classes may come at any time; `classes` is optional."""
@@ -83,7 +84,7 @@ class DikiClassifier(ClassifierMixin, BaseEstimator):
         if not self._fitted.examples.features.parts:
             raise UsageError("The method diki cannot be taught more. Use ridge or diki-plus.")
         (data, new), encoder = _labelled(self._images(X), y, groups), self._fitted_encoder()
-        update = Update(encoder, data, descriptions=data.descriptions)
+        update = Update(Pictures(encoder), data, descriptions=data.descriptions)
         fitted = fit_task(update.applied(self._fitted.examples).examples, encoder.backbone)
         return self._keep(fitted, self.classes_, new, *named)
 

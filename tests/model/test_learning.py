@@ -9,7 +9,7 @@ from PIL import ImageChops
 from diki import Bank, DikiError
 from diki.backbone import encoder
 from diki.backbone.encoder import EMBEDDING, Features
-from diki.model import routing, tuned
+from diki.model import routing
 from diki.model.gate import NeighbourGate, draw_anchors
 from diki.model.groups import find_groups
 from diki.model.head import fit_inverse_temperature
@@ -114,13 +114,13 @@ def test_the_task_of_a_contested_image_is_the_one_that_taught_its_label(bank, mo
 
 
 def test_a_prediction_takes_a_second_pass_only_where_a_branch_applies(bank, monkeypatch):
-    second, original = [], encoder.adapted_pass
+    second, original = [], encoder.adapted_passes
 
-    def counted(tower, pixels, branch):
-        second.append(len(pixels))
-        return original(tower, pixels, branch)
+    def counted(backbone, pixels, requests):
+        second.append(len(requests))
+        return original(backbone, pixels, requests)
 
-    monkeypatch.setattr(encoder, "adapted_pass", counted)
+    monkeypatch.setattr(encoder, "adapted_passes", counted)
     bank.predict(tiny.images("cold"))
     bank.predict(tiny.images("warm"), labels=["zebra", "piano"])
     assert second == []
@@ -229,9 +229,9 @@ def test_a_loss_that_is_not_finite_stops_learning_and_writes_nothing(empty_bank)
     assert list((empty_bank.path / "tasks").iterdir()) == []
 
 
-def test_the_batch_size_does_not_change_what_is_learned(siglip, tmp_path):
+def test_the_batch_size_does_not_change_what_is_learned(siglip, tmp_path, always_trained):
     answers = []
-    for size in (3, 64):
+    for size in (1, 64):
         bank = Bank.create(tmp_path / str(size), backbone=siglip, batch_size=size, **tiny.FP32)
         bank.learn(tiny.pairs("warm"), task="t")
         answers.append(bank.predict(tiny.images("warm")))
@@ -239,31 +239,12 @@ def test_the_batch_size_does_not_change_what_is_learned(siglip, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["diki-plus", "diki"])
-def test_a_task_learned_in_bf16_answers_alike_in_fp32(clip, tmp_path, method):
+def test_a_task_learned_in_bf16_answers_alike_in_fp32(clip, tmp_path, method, always_trained):
     bank = Bank.create(tmp_path, backbone=clip, device="cpu", precision="bf16")
     bank.learn(tiny.pairs("warm"), task="t", method=method, learning_rate=0.02, images_per_step=8)
     exact = Bank.open(tmp_path, **tiny.FP32)
     half, full = (each.predict(tiny.images("warm"), task="t") for each in (bank, exact))
     assert [found.label for found in half] == [found.label for found in full]
-
-
-@pytest.mark.parametrize(("family", "class_token"), [("siglip", []), ("clip", [0])])
-def test_each_step_of_the_branch_sees_another_half_of_the_patches(
-    request, tmp_path, monkeypatch, family, class_token
-):
-    seen = []
-
-    def spy(tower, pixels, branch, tokens):
-        seen.append(tuple(tokens.tolist()))
-        return encoder.adapted_pass(tower, pixels, branch, tokens)
-
-    monkeypatch.setattr(tuned, "adapted_pass", spy)
-    bank = Bank.create(tmp_path, backbone=request.getfixturevalue(family), **tiny.FP32)
-    bank.learn(tiny.pairs("warm"), task="warm")
-    assert len(set(seen)) >= 4
-    for tokens in seen:
-        assert list(tokens[: len(class_token)]) == class_token
-        assert len(set(tokens)) == len(class_token) + 16 // 2
 
 
 def test_a_file_to_write_may_start_from_the_home_folder(bank, tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """Turn pixels into named features: the passes through the image tower, and the batching loop."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from diki.backbone.adapters import Adapters
 from diki.backbone.cache import Cache
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
@@ -42,13 +42,13 @@ class Part(NamedTuple):
 
 
 EMBEDDING = Part("embedding")  # the frozen model's output, which is compared with text
-ADAPTED = Part("adapted")  # the same through a task's branch
+ADAPTED = Part("adapted")  # what comes out of a task's branch
 BRANCH_WEIGHT = Part("weight")  # (images, 1): how far that branch was on, if not fully
 Shares = Mapping[Part, float]  # how much of the variance each part gets; they sum to 1
 
 
 def two_thirds_block(depth: int) -> int:
-    """Give the block where the default branch ends and tokens are first read: 8 of 12."""
+    """Give the block where tokens are first read: 8 of 12."""
     return max(2 * depth // 3, 1)
 
 
@@ -75,7 +75,7 @@ class Features:
         return self.parts[EMBEDDING]
 
     def __len__(self) -> int:
-        return len(self.embedding)
+        return len(next(iter(self.parts.values())))
 
     def __getitem__(self, rows: Tensor | slice | list[int]) -> "Features":
         return Features({part: values[rows] for part, values in self.parts.items()})
@@ -111,10 +111,10 @@ class Features:
 
 
 class Adaptation(NamedTuple):
-    """A request for one image's embedding through a branch."""
+    """A request for one image's features through a branch."""
 
     row: int
-    branch: Branch
+    branch: Branch | Adapters
     branch_weight: float
 
 
@@ -133,29 +133,21 @@ def frozen_pass(tower: ImageTower, pixels: Tensor, parts: Sequence[Part] = ()) -
     return Features({part: F.normalize(found[part]).cpu() for part in parts})
 
 
-def adapted_pass(
-    tower: ImageTower, pixels: Tensor, branch: RowsByBlock, tokens: Tensor | None = None
-) -> Tensor:
-    """Give unit embeddings on the device, with a gradient for the branch.
-
-    If `tokens` is given, only the tokens at those positions are passed through.
-    """
-    x = tower.embed(pixels)
-    return F.normalize(tower.finish(x if tokens is None else x[:, tokens], branch=branch))
+def adapted_pass(tower: ImageTower, pixels: Tensor, branch: RowsByBlock) -> Tensor:
+    """Give unit embeddings on the device, with a gradient for the branch."""
+    return F.normalize(tower.finish(tower.embed(pixels), branch=branch))
 
 
 @torch.no_grad()
-def adapted_passes(tower: ImageTower, pixels: Tensor, requests: Sequence[Adaptation]) -> Tensor:
-    """Make one pass for each layout of branch, however many tasks the requests name."""
-    by_layout = defaultdict(list)
-    for position, request in enumerate(requests):
-        by_layout[request.branch.layout].append(position)
-    embeddings = torch.empty(len(requests), tower.features)
-    for positions in by_layout.values():
-        rows, branches, weights = zip(*(requests[position] for position in positions), strict=True)
-        branch = side_by_side(branches, weights)
-        embeddings[positions] = adapted_pass(tower, pixels[list(rows)], branch).cpu()
-    return embeddings
+def adapted_passes(backbone: Backbone, pixels: Tensor, requests: Sequence[Adaptation]) -> Tensor:
+    """Make one pass for requests of one layout, however many tasks they name.
+
+    Adapters were trained beside weights in floating point, so int8 leaves their model as it is.
+    """
+    rows, branches, weights = zip(*requests, strict=True)
+    if isinstance(adapters := branches[0], Adapters):
+        return adapters.features(backbone.named(adapters.model).image, pixels[[*rows]]).cpu()
+    return adapted_pass(backbone.inference, pixels[[*rows]], side_by_side(branches, weights)).cpu()
 
 
 class Encoder:
@@ -193,21 +185,21 @@ class Encoder:
         }
         return Features.of_matrix(frozen, widths)
 
-    def features(self, pixels: Tensor, branch: Branch | None = None) -> Features:
-        """Compute the frozen parts and, given a branch, the embedding through it."""
+    def features(self, pixels: Tensor, branch: Branch | Adapters | None = None) -> Features:
+        """Compute the frozen parts and, given a branch, the features through it."""
         features = self.as_parts(self.frozen(pixels))
         return features.with_adapted(self.through(branch, pixels)) if branch else features
 
-    def through(self, branch: Branch, pixels: Tensor) -> Tensor:
-        """Compute unit embeddings with the branch fully on."""
+    def through(self, branch: Branch | Adapters, pixels: Tensor) -> Tensor:
+        """Compute unit features with the branch fully on."""
         return self.adapted(pixels, [Adaptation(row, branch, 1.0) for row in range(len(pixels))])
 
     def adapted(self, pixels: Tensor, requests: Sequence[Adaptation]) -> Tensor:
-        """Compute the unit embedding for each request."""
+        """Compute unit features for each request. Their branches must have one `layout`."""
 
         def compute(positions: list[int]) -> Tensor:
             wanted = [requests[position] for position in positions]
-            return adapted_passes(self.backbone.inference, pixels, wanted)
+            return adapted_passes(self.backbone, pixels, wanted)
 
         recipes = ((pixels[row], f"{branch.fingerprint()} {w}") for row, branch, w in requests)
         return self._remembered(recipes, len(requests), compute)

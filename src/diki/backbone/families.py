@@ -1,17 +1,15 @@
 """The settings and weight names of SigLIP, CLIP, DINOv2 and ViT, mapped onto our towers."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from diki.backbone.checkpoint import Checkpoint
 from diki.backbone.linear import ACTIVATIONS
-from diki.backbone.tower import ImageTower, Shape, TextTower, Tower
+from diki.backbone.tower import ImageTower, Shape, TextTower, Tower, resampled
 from diki.data.images import Preprocessing
 from diki.errors import DikiError
 
@@ -128,7 +126,7 @@ def load_image_tower(checkpoint: Checkpoint, dtype: torch.dtype) -> ImageTower:
             projection=len(weights["project.weight"]) if family == "clip" else None,
         )
     if family == "dinov2":
-        weights["positions"] = _resampled(weights["positions"], tower.grid)
+        weights["positions"] = resampled(weights["positions"], tower.grid)
     return _filled(tower, weights, checkpoint)
 
 
@@ -209,14 +207,6 @@ def _dinov2_image(saved: Saved, depth: int) -> Weights:
 def _stem(saved: Saved) -> str:
     """Find the prefix that weight names have if the model was saved with a classifier."""
     return next((stem for stem in ("vit.", "dinov2.") if f"{stem}layernorm.weight" in saved), "")
-
-
-def _resampled(positions: Tensor, grid: int) -> Tensor:
-    """Resize the patches' position embeddings to `grid` a side, and keep the class token's."""
-    side = math.isqrt(len(positions) - 1)
-    planes = positions[1:].T.reshape(1, -1, side, side).float()
-    scaled = F.interpolate(planes, (grid, grid), mode="bicubic")[0].flatten(1).T
-    return torch.cat([positions[:1], scaled.to(positions.dtype)])
 
 
 def _blocks(saved: Saved, stem: str, names: Mapping[str, list[str]], depth: int) -> Weights:

@@ -23,11 +23,14 @@ from diki.backbone.families import (
 from diki.backbone.hardware import Hardware
 from diki.backbone.int8 import quantise
 from diki.backbone.linear import Linear, can_pack
+from diki.backbone.record import BackboneRecord
 from diki.backbone.tower import ImageTower, RowsByBlock, TextTower, Tower
+from diki.defaults import SMALL_MODEL
 from diki.errors import DikiError
 
 T = TypeVar("T", bound=Tower)
 _TEXTS_PER_IMAGE = 4  # a text has about a quarter of an image's tokens
+_SMALL_WIDTH = 384  # that of the small model
 _SCALE_WITHOUT_TEXT = 20.0  # the usual one for a cosine to the mean of a class
 
 
@@ -82,8 +85,12 @@ class Tokenizer:
 class Backbone:
     """A frozen model. Towers load on first use, so stored labels never need the text tower."""
 
-    def __init__(self, checkpoint: Checkpoint, hardware: Hardware):
+    def __init__(
+        self, checkpoint: Checkpoint, hardware: Hardware, small: BackboneRecord | None = None
+    ):
+        """`small` is the bank's small model, if it has recorded one."""
         self.checkpoint = checkpoint
+        self.small = small
         self.hardware = hardware
         self.preprocessing = read_preprocessing(checkpoint)
         self.whole_picture = read_whole_picture(checkpoint)  # what a new task starts from
@@ -93,10 +100,41 @@ class Backbone:
         self._int8: ImageTower | None = None
         self._image: ImageTower | None = None
         self._text: TextTower | None = None
+        self._others: dict[BackboneRecord, Backbone] = {}
 
     @classmethod
     def load(cls, name: str | os.PathLike[str], hardware: Hardware | None = None) -> "Backbone":
         return cls(Checkpoint.find(name), hardware or Hardware.choose())
+
+    def model_to_train(self) -> "Backbone":
+        """Give the model in which a new branch of `diki-plus` is trained: a small one.
+
+        A backbone that is as small serves itself, and so does a local one, which must need no
+        download.
+        """
+        is_small = read_shape(self.checkpoint, "vision").width <= _SMALL_WIDTH
+        if self.small or is_small or self.checkpoint.revision is None:
+            return self.named(self.small)
+        try:
+            checkpoint = Checkpoint.find(SMALL_MODEL)
+        except DikiError as error:
+            raise DikiError(
+                f"Training takes a second, small model. {error} Or learn with --method ridge, "
+                "which trains nothing."
+            ) from error
+        self.small = BackboneRecord.of(checkpoint)
+        return self.named(self.small)
+
+    def named(self, record: BackboneRecord | None) -> "Backbone":
+        """Give the model that a task's branch names. None is this backbone itself."""
+        if record is None:
+            return self
+        with self._loading:
+            if record not in self._others:
+                place = self.small if self.small and self.small == record else record
+                remedy = 'or name a folder that holds it under "small_model" in bank.json.'
+                self._others[record] = Backbone(find_recorded(place, remedy), self.hardware)
+        return self._others[record]
 
     @property
     def image(self) -> ImageTower:
@@ -178,6 +216,20 @@ class Backbone:
                 if isinstance(module, Linear):
                     module.pack()
         return tower
+
+
+def find_recorded(record: BackboneRecord, remedy: str) -> Checkpoint:
+    """Find a model that a bank names, and check that its weights are the same."""
+    try:
+        checkpoint = Checkpoint.find(record.id, record.revision)
+    except DikiError as error:
+        raise DikiError(f"{error} This bank needs that very model: restore it, {remedy}") from error
+    if checkpoint.fingerprint != record.fingerprint:
+        raise DikiError(
+            f"The weights of {record.id} have changed since the bank used them. Restore them, "
+            f"{remedy}"
+        )
+    return checkpoint
 
 
 def with_recomputing(function: Callable[..., Tensor], size: int, *inputs: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ branches are arguments of a call. Tokens are (batch, tokens, width). Split into 
 (batch, heads, tokens, d).
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 
-from diki.backbone.linear import Linear
+from diki.backbone.linear import Linear, add_low_rank
 from diki.data.images import Preprocessing
 
 
@@ -38,6 +39,10 @@ class Rows:
 
 
 RowsByBlock = Mapping[int, Rows]
+# By a layer's name: A, (parts, rank, inputs), and B, (parts, rank, outputs), for equal parts of a
+# batch.
+LowRanks = Mapping[str, tuple[Tensor, Tensor]]
+LowRanksByBlock = Mapping[int, LowRanks]
 
 
 class Block(nn.Module):
@@ -59,6 +64,7 @@ class Block(nn.Module):
         prefix: Rows | None = None,
         maps: list[Tensor] | None = None,
         kept: int | None = None,
+        low_ranks: LowRanks | None = None,
     ) -> Tensor:
         """O = softmax(QKᵀ/√d)·V + softmax(QK_rᵀ/√d)·V_r, then the frozen projection and MLP.
 
@@ -66,7 +72,8 @@ class Block(nn.Module):
         A prefix joins K and V and shares theirs. `maps` receives the attention map.
         With `kept`, only the first so many tokens are carried on.
         """
-        q, k, v = (split_heads(part, self.heads) for part in self.qkv(self.norm1(x)).chunk(3, -1))
+        qkv = self._layer("qkv", self.norm1(x), low_ranks)
+        q, k, v = (split_heads(part, self.heads) for part in qkv.chunk(3, -1))
         if kept is not None:
             x, q = x[:, :kept], q[:, :, :kept]
         if prefix is not None:
@@ -75,8 +82,13 @@ class Block(nn.Module):
         mixed = attend(q, k, v, causal=self.causal, maps=maps)
         if branch is not None:
             mixed = mixed + _residual_attention(q, *self._by_head(branch, q), branch.sigmoid)
-        x = x + self.out(merge_heads(mixed))
-        return x + self.down(self.up(self.norm2(x)))
+        x = x + self._layer("out", merge_heads(mixed), low_ranks)
+        return x + self._layer("down", self.up(self.norm2(x)), low_ranks)
+
+    def _layer(self, name: str, x: Tensor, low_ranks: LowRanks | None) -> Tensor:
+        """x·W, plus x·Aᵀ·B if the layer has an adapter."""
+        y: Tensor = getattr(self, name)(x)
+        return y if low_ranks is None else add_low_rank(y, x, *low_ranks[name])
 
     def _by_head(self, rows: Rows, like: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = (
@@ -142,11 +154,13 @@ class Tower(nn.Module):
         branch: RowsByBlock | None = None,
         prefix: RowsByBlock | None = None,
         maps: list[Tensor] | None = None,
+        low_ranks: LowRanksByBlock | None = None,
     ) -> Tensor:
         """Pass tokens through the blocks from `start` up to, not including, `stop`."""
-        branch, prefix = branch or {}, prefix or {}
+        branch, prefix, low_ranks = branch or {}, prefix or {}, low_ranks or {}
         for index in range(self.shape.depth)[start:stop]:
-            x = self.blocks[index](x, branch.get(index), prefix.get(index), maps)
+            rows = branch.get(index), prefix.get(index)
+            x = self.blocks[index](x, *rows, maps, low_ranks=low_ranks.get(index))
         return x
 
 
@@ -176,18 +190,31 @@ class ImageTower(Tower):
         self.attention_pool = None if class_token else AttentionPool(shape)
         self.project = Linear(shape.width, projection, bias=False) if projection else nn.Identity()
         self.unrotate: nn.Module = nn.Identity()  # in int8, blocks pass their tokens on rotated
+        self._resampled: dict[int, Tensor] = {}
 
     def embed(self, pixels: Tensor) -> Tensor:
-        """Turn uint8 pixels (batch, size, size, 3), on any device, into tokens."""
-        covered = self.grid * self.patch
+        """Turn pixels, (batch, size, size, 3) from 0 to 255 and on any device, into tokens."""
+        grid = pixels.shape[1] // self.patch
+        covered = grid * self.patch
         x = pixels.to(self.positions.device)[:, :covered, :covered]
-        x = x.reshape(len(x), self.grid, self.patch, self.grid, self.patch, 3)
-        x = x.permute(0, 1, 3, 5, 2, 4).reshape(len(x), self.grid**2, 3, -1).float()
+        x = x.reshape(len(x), grid, self.patch, grid, self.patch, 3)
+        x = x.permute(0, 1, 3, 5, 2, 4).reshape(len(x), grid**2, 3, -1).float()
         mean, std = x.new_tensor([self.preprocessing.mean, self.preprocessing.std])[..., None] * 255
         x = self.patches(((x - mean) / std).flatten(2).to(self.positions.dtype))
         if self.class_token is not None:
             x = torch.cat([self.class_token.expand(len(x), 1, -1), x], dim=1)
-        return self.first_norm(x + self.positions)
+        return self.first_norm(x + self._positions(grid))
+
+    def _positions(self, grid: int) -> Tensor:
+        if grid == self.grid:
+            return self.positions
+        if grid not in self._resampled:
+            self._resampled[grid] = resampled(self.positions.detach(), grid)
+        return self._resampled[grid]
+
+    def patches_of(self, x: Tensor) -> Tensor:
+        """Leave out the class token, if there is one."""
+        return x if self.class_token is None else x[:, 1:]
 
     def normalised(self, x: Tensor) -> Tensor:
         """Normalise tokens for statistics, so that a few huge ones do not dominate a mean."""
@@ -214,6 +241,15 @@ class ImageTower(Tower):
         if self.attention_pool is not None:
             return self.attention_pool(self.norm(self.unrotate(x)), maps).float()
         return self.project(self.norm(self.unrotate(x[:, 0]))).float()
+
+
+def resampled(positions: Tensor, grid: int) -> Tensor:
+    """Resize the patches' position embeddings to `grid` a side, and keep a class token's."""
+    side = math.isqrt(len(positions))
+    first = len(positions) - side**2
+    planes = positions[first:].T.reshape(1, -1, side, side).float().cpu()
+    scaled = F.interpolate(planes, (grid, grid), mode="bicubic")[0].flatten(1).T
+    return torch.cat([positions[:first], scaled.to(positions)])
 
 
 class AttentionPool(nn.Module):
@@ -284,7 +320,7 @@ class Branch:
         return [self.keys, self.values]
 
     @property
-    def layout(self) -> tuple[object, ...]:
+    def layout(self) -> object:
         """What branches must have in common to run side by side in a batch."""
         return (self.blocks, self.keys.shape, self.sigmoid)
 

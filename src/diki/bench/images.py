@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from diki import parallel
+from diki.backbone.adapters import Adapters
 from diki.backbone.encoder import Adaptation, Encoder, Features, Work, stacked
 from diki.backbone.model import Backbone
 from diki.backbone.tower import Branch
@@ -54,13 +55,13 @@ class Images:
         return self._encode(encode, rows, None if key is None else dict.fromkeys(rows, key))
 
     def adapted(self, requests: Sequence[Adaptation]) -> Tensor:
-        weights: dict[Branch, dict[int, float]] = defaultdict(dict)
+        weights: dict[Branch | Adapters, dict[int, float]] = defaultdict(dict)
         for row, branch, weight in requests:
             weights[branch][row] = weight
         found = {branch: self._through(branch, by_row) for branch, by_row in weights.items()}
         return torch.stack([found[branch][row] for row, branch, _ in requests])
 
-    def _through(self, branch: Branch, weights: dict[int, float]) -> dict[int, Tensor]:
+    def _through(self, branch: Branch | Adapters, weights: dict[int, float]) -> dict[int, Tensor]:
         def encode(pixels: Tensor, rows: list[int]) -> Tensor:
             requests = [Adaptation(at, branch, weights[row]) for at, row in enumerate(rows)]
             return Encoder(self._backbone).adapted(pixels, requests)

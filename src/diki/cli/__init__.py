@@ -23,6 +23,7 @@ app = typer.Typer(
 for command in (
     learning.learn,
     learning.update,
+    learning.train,
     answering.predict,
     reviewing.evaluate,
     reviewing.audit,

@@ -55,7 +55,7 @@ def _tour(bank: "Bank") -> None:
     def learn(task: str, train: demo_images.Pairs, val: demo_images.Pairs, template: str) -> None:
         with progress_display() as progress:
             report = bank.learn(train, val=val, task=task, template=template, progress=progress)
-        show_report(report)
+        show_report(report, "Learned")
 
     print("1. Learn handwritten digits.", flush=True)
     learn("digits", digits, new_digits, 'a photo of the number: "{}".')

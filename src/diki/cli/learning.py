@@ -1,4 +1,4 @@
-"""The commands that change a bank: learn, update and remove; and tasks, which lists it."""
+"""The commands that change a bank: learn, update, train and remove; and tasks, which lists it."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +13,20 @@ from diki.cli.terminal import printable, progress_display, show_device, show_jso
 from diki.data.formats import has_image_suffix
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
 from diki.errors import UsageError, listed
+from diki.results import LearnReport
+
+_BY_DATA = "by the data's size"
+Epochs = Annotated[
+    int | None, Option(min=1, help=f"Not for ridge. [default: {_BY_DATA}; for diki, 10]")
+]
+Size = Annotated[
+    int | None,
+    Option(min=1, metavar="PIXELS", help="What the branch of diki-plus sees. [default: 98]"),
+]
+LearningRate = Annotated[
+    float | None, Option(help="Not for ridge. [default: 0.006; for diki, up to 5]")
+]
+ImagesPerStep = Annotated[int | None, Option(min=1, help=f"[default: {_BY_DATA}]")]
 
 
 def learn(
@@ -31,18 +45,16 @@ def learn(
     ] = DEFAULT_TEMPLATE,
     descriptions: options.Descriptions = None,
     shots: Annotated[int | None, Option(min=1, help="Use at most so many images a class.")] = None,
-    epochs: Annotated[
-        int | None, Option(min=1, help="Not for ridge. [default: 4; for diki, 10]")
-    ] = None,
-    learning_rate: Annotated[
-        float | None, Option(help="Not for ridge. [default: 0.01; for diki, up to 5]")
-    ] = None,
-    images_per_step: Annotated[
-        int | None, Option(min=1, help="[default: 16 to 128, by the data's size]")
-    ] = None,
+    epochs: Epochs = None,
+    size: Size = None,
+    learning_rate: LearningRate = None,
+    images_per_step: ImagesPerStep = None,
     seed: Annotated[int, Option(min=0, help="The same seed gives the same result.")] = 0,
     multi_label: Annotated[
-        bool, Option("--multi-label", help="An image has any number of tags. It uses ridge.")
+        bool, Option("--multi-label", help="An image has any number of tags.")
+    ] = False,
+    keep_pictures: Annotated[
+        bool, Option("--keep-pictures", help="Keep small copies in the bank, for `diki train`.")
     ] = False,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
@@ -76,10 +88,12 @@ def learn(
             descriptions=descriptions,
             shots=shots,
             epochs=epochs,
+            size=size,
             learning_rate=learning_rate,
             images_per_step=images_per_step,
             seed=seed,
             multi_label=multi_label,
+            keep_pictures=keep_pictures,
             image_column=image_column,
             label_column=label_column,
             group_column=group_column,
@@ -88,10 +102,7 @@ def learn(
             skip_unreadable=skip_unreadable,
             progress=progress,
         )
-    if json:
-        show_json(report.to_dict())
-    else:
-        show_report(report)
+    _show(report, "Learned", json)
 
 
 def tasks(bank: options.BankPath, json: options.Json = False) -> None:
@@ -143,6 +154,13 @@ def update(
         list[str] | None,
         Option(metavar="IMAGE_OR_ID", help="Remove an image; its file may be gone. Repeat it."),
     ] = None,
+    branch: Annotated[
+        str | None,
+        Option(
+            metavar="drop|keep",
+            help="For a branch that trained on a forgotten image. [default: train it again]",
+        ),
+    ] = None,
     descriptions: options.Descriptions = None,
     absent_before: Annotated[
         list[str] | None,
@@ -172,6 +190,7 @@ def update(
             rename=renames,
             drop=drop,
             forget=forget,
+            branch=branch,
             descriptions=descriptions,
             absent_before=absent_before,
             image_column=image_column,
@@ -181,10 +200,52 @@ def update(
             skip_unreadable=skip_unreadable,
             progress=progress,
         )
+    _show(report, "Updated", json)
+
+
+def train(
+    bank: options.BankPath,
+    task: options.TaskName,
+    data: Annotated[
+        Path | None,
+        Argument(metavar="[DATA]", help="Labelled images, among them any that have moved."),
+    ] = None,
+    epochs: Epochs = None,
+    size: Size = None,
+    learning_rate: LearningRate = None,
+    images_per_step: ImagesPerStep = None,
+    image_column: options.ImageColumn = None,
+    label_column: options.LabelColumn = None,
+    image_folder: options.ImageFolder = None,
+    json: options.Json = False,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    batch_size: options.BatchSize = None,
+    cache: options.Cache = None,
+) -> None:
+    """Train a task's branch anew, on all its examples. It needs their pictures."""
+    opened = open_bank(bank, device, precision, batch_size, cache)
+    with progress_display() as progress:
+        report = opened.train(
+            task,
+            data,
+            epochs=epochs,
+            size=size,
+            learning_rate=learning_rate,
+            images_per_step=images_per_step,
+            image_column=image_column,
+            label_column=label_column,
+            image_folder=image_folder,
+            progress=progress,
+        )
+    _show(report, "Trained", json)
+
+
+def _show(report: LearnReport, verb: str, json: bool) -> None:
     if json:
         show_json(report.to_dict())
     else:
-        show_report(report)
+        show_report(report, verb)
 
 
 def _old_and_new(text: str, bank: Path, task: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""Print in words what `learn` and `update` did, and what `evaluate` found."""
+"""Print in words what `learn`, `update` and `train` did, and what `evaluate` found."""
 
 from collections.abc import Iterator
 
@@ -9,11 +9,11 @@ from diki.results import Changes, Evaluation, LearnReport, TagScores
 _RECALLS = 12
 
 
-def show_report(report: LearnReport) -> None:
+def show_report(report: LearnReport, verb: str) -> None:
     classes = f"{len(report.classes)} {'tags' if report.tags else 'classes'}"
     classes = "1 class" if len(report.classes) == 1 else classes
     print(
-        f"{'Updated' if report.changes else 'Learned'} {printable(report.task)}: "
+        f"{verb} {printable(report.task)}: "
         f"{classes} from {report.images} images in {report.seconds:.0f} s, "
         f"with {report.method}. Device: {report.device}."
     )
@@ -24,6 +24,8 @@ def show_report(report: LearnReport) -> None:
         )
     if report.accuracy is not None:
         print(_accuracy(f"{report.held_out} held-out images", report.accuracy, report))
+    if line := _of_training(report):
+        print(line)
     _show_worst(report)
     if report.recall and not report.tags:
         print(_recalls(report.recall))
@@ -36,6 +38,26 @@ def show_report(report: LearnReport) -> None:
         print(
             f"The branch trained on {report.without_branch} of them, which are judged without it."
         )
+
+
+def _of_training(report: LearnReport) -> str | None:
+    training, frozen = report.training, report.frozen_accuracy
+    if training is None:
+        differs = frozen is not None and frozen != report.accuracy
+        return f"The frozen head alone: {percent(frozen or 0)}." if differs else None
+    if training.frozen_accuracy is None:
+        is_few = training.outcome == "too few images"
+        return "Nothing was trained: with so few images, no gain could be told." if is_few else None
+    before = percent(training.frozen_accuracy)
+    if training.trained_accuracy is None:
+        return f"Nothing was trained: the frozen head already gets {before} of left-out examples."
+    found = (
+        f"{percent(training.trained_accuracy)} of left-out examples, against {before} for the "
+        "frozen head alone."
+    )
+    if training.outcome == "helped":
+        return f"Training helped: {found}"
+    return f"Training did not help: {found} The task is the frozen head."
 
 
 def show_evaluation(result: Evaluation) -> None:

@@ -111,7 +111,8 @@ class Exported:
         The export's features must be near the bank's. From those very features, the bank must
         give the export's answers.
         """
-        exact = Backbone(self._question.backbone.checkpoint, Hardware.choose("cpu", "fp32"))
+        backbone = self._question.backbone
+        exact = Backbone(backbone.checkpoint, Hardware.choose("cpu", "fp32"), backbone.small)
         encoder, branch = Encoder(exact, more=self._task.parts), self._task.branch
         for picture in _probes():
             found = self._run(picture)

@@ -11,6 +11,7 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
+from diki.backbone.adapters import Adapters
 from diki.backbone.encoder import ADAPTED, EMBEDDING, Part, adapted_pass, frozen_pass
 from diki.backbone.families import load_image_tower
 from diki.backbone.linear import ACTIVATIONS, Linear
@@ -34,12 +35,16 @@ def parts_of(task: Task) -> list[Part]:
 def traced(task: Task, backbone: Backbone, *, int8: bool) -> onnx.ModelProto:
     """Trace a task. Its outputs are `OUTPUTS`, and then `parts_of(task)` for checking the model."""
     tower = load_image_tower(backbone.checkpoint, torch.float32).requires_grad_(False)
-    model = _Answering(tower, task).eval()
+    small = tower
+    if isinstance(branch := task.branch, Adapters) and branch.model:
+        checkpoint = backbone.named(branch.model).checkpoint
+        small = load_image_tower(checkpoint, torch.float32).requires_grad_(False)
+    model = _Answering(tower, small, task).eval()
     example = torch.zeros(48, 64, 3, dtype=torch.uint8)
     model(example)  # so that what the task works out on first use is a constant of the graph
-    if int8:
-        _shrink(tower)
-    if sum(tensor.nbytes for tensor in tower.state_dict().values()) > _MAX_BYTES:
+    for each in {tower, small} if int8 else ():
+        _shrink(each)
+    if sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) > _MAX_BYTES:
         remedy = "Use a smaller backbone." if int8 else "Give --int8."
         raise DikiError(f"The backbone is over the 2 GB that one ONNX file can hold. {remedy}")
     with _quietly():
@@ -58,16 +63,18 @@ def traced(task: Task, backbone: Backbone, *, int8: bool) -> onnx.ModelProto:
 
 
 class _Answering(nn.Module):
-    def __init__(self, tower: ImageTower, task: Task):
+    def __init__(self, tower: ImageTower, small: ImageTower, task: Task):
         super().__init__()
-        self.tower, self.task = tower, task
+        self.tower, self.small, self.task = tower, small, task
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         tower, task, parts = self.tower, self.task, parts_of(self.task)
         pixels = square(image, task.preprocessing)[None]
         frozen = frozen_pass(tower, pixels, [part for part in parts if part != ADAPTED])
         adapted = frozen.embedding
-        if task.branch:
+        if isinstance(task.branch, Adapters):
+            adapted = task.branch.features(self.small, pixels)
+        elif task.branch:
             adapted = adapted_pass(tower, pixels, task.branch.rows())
         features = frozen.with_adapted(adapted)
         margins = task.match(frozen).margin

@@ -41,7 +41,8 @@ def answer(question: Question, views: Views) -> list[Answer]:
             continue
         its = [routes[row] for row in rows]
         margins, weights = torch.tensor([(it.margin, it.branch_weight) for it in its]).T
-        features = views(question.view(name)).frozen[rows].with_adapted(adapted[rows], weights)
+        through = torch.stack([adapted[row] for row in rows])
+        features = views(question.view(name)).frozen[rows].with_adapted(through, weights)
         by_class, novelties[rows] = question.scorer(name).answer(features, margins)
         found[rows], own[rows] = _over_labels(question, name, its, by_class, embeddings[rows])
 
@@ -79,16 +80,16 @@ def answer(question: Question, views: Views) -> list[Answer]:
     return list(map(one, range(len(routes)), names, labels.tolist()))
 
 
-def _adapted(question: Question, views: Views, routes: Sequence[Route]) -> Tensor:
-    """Give each image's embedding for its task. It takes a second pass only if a branch applies."""
-    seen = [question.view(route.task) for route in routes]
-    adapted = torch.stack([views(view).frozen.embedding[row] for row, view in enumerate(seen)])
-    requests = defaultdict(list)
+def _adapted(question: Question, views: Views, routes: Sequence[Route]) -> dict[int, Tensor]:
+    """Give each image's features through its task's branch, or else its frozen embedding."""
+    adapted, requests = {}, defaultdict(list)
     for row, route in enumerate(routes):
+        view = question.view(route.task)
+        adapted[row] = views(view).frozen.embedding[row]
         if route.task and route.branch_weight and (branch := question.tasks[route.task].branch):
-            requests[seen[row]].append(Adaptation(row, branch, route.branch_weight))
-    for view, its in requests.items():
-        adapted[[request.row for request in its]] = views(view).adapted(its)
+            requests[view, branch.layout].append(Adaptation(row, branch, route.branch_weight))
+    for (view, _), its in requests.items():
+        adapted.update(zip((each.row for each in its), views(view).adapted(its), strict=True))
     return adapted
 
 

@@ -14,29 +14,43 @@ from torch import Tensor
 from diki.backbone.encoder import Features
 from diki.backbone.model import Backbone
 from diki.model.examples import Examples, round_robin
-from diki.model.groups import count_by_class
+from diki.model.groups import count_by_class, group_weights
 from diki.model.member import LeaveOut, Member
-from diki.model.ridge import RidgeMember, class_boost
+from diki.model.ridge import PENALTY, RidgeMember, class_boost
 from diki.model.tuned import TunedMember
 
-# The first also gives novelty its scores, and `audit`, `suggest` and `explain` their space.
+# The first also gives novelty its scores, and `suggest` and `explain` their space.
 MEMBERS: tuple[type[Member], ...] = (RidgeMember, TunedMember)
 
 MOST_LEFT_OUT = 4096  # examples, and so also in one group
 _LEAST_GROUPS = 32  # to leave out, however large they are
 _FOR_RECALL = 32  # examples of each class that are left out, even if the sample has fewer
 _USUAL_INVERSE_TEMPERATURE = 10.0
+_EVEN_PULL = 1.0  # how firmly the weights are held toward being equal, in units of squared error
 _THRESHOLD_SPREAD = 0.1  # how far a tag's threshold usually lies from 1/2
 
 
 class LeftOut(NamedTuple):
-    """The head's scores for some examples, each from a fit without its group."""
+    """The members' scores for some examples, each from a fit without its group."""
 
     rows: Tensor
-    scores: Tensor
-    frozen_scores: Tensor  # those of the first member alone
-    partial: Tensor  # true where some member could not leave it out, and so had no say
+    by_member: Tensor  # (rows, members, classes); NaN where a member could not leave it out
     sampled: Tensor  # false where it is here only so that a rare class gets a recall
+
+    @property
+    def frozen_scores(self) -> Tensor:
+        return self.by_member[:, 0]
+
+    @property
+    def partial(self) -> Tensor:
+        """True where some member has no answer, and so no say."""
+        return self.by_member[:, :, 0].isnan().any(1)
+
+    def scores(self, weights: Sequence[float]) -> Tensor:
+        """Join the scores of the first members, as many as there are weights."""
+        scores = self.by_member[:, : len(weights)]
+        shares = torch.tensor(weights).clamp(min=1e-9)[:, None] * ~scores.isnan()
+        return (shares * scores.nan_to_num()).sum(1) / shares.sum(1)
 
     def only(self, mask: Tensor) -> "LeftOut":
         return LeftOut(*(values[mask] for values in self))
@@ -60,6 +74,9 @@ class Head(ABC):
 
     def combined(self, scores: Tensor) -> Tensor:
         return (torch.tensor(self.weights)[:, None, None] * scores).sum(0)
+
+    def left_out_probabilities(self, left_out: LeftOut) -> Tensor:
+        return self.calibrated(left_out.scores(self.weights))
 
     def calibrated(self, scores: Tensor) -> Tensor:
         """Turn combined scores into probabilities, for images like the task's own."""
@@ -109,31 +126,61 @@ class OneClassHead(Head):
         return logits.clamp(min=-20).sigmoid()[:, None]  # never 0, which would drop it from a list
 
 
+def fit_members(
+    examples: Examples, backbone: Backbone, penalty: float = PENALTY
+) -> tuple[tuple[Member, ...], tuple[LeaveOut, ...]]:
+    found = [each for kind in MEMBERS if (each := kind.fit(examples, backbone, penalty))]
+    return tuple(member for member, _ in found), tuple(its for _, its in found)
+
+
 def fit_head(examples: Examples, backbone: Backbone) -> tuple[Head, LeftOut]:
-    """Fit every member to the examples, which must come shuffled, and calibrate their sum."""
-    members, leave_outs = zip(
-        *filter(None, (kind.fit(examples, backbone) for kind in MEMBERS)), strict=True
-    )
-    votes = sum(member.votes for member in members)
-    weights, classes = tuple(member.votes / votes for member in members), examples.classes
-    boost = torch.ones(len(classes))
-    if not classes.multi_label:
+    """Fit every member to the examples, which must come shuffled, and weigh and calibrate them."""
+    members, leave_outs = fit_members(examples, backbone)
+    boost = torch.ones(len(examples.classes))
+    if not examples.classes.multi_label:
         boost = class_boost(examples.targets)
-    left_out = leave_out(examples, leave_outs, weights, boost)
-    sample = left_out.only(left_out.sampled)
-    judged = (sample.scores, examples.targets[sample.rows])
+    left_out = leave_out(examples, leave_outs, boost)
+    return head_of(members, boost, examples, left_out), left_out
+
+
+def head_of(
+    members: tuple[Member, ...], boost: Tensor, examples: Examples, left_out: LeftOut
+) -> Head:
+    """Make a head of the first members, by their left-out answers."""
+    sample, classes = left_out.only(left_out.sampled), examples.classes
+    weights = fit_weights(examples, sample, len(members))
+    judged = (sample.scores(weights), examples.targets[sample.rows])
     if classes.multi_label:
         inverse_temperature, thresholds = fit_thresholds(*judged, ~examples.unchecked[sample.rows])
-        head = TagHead(members, weights, boost, inverse_temperature, thresholds=thresholds)
-        return head, left_out
+        return TagHead(members, weights, boost, inverse_temperature, thresholds=thresholds)
     kind = OneClassHead if classes.only_one else ClassHead
-    return kind(members, weights, boost, fit_inverse_temperature(*judged)), left_out
+    return kind(members, weights, boost, fit_inverse_temperature(*judged))
 
 
-def leave_out(
-    examples: Examples, members: Sequence[LeaveOut], weights: Sequence[float], boost: Tensor
-) -> LeftOut:
-    """Leave out a bounded number of examples, in whole groups, and join the members' scores."""
+def fit_weights(examples: Examples, left_out: LeftOut, members: int) -> tuple[float, ...]:
+    """Find the w ≥ 0 with the least ‖Y − Σ wₘSₘ‖² + κ‖w − 1/M‖², and scale it to sum to 1.
+
+    Sₘ is a member's left-out scores. A hundred of those say little, so κ pulls the weights even.
+    """
+    from scipy.optimize import nnls
+
+    if members == 1:
+        return (1.0,)
+    left_out = left_out.only(~left_out.partial)
+    rows, scores = left_out.rows, left_out.by_member[:, :members].mT.double()
+    wanted, weights = examples.targets[rows], group_weights(examples.groups[rows])[:, None]
+    if examples.classes.multi_label:
+        weights = weights * ~examples.unchecked[rows]
+    else:
+        wanted = F.one_hot(wanted, len(examples.classes))
+    pull, root = _EVEN_PULL**0.5 * torch.eye(members).double(), weights.sqrt()
+    inputs = torch.cat([(root[..., None] * scores).flatten(0, 1), pull])
+    found, _ = nnls(inputs, torch.cat([(root * wanted).flatten(), pull.mean(1)]))
+    return tuple(((found + 1e-9) / (found + 1e-9).sum()).tolist())
+
+
+def leave_out(examples: Examples, members: Sequence[LeaveOut], boost: Tensor) -> LeftOut:
+    """Leave out a bounded number of examples, in whole groups, from every member."""
     groups, kinds, spared = examples.groups, examples.strata, can_be_spared(examples)
     candidates = torch.tensor(list(dict.fromkeys(groups[spared].tolist())), dtype=torch.long)
     fitting = int((groups.bincount()[candidates].cumsum(0) <= MOST_LEFT_OUT).sum())
@@ -144,11 +191,8 @@ def leave_out(
     firsts = rare[round_robin(kinds[rare])[: int(kinds[rare].bincount().clamp(max=wanted).sum())]]
     rows = (sampled | torch.isin(groups, groups[firsts])).nonzero()[:, 0]
 
-    scores = torch.stack([member(rows, groups[rows]) for member in members]) * boost
-    silent = scores[..., :1].isnan()
-    shares = torch.tensor(weights)[:, None, None] * ~silent
-    joined = (shares / shares.sum(0) * scores.nan_to_num()).sum(0)
-    return LeftOut(rows, joined, scores[0], silent.any(0)[:, 0], sampled[rows]).only(spared[rows])
+    scores = torch.stack([member(rows, groups[rows]) for member in members], dim=1) * boost
+    return LeftOut(rows, scores, sampled[rows]).only(spared[rows])
 
 
 def judged_classes(examples: Examples) -> Tensor:

@@ -1,11 +1,11 @@
-"""Learning one task from a labelled set, in memory: read, encode, group, train, fit."""
+"""Learning one task from a labelled set, in memory: read, encode, group, fit, train."""
 
 from dataclasses import replace
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from diki.backbone.encoder import Encoder
 from diki.backbone.model import Backbone
 from diki.data.images import Preprocessing
 from diki.data.labelled import LabelledSet
@@ -13,29 +13,31 @@ from diki.data.labels import report_odd_classes, report_prompts
 from diki.data.origins import stated_group
 from diki.errors import DikiError, UsageError
 from diki.model.examples import Classes, Examples, check_count
-from diki.model.groups import find_groups
+from diki.model.folds import tune
+from diki.model.groups import Grouping, find_groups
 from diki.model.paper import learn_paper
 from diki.model.pictures import Pictures, decode_sets, report_empty
 from diki.model.sketches import originals_of, turned_sketches
 from diki.model.task import Fitted, fit_task
-from diki.model.training import Settings, Split
+from diki.model.training import Effort, Settings, Split
 from diki.model.trust import Accuracy
-from diki.model.tuned import tune, with_branch
-from diki.reporting import Progress, silent
+from diki.model.tuned import with_branch
+from diki.results import Training
+
+NEARLY_ALWAYS = 0.97  # a frozen head that is right so often leaves training nothing to gain
 
 
 def learn_task(
-    encoder: Encoder,
+    pictures: Pictures,
     train: LabelledSet,
     val: LabelledSet | None,
     settings: Settings,
     *,
     preprocessing: Preprocessing | None = None,
     skip_unreadable: bool = False,
-    progress: Progress = silent,
 ) -> Fitted:
     """Learn a task by the method of `settings`. Without `preprocessing`, it sees whole pictures."""
-    backbone, pictures = encoder.backbone, Pictures(encoder, progress)
+    backbone = pictures.backbone
     _check_method(backbone, train, settings)
     examples, held_out, notes = read_examples(
         pictures, train, val, settings, preprocessing or backbone.whole_picture, skip_unreadable
@@ -45,16 +47,53 @@ def learn_task(
         fitted = learn_paper(Split.of(pictures, examples, held_out), settings)
         return replace(fitted, notes=(*notes, *grouping.warnings))
 
-    if examples.method == "diki-plus" and (tuning := tune(pictures, examples, held_out, settings)):
-        examples = with_branch(examples, tuning, pictures)
-        held_out = with_branch(held_out, tuning, pictures) if held_out else held_out
-    del pictures  # it may hold a second copy of the features
-    fitted = fit_task(examples, backbone, grouping)
+    pictures.drop_features()
+    if settings.method == "diki-plus":
+        fitted = fit_and_train(pictures, examples, grouping, settings.effort)
+        if held_out and (tuning := fitted.examples.tuning):
+            held_out = with_branch(held_out, tuning, pictures)
+    else:
+        fitted = fit_task(examples, backbone, grouping)
     if held_out and not examples.classes.only_one:
-        task, features = fitted.task, held_out.features.to(torch.float32)
-        found, _ = task.answer(features, task.match(features).margin)
-        fitted = replace(fitted, accuracy=Accuracy.of(found, held_out))
+        fitted = replace(fitted, accuracy=_accuracy_on(held_out, fitted))
     return replace(fitted, notes=(*notes, *fitted.notes))
+
+
+def fit_and_train(
+    pictures: Pictures, examples: Examples, grouping: Grouping, effort: Effort
+) -> Fitted:
+    """Fit the frozen head, train a branch if that can pay, and keep it if it did.
+
+    The left-out answers decide both. A user who names the epochs or the size has it trained anyway.
+    """
+    frozen = fit_task(examples, pictures.backbone, grouping)
+    if (before := frozen.accuracy) is None:
+        outcome = "not needed" if examples.classes.only_one else "too few images"
+        return replace(frozen, training=Training(outcome))
+    balanced = fmean(each.recall for each in before.recalls) if before.recalls else 1.0
+    if min(before.learned, balanced) >= NEARLY_ALWAYS and not (effort.epochs or effort.size):
+        return replace(frozen, training=Training("not needed", before.learned))
+
+    tuning = tune(pictures, frozen.examples.take(slice(grouping.distinct)), effort)
+    tuned = fit_task(with_branch(examples, tuning, pictures), pictures.backbone, grouping)
+    assert tuned.accuracy
+    kept, outcome = (tuned, "helped") if helps(tuned.accuracy, before) else (frozen, "no gain")
+    found = Training(outcome, before.learned, tuned.accuracy.learned, tuning.changes)
+    return replace(kept, training=found)
+
+
+def helps(trained: Accuracy, frozen: Accuracy) -> bool:
+    return trained.learned > frozen.learned
+
+
+def _accuracy_on(held_out: Examples, fitted: Fitted) -> Accuracy:
+    task, features = fitted.task, held_out.features.to(torch.float32)
+    margins = task.match(features).margin
+    whole, frozen = (
+        Accuracy.of(replace(task, head=head).answer(features, margins)[0], held_out)
+        for head in (task.head, fitted.frozen_head or task.head)
+    )
+    return whole._replace(frozen=frozen.learned)
 
 
 def read_examples(
@@ -91,8 +130,8 @@ def read_examples(
     def encoded(part: Examples) -> Examples:
         dtype = torch.float32 if settings.method == "diki" else torch.float16
         features = pictures.frozen(part.digests, dtype=dtype) if part else part.features
-        method = "ridge" if classes.multi_label else settings.method
-        return replace(part, features=features, classes=classes, method=method, seed=settings.seed)
+        method, seed = settings.method, settings.seed
+        return replace(part, features=features, classes=classes, method=method, seed=seed)
 
     return encoded(examples), encoded(held_out), notes
 
@@ -130,7 +169,7 @@ def _check_method(backbone: Backbone, train: LabelledSet, settings: Settings) ->
             "diki-plus or ridge."
         )
     elif train.multi_label:
-        raise UsageError("The method diki gives an image one label. Use --method ridge.")
+        raise UsageError("The method diki gives an image one label. Use diki-plus or ridge.")
 
 
 def _check_classes(classes: Classes, source: str, settings: Settings) -> None:

@@ -1,7 +1,7 @@
 """The interface of a member: one of the classifiers whose scores a task's head adds up.
 
 To add one, subclass `Member` as a frozen dataclass in a file of its own, and append it to
-`head.MEMBERS`. Its fields are what the task's file stores. The head then weighs it, and takes
+`head.MEMBERS`. Its fields are what the task's file stores. The head then takes its weight,
 calibration, accuracy and thresholds from its left-out answers.
 """
 
@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from diki.backbone.adapters import Adapters
 from diki.backbone.encoder import Features, Part
 from diki.backbone.model import Backbone
 from diki.backbone.tower import Branch
@@ -23,11 +24,15 @@ LeaveOut = Callable[[Tensor, Tensor], Tensor]
 
 class Member(ABC):
     kind: ClassVar[str]  # its name in a task's file
-    votes: ClassVar[float] = 1.0  # members are weighed in proportion to these
 
     @classmethod
-    def fit(cls, examples: Examples, backbone: Backbone) -> "tuple[Member, LeaveOut] | None":
-        """Fit the member to the examples, or return None if it has no part in such a task."""
+    def fit(
+        cls, examples: Examples, backbone: Backbone, penalty: float
+    ) -> "tuple[Member, LeaveOut] | None":
+        """Fit the member to the examples, or return None if it has no part in such a task.
+
+        `penalty` is a ridge's λ: the higher, the less a single label counts.
+        """
         return None
 
     @property
@@ -40,7 +45,7 @@ class Member(ABC):
         """Score each class for each image: about 1 for the right class, and 0 for the others."""
 
     @property
-    def branch(self) -> Branch | None:
+    def branch(self) -> Branch | Adapters | None:
         """The branch that an image must go through, if the member reads the part `ADAPTED`."""
         return None
 

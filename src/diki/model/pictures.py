@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from diki import parallel
+from diki.backbone.adapters import Adapters
 from diki.backbone.encoder import Encoder, Features, Part, Work, pixels_of, stacked
 from diki.backbone.tower import Branch
 from diki.data.colours import levels_of_set
-from diki.data.images import Decoded, Preprocessing, decode, decode_all, digest
+from diki.data.images import Decoded, ImageSource, Preprocessing, decode, decode_all, digest
 from diki.data.labelled import LabelledSet
 from diki.data.labels import label_key
 from diki.data.origins import Origin, group_number
@@ -59,11 +60,11 @@ class Pictures:
         self._readers[digest] = read
 
     def decode(
-        self, data: LabelledSet, rows: Sequence[int], preprocessing: Preprocessing
+        self, images: Sequence[ImageSource], rows: Sequence[int], preprocessing: Preprocessing
     ) -> dict[int, Found]:
-        """Decode those rows of a set, and keep their pixels."""
+        """Decode those rows of the images, and keep their pixels."""
         own, found = parallel.own_rows(torch.tensor(rows, dtype=torch.long)).tolist(), {}
-        decoded = decode_all((data.images[row] for row in own), preprocessing, ahead=32)
+        decoded = decode_all((images[row] for row in own), preprocessing, ahead=32)
         for row, image in zip(own, decoded, strict=True):
             found[row] = Found(image._replace(pixels=None, views={}), None)
             if image.pixels is not None and not image.scale_problem:
@@ -74,7 +75,7 @@ class Pictures:
         count = parallel.count()
         for row, it in found.items():
             if it.digest and self._owners.setdefault(it.digest, row % count) != parallel.rank():
-                self.offer(it.digest, partial(_decode_row, data, row, preprocessing))
+                self.offer(it.digest, partial(_decode_row, images, row, preprocessing))
         return found
 
     def image(self, digest: int) -> Decoded:
@@ -103,8 +104,8 @@ class Pictures:
             )
         )
 
-    def adapted(self, digests: Tensor, branch: Branch) -> Tensor:
-        """Encode pictures through a branch, as unit embeddings in fp16."""
+    def adapted(self, digests: Tensor, branch: Branch | Adapters) -> Tensor:
+        """Encode pictures through a branch, as unit features in fp16."""
 
         def work(pixels: Tensor, rows: list[int]) -> Tensor:
             return self._encoder.through(branch, pixels).half()
@@ -118,14 +119,21 @@ class Pictures:
             features = features.with_adapted(self.adapted(digests, like.tuning.branch))
         return features.only(like.features.parts)
 
-    def each(self, digests: Sequence[int], work: Work[Tensor], stage: str) -> Tensor:
-        """Run `work` on batches of the pictures' pixels, and stack its results."""
+    def drop_features(self) -> None:
+        """Let go of what was encoded, which may be a second copy of the examples' features."""
+        self._encoded.clear()
 
+    def each(self, digests: Sequence[int], work: Work[Tensor], stage: str) -> Tensor:
+        """Run `work` on batches of the pictures' pixels, and stack its results.
+
+        `work` is told the pictures' places in `digests`.
+        """
         count, hardware = parallel.count(), self.backbone.hardware
 
         def share(rows: list[int]) -> Tensor:
-            images = (self.image(digests[row // count]) for row in rows)
-            return stacked(work, rows, images, hardware, stage=stage, progress=self.progress)
+            places = [row // count for row in rows]
+            images = (self.image(digests[at]) for at in places)
+            return stacked(work, places, images, hardware, stage=stage, progress=self.progress)
 
         # Row r goes to process r mod n, so each picture gets a row of the one that decoded it.
         owners = (self._owners.get(each, at % count) for at, each in enumerate(digests))
@@ -165,21 +173,21 @@ def decode_sets(
     Their classes are those that have a training image. If `preprocessing` has no levels for deep
     images yet, the training images set them.
     """
-    found = pictures.decode(train, range(len(train)), preprocessing)
+    found = pictures.decode(train.images, range(len(train)), preprocessing)
     extents = {row: it.image.extent for row, it in found.items() if it.image.extent}
     if extents and preprocessing.levels is None:
         by_class = defaultdict(list)
         for row, extent in extents.items():
             by_class[train.labels[row]].append(extent)
         preprocessing = replace(preprocessing, levels=levels_of_set(by_class.values()))
-        found |= pictures.decode(train, [*extents], preprocessing)
+        found |= pictures.decode(train.images, [*extents], preprocessing)
     taught = sorted({at for row, it in found.items() if it.digest for at in train.labels[row]})
     classes = Classes.named((train.classes[at] for at in taught), multi_label=train.multi_label)
 
     val = train.take([]) if val is None else val
     known = {at for at, name in enumerate(val.classes) if label_key(name) in classes.positions}
     rows = [row for row, its in enumerate(val.labels) if val.multi_label or known.issuperset(its)]
-    sets = [(train, found), (val, pictures.decode(val, rows, preprocessing))]
+    sets = [(train, found), (val, pictures.decode(val.images, rows, preprocessing))]
 
     images = [(it, row, data.source) for data, its in sets for row, it in its.items()]
     unreadable = [it.image.problem(row, source) for it, row, source in images if not it.digest]
@@ -236,8 +244,8 @@ def _examples(
     )
 
 
-def _decode_row(data: LabelledSet, row: int, preprocessing: Preprocessing) -> Decoded:
-    return decode(data.images[row], preprocessing)
+def _decode_row(images: Sequence[ImageSource], row: int, preprocessing: Preprocessing) -> Decoded:
+    return decode(images[row], preprocessing)
 
 
 def _with_tags_joined(examples: Examples) -> Examples:

@@ -15,7 +15,7 @@ would have been (I − H)_gg⁻¹ times what they are, so no second solve is nee
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated
 
 import torch
@@ -62,14 +62,13 @@ class RidgeMember(Member):
     """s = name_weight·softmax(f·Tᵀ) + r(x), for the frozen embedding f and the class texts T."""
 
     kind = "ridge"
-    votes = 2.0
 
     texts: Annotated[Tensor, "classes features"]  # in fp16, times the backbone's logit scale
     name_weight: float
     ridge: Ridge
 
     @classmethod
-    def fit(cls, examples: Examples, backbone: Backbone) -> tuple[Member, LeaveOut]:
+    def fit(cls, examples: Examples, backbone: Backbone, penalty: float) -> tuple[Member, LeaveOut]:
         """The names count for as much as zero-shot proves right on the examples."""
         targets, name_weight = examples.targets, 0.0
         texts = (backbone.scale * examples.classes.texts).half()
@@ -77,7 +76,8 @@ class RidgeMember(Member):
             name_weight = _worth_of_names(examples.features.embedding, targets, texts.float())
             if targets.bincount().median() > _FEW:
                 name_weight = min(name_weight, _NAME_WEIGHT)
-        solve = solve_for(examples, examples.head_shares(backbone.depth), texts, name_weight)
+        guess = partial(guess_by_name, texts=texts, weight=name_weight)
+        solve = solve_for(examples, examples.head_shares(backbone.depth), guess, penalty)
         return cls(texts, name_weight, solve.ridge), solve.left_out
 
     @property
@@ -85,9 +85,10 @@ class RidgeMember(Member):
         return self.ridge.shares
 
     def __call__(self, features: Features) -> Tensor:
-        return guess_by_name(features.embedding, self.texts, self.name_weight) + self.ridge(
-            features
-        )
+        return self.guess(features.embedding) + self.ridge(features)
+
+    def guess(self, embeddings: Tensor) -> Tensor:
+        return guess_by_name(embeddings, self.texts, self.name_weight)
 
     def direction(self, position: int, branch_weight: float) -> Tensor:
         text = self.texts[position].float()
@@ -106,17 +107,16 @@ def class_boost(targets: Tensor) -> Tensor:
 
 
 def solve_for(
-    examples: Examples, shares: Shares, texts: Tensor, name_weight: float, penalty: float = PENALTY
+    examples: Examples, shares: Shares, guess: Callable[[Tensor], Tensor], penalty: float = PENALTY
 ) -> "Solve | SolveByTag":
-    """Fit a ridge to what the guess by name, from the first part of `shares`, gets wrong."""
+    """Fit a ridge to what `guess`, which reads the first part of `shares`, gets wrong."""
+    features, targets = examples.features, examples.targets
     if examples.unchecked.any():
-        return SolveByTag(examples.features, shares, examples.targets, examples.unchecked, penalty)
-    embeddings = examples.features.parts[next(iter(shares))]
-
-    def guess(rows: Tensor) -> Tensor:
-        return guess_by_name(embeddings[rows], texts, name_weight)
-
-    return Solve(examples.features, shares, examples.targets, len(texts), guess, penalty=penalty)
+        return SolveByTag(features, shares, targets, examples.unchecked, penalty)
+    first, classes = features.parts[next(iter(shares))], len(examples.classes)
+    return Solve(
+        features, shares, targets, classes, lambda rows: guess(first[rows]), penalty=penalty
+    )
 
 
 class Solve:

@@ -12,6 +12,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from diki.backbone.adapters import Adapters
 from diki.backbone.encoder import Features, Part, gate_shares
 from diki.backbone.model import Backbone
 from diki.backbone.tower import Branch
@@ -20,11 +21,12 @@ from diki.errors import listed
 from diki.model.examples import LEAST_TO_HOLD_OUT, Classes, Examples, check_count
 from diki.model.gate import GaussianGate, Match, NeighbourGate, draw_anchors
 from diki.model.groups import Grouping, count_by_class, find_groups
-from diki.model.head import Head, LeftOut, OneClassHead, fit_head, judged_classes
+from diki.model.head import Head, LeftOut, OneClassHead, fit_head, head_of, judged_classes
 from diki.model.member import TextMember
 from diki.model.novelty import Novelty, Shapes, fit_novelty
 from diki.model.ridge import DAMPING, PENALTY, RidgeMember
 from diki.model.trust import Accuracy, TrackRecord
+from diki.results import Training
 
 _ENOUGH_TO_TELL = 10  # held-out images
 
@@ -63,7 +65,7 @@ class Task:
         return {*self.gate.shares, *(part for member in self.head.members for part in member.parts)}
 
     @property
-    def branch(self) -> Branch | None:
+    def branch(self) -> Branch | Adapters | None:
         return next(filter(None, (member.branch for member in self.head.members)), None)
 
     @property
@@ -121,6 +123,8 @@ class Fitted:
     notes: tuple[str, ...]  # warnings from along the way
     left_out: LeftOut | None = None
     anchors: Tensor | None = None  # the rows of the examples that the gate keeps
+    frozen_head: Head | None = None  # that of the frozen member alone
+    training: Training | None = None  # if this fit came with a choice of whether to train
 
     def left_out_answers(self) -> dict[int, tuple[Tensor, bool]]:
         """Give, by digest, each left-out example's probabilities and whether it is familiar."""
@@ -128,7 +132,8 @@ class Fitted:
         if left_out is None or self.anchors is None or not isinstance(gate, NeighbourGate):
             return {}
         familiar = gate.left_out_closeness(examples, left_out.rows, self.anchors) >= gate.threshold
-        answers = zip(self.task.head.calibrated(left_out.scores), familiar.tolist(), strict=True)
+        found = self.task.head.left_out_probabilities(left_out)
+        answers = zip(found, familiar.tolist(), strict=True)
         return dict(zip(examples.digests[left_out.rows].tolist(), answers, strict=True))
 
     @property
@@ -136,7 +141,7 @@ class Fitted:
         classes, accuracy = self.task.classes, self.accuracy
         pictures = count_by_class(self.examples.targets, self.examples.picture_ids).tolist()
         if accuracy is None and not classes.only_one:
-            return [*self.notes, _why_unmeasured(self.task, max(pictures))]
+            return [*self.notes, _why_unmeasured(max(pictures))]
         warnings = [*self.notes]
         if classes.only_one:
             warnings.append(
@@ -182,28 +187,31 @@ def fit_task(examples: Examples, backbone: Backbone, grouping: Grouping | None =
     if classes.only_one:
         return Fitted(task, examples, None, grouping.warnings)
     pictures = count_by_class(distinct.targets, distinct.picture_ids)
-    accuracy, notes = None, grouping.warnings
+    accuracy, notes, frozen = None, grouping.warnings, head
+    if len(head.members) > 1:
+        frozen = head_of(head.members[:1], head.class_boost, distinct, left_out)
     if pictures.max() >= LEAST_TO_HOLD_OUT and len(sample.rows):
-        accuracy = Accuracy.of_left_out(distinct, head, left_out)
+        accuracy = alone = Accuracy.of_left_out(distinct, head, left_out)
+        if frozen is not head:
+            alone = Accuracy.of_left_out(distinct, frozen, left_out)
+        accuracy = accuracy._replace(frozen=alone.learned)
         if lone := [*compress(classes.names, ~judged_classes(distinct) & (pictures > 1))]:
             notes += (
                 "The accuracy leaves out these classes, and --min-accuracy accepts none of them, "
                 f"since each lies in one group: {listed(lone)}.",
             )
-    return Fitted(task, examples, accuracy, notes, left_out, anchors)
+    return Fitted(task, examples, accuracy, notes, left_out, anchors, frozen)
 
 
-def _why_unmeasured(task: Task, most_pictures: int) -> str:
+def _why_unmeasured(most_pictures: int) -> str:
     if most_pictures >= LEAST_TO_HOLD_OUT:
         return (
             "No group can be held out, so accuracy was not measured. Give each class images from "
             "several groups, or learn with --val."
         )
-    untrained = task.method == "diki-plus" and task.branch is None
     return (
         "There are too few images to hold any out, so accuracy was not measured and the gate is "
-        f"rough.{' No branch was trained.' if untrained else ''} Give a class at least "
-        f"{LEAST_TO_HOLD_OUT} distinct images, or learn with --val."
+        f"rough. Give a class at least {LEAST_TO_HOLD_OUT} distinct images, or learn with --val."
     )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from diki import parallel
-from diki.backbone.encoder import two_thirds_block
 from diki.backbone.hardware import Hardware
 from diki.backbone.tower import Branch, Tower
 from diki.data.labels import DEFAULT_TEMPLATE, check_template
@@ -20,70 +19,97 @@ from diki.model.examples import LEAST_TO_HOLD_OUT, Examples
 from diki.model.pictures import Pictures
 from diki.reporting import Progress, silent
 
-_PLUS = {"epochs": 4, "learning_rate": 0.01}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "diki-plus": _PLUS,
-    "ridge": _PLUS,
-    "diki": {"epochs": 10, "learning_rate": 5.0, "longest_step": 2.5, "depth": 8},
-}
+METHODS = ("diki-plus", "ridge", "diki")
+_MOST_SIZE = 1024
 Losses = Callable[[int, Tensor], Iterator[Tensor]]
 _LANES = 8
 _ONE_IN = 5  # groups is held out
 
 
 @dataclass(frozen=True)
-class Settings:
-    """How a task is learned. The benchmark's studies subclass it, to vary the branch and images."""
+class Effort:
+    """How the user wants the branch of `diki-plus` trained. What is None follows from the data."""
 
-    method: str
-    epochs: int
-    learning_rate: float
-    images_per_step: int | None = None  # None: it grows with the set, from 16 to 128
-    longest_step: float = math.inf  # diki's SGD moves its parameters no further than this at once
-    depth: int | None = None  # the first so many blocks carry the branch; None: two thirds
-    patch_share: float = 0.5  # that a step of diki-plus sees
-    template: str = DEFAULT_TEMPLATE
-    seed: int = 0
+    epochs: int | None = None
+    size: int | None = None
+    learning_rate: float | None = None
+    images_per_step: int | None = None
 
     def __post_init__(self) -> None:
+        _check_positive(self, "epochs", "size", "learning_rate", "images_per_step")
+        if self.size and self.size > _MOST_SIZE:
+            raise UsageError(f"The size must be at most {_MOST_SIZE} pixels, not {self.size}.")
+
+    def over(self, earlier: "Effort") -> "Effort":
+        return replace(earlier, **_given(asdict(self)))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a task is learned. From `epochs` on, the fields are those of the paper's method.
+
+    The benchmark's studies subclass it, to vary the branch and the images.
+    """
+
+    method: str
+    template: str = DEFAULT_TEMPLATE
+    seed: int = 0
+    effort: Effort = field(default_factory=Effort)
+    epochs: int = 10
+    learning_rate: float = 5.0
+    images_per_step: int | None = None  # None: it grows with the set, from 16 to 128
+    longest_step: float = 2.5  # its SGD moves the parameters no further than this at once
+    depth: int = 8  # the first so many blocks carry the branch
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise UsageError(f"Unknown method {self.method!r}. Use {', '.join(METHODS)}.")
+        if self.effort.size and self.method != "diki-plus":
+            raise UsageError(f"The method {self.method} takes no --size. Use diki-plus.")
         check_template(self.template)
-        self.check_positive("epochs", "learning_rate", "images_per_step", "depth", "patch_share")
+        self.check_positive("depth")
         if not 0 <= self.seed < 2**63:
             raise UsageError(f"The seed must be from 0 to 2**63 - 1, not {self.seed}.")
 
     @classmethod
-    def of(cls, method: str, **changes: Any) -> Self:
-        """Apply each change that is not None to a method's defaults. A given rate is never cut."""
-        if method not in _DEFAULTS:
-            raise UsageError(f"Unknown method {method!r}. Use {', '.join(_DEFAULTS)}.")
-        given = {name: value for name, value in changes.items() if value is not None}
+    def of(cls, method: str, *, size: int | None = None, **changes: Any) -> Self:
+        """Apply each change that is not None to the defaults. A given rate is never cut."""
+        given = _given(changes)
         if "learning_rate" in given:
             given.setdefault("longest_step", math.inf)
-        return cls(method, **_DEFAULTS[method] | given)
+        shared = ("epochs", "learning_rate", "images_per_step")
+        return cls(
+            method, effort=Effort(size=size, **{it: given.get(it) for it in shared}), **given
+        )
 
     def check_positive(self, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not 0 < value < math.inf:
-                raise UsageError(f"The {name.replace('_', ' ')} must be above 0, not {value}.")
+        _check_positive(self, *names)
 
     def step_size(self, images: int) -> int:
         return self.images_per_step or min(max(images // 100, 16), 128)
 
-    def branch_depth(self, tower: Tower) -> int:
-        return self.depth or two_thirds_block(tower.shape.depth)
-
     def new_branch(self, tower: Tower, generator: torch.Generator) -> Branch:
-        return Branch.new(tower, self.branch_depth(tower), generator)
+        return Branch.new(tower, self.depth, generator)
 
     def augmented(self, pixels: Tensor, rows: Tensor, step: int) -> Tensor:
         """Give the images of those rows as that step of training sees them."""
         return pixels
 
 
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _check_positive(settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None and not 0 < value < math.inf:
+            raise UsageError(f"The {name.replace('_', ' ')} must be above 0, not {value}.")
+
+
 @dataclass(frozen=True)
 class Split:
-    """The examples that a branch trains on, and others that can then judge it."""
+    """The examples that the paper's method trains on, and others that can then judge it."""
 
     pictures: Pictures
     examples: Examples  # with their groups

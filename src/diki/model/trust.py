@@ -34,7 +34,8 @@ class Accuracy(NamedTuple):
     tags: TagScores | None
     recalls: list[Recall]
     mistakes: Counter[tuple[str, str]]  # by the right class and the one that was answered
-    without_branch: int = 0
+    without_branch: int = 0  # images that only the frozen member could leave out
+    frozen: float | None = None  # what the frozen member reaches alone
     cross_validated: bool = False  # each image was also fitted to while others were left out
 
     @classmethod
@@ -60,7 +61,7 @@ class Accuracy(NamedTuple):
     def of_left_out(cls, examples: Examples, head: Head, left_out: LeftOut) -> "Accuracy":
         """Score the sample of left-out answers. The recalls take all of them."""
         judged = replace(examples, features=examples.features.only([EMBEDDING])).take(left_out.rows)
-        found, sampled = head.calibrated(left_out.scores), left_out.sampled
+        found, sampled = head.left_out_probabilities(left_out), left_out.sampled
         return cls.of(found[sampled], judged.take(sampled))._replace(
             recalls=recalls_of(examples.classes.chosen(found), judged),
             without_branch=int(left_out.partial[sampled].sum()),
@@ -135,7 +136,11 @@ class TrackRecord:
     def fit(cls, examples: Examples, head: Head, left_out: LeftOut) -> "TrackRecord":
         """Keep the left-out answers. One of tags counts only if every tag was checked."""
         left_out = left_out.only(~examples.unchecked[left_out.rows].any(1))
-        classes, rows, found = examples.classes, left_out.rows, head.calibrated(left_out.scores)
+        classes, rows, found = (
+            examples.classes,
+            left_out.rows,
+            head.left_out_probabilities(left_out),
+        )
         right = _is_right(classes.chosen(found), examples.targets[rows])
         confidences = torch.zeros(len(rows)) if classes.only_one else classes.confidence(found)
         weights = group_weights(examples.groups[rows])

@@ -1,124 +1,110 @@
-"""The tuned member of `diki-plus`: a trained branch, and a ridge on the embedding through it."""
+"""The tuned member of `diki-plus`: a trained branch, and for each of its folds a ridge through it.
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+An image's score is the mean over the folds. An example's left-out score is the mean over those
+that did not train on its group, each with that group left out of its ridge.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from diki.backbone.encoder import ADAPTED, Features, Part, adapted_pass
+from diki.backbone.adapters import Adapters
+from diki.backbone.encoder import ADAPTED, Features, Part
 from diki.backbone.model import Backbone
-from diki.backbone.tower import Branch, ImageTower
+from diki.backbone.tower import Branch
 from diki.model.examples import Classes, Examples
 from diki.model.member import LeaveOut, Member
 from diki.model.pictures import Pictures
 from diki.model.ridge import Ridge, guess_by_name, solve_for
-from diki.model.training import Settings, Split, cosine, shuffled_steps, train
+from diki.model.training import Effort
 
-_OFFSET_RATE = 3e-4
-_NAME_WEIGHT = 0.4
+
+@dataclass(frozen=True, eq=False)
+class TunedTexts:
+    """The class texts that a branch in the backbone was trained against, in formats 1 and 2."""
+
+    texts: Annotated[Tensor, "classes features"]  # in fp16, times the logit scale
+    weight: float  # of the guess that they give
 
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
     """What was trained. The examples carry it from one fit to the next."""
 
-    branch: Branch
-    texts: Annotated[Tensor, "classes features"]  # tuned, in fp16, times the logit scale
-    digests: Tensor  # of the images that it trained on
+    branch: Adapters | Branch
+    digests: Annotated[Tensor, "images"]  # of the images that it trained on
+    seen: Annotated[Tensor, "images folds"]  # true where that fold did
+    effort: Effort  # what the user asked for, which holds when it is trained again
+    changes: tuple[str, ...]  # those that were made to the pictures
+    names: TunedTexts | None = None
+
+    def trained_on(self, digests: Iterable[int]) -> set[int]:
+        return set(self.digests.tolist()).intersection(digests)
 
     def for_classes(self, classes: Classes, before: Sequence[int | None], scale: float) -> "Tuning":
         """Follow a change of classes. One with no position `before` gets its frozen text."""
+        if not (names := self.names):
+            return self
         pairs = zip(before, classes.texts, strict=True)
-        texts = [(scale * text).half() if at is None else self.texts[at] for at, text in pairs]
-        return replace(self, texts=torch.stack(texts))
+        texts = [(scale * text).half() if at is None else names.texts[at] for at, text in pairs]
+        return replace(self, names=replace(names, texts=torch.stack(texts)))
+
+    def by_fold(self, features: Features) -> list[Features]:
+        pieces = features.parts[ADAPTED].chunk(self.seen.shape[1], dim=1)
+        return [Features({ADAPTED: piece}) for piece in pieces]
+
+    def guess(self, features: Tensor) -> Tensor:
+        names = self.names
+        return guess_by_name(features, names.texts, names.weight) if names else torch.zeros(())
 
 
 @dataclass(frozen=True, eq=False)
 class TunedMember(Member):
-    """It scores as `RidgeMember` does, from the adapted embedding and the tuned texts."""
-
     kind = "tuned"
-    votes = 1.0  # half those of the frozen member: alone, this is the weaker on a small set
 
     tuning: Tuning
-    name_weight: float
-    ridge: Ridge
+    ridges: tuple[Ridge, ...]
 
     @classmethod
-    def fit(cls, examples: Examples, backbone: Backbone) -> tuple[Member, LeaveOut] | None:
-        """No formula leaves out a group that the branch trained on, so those get no answer."""
+    def fit(
+        cls, examples: Examples, backbone: Backbone, penalty: float
+    ) -> tuple[Member, LeaveOut] | None:
+        """An update can join groups of all folds into one, which then gets no left-out answer."""
         if not (tuning := examples.tuning):
             return None
-        solve = solve_for(examples, {ADAPTED: 1.0}, tuning.texts, _NAME_WEIGHT)
-        trained_on = examples.groups[torch.isin(examples.digests, tuning.digests)]
+        solves = [
+            solve_for(replace(examples, features=own), {ADAPTED: 1.0}, tuning.guess, penalty)
+            for own in tuning.by_fold(examples.features)
+        ]
 
         def left_out(rows: Tensor, groups: Tensor) -> Tensor:
-            is_spoiled = torch.isin(groups, trained_on)[:, None]
-            return solve.left_out(rows, groups).masked_fill(is_spoiled, torch.nan)
+            scores = torch.full((len(solves), len(rows), len(examples.classes)), torch.nan)
+            for solve, seen, its in zip(solves, tuning.seen.T, scores, strict=True):
+                trained_on = examples.groups[torch.isin(examples.digests, tuning.digests[seen])]
+                is_new = ~torch.isin(examples.groups[rows], trained_on)
+                its[is_new] = solve.left_out(rows[is_new], groups[is_new])
+            return scores.nanmean(0)
 
-        return cls(tuning, _NAME_WEIGHT, solve.ridge), left_out
+        return cls(tuning, tuple(solve.ridge for solve in solves)), left_out
 
     @property
     def parts(self) -> Iterable[Part]:
-        return self.ridge.shares
+        return [ADAPTED]
 
     @property
-    def branch(self) -> Branch:
+    def branch(self) -> Adapters | Branch:
         return self.tuning.branch
 
     def __call__(self, features: Features) -> Tensor:
-        guess = guess_by_name(features.parts[ADAPTED], self.tuning.texts, self.name_weight)
-        return guess + self.ridge(features)
+        pairs = zip(self.ridges, self.tuning.by_fold(features), strict=True)
+        scores = torch.stack([ridge(own) for ridge, own in pairs]).mean(0)
+        return scores + self.tuning.guess(features.parts[ADAPTED])
 
-    def direction(self, position: int, branch_weight: float) -> Tensor:
-        return self.tuning.texts[position].float()
-
-
-def tune(
-    pictures: Pictures, examples: Examples, val: Examples, settings: Settings
-) -> Tuning | None:
-    """Train a branch by cross-entropy against the frozen text features, each with a trained offset.
-
-    The offsets do the text branch's job at no cost per class, and they part classes whose names
-    mean nothing or tokenize alike. Without text, each class starts from its mean embedding. Each
-    step sees a random share of the patches, as in FLIP (Li et al., arXiv 2212.00794).
-
-    It returns None if no image can be held out, since no one could then tell if it did harm.
-    """
-    if len(examples.classes) < 2 or not (split := Split.of(pictures, examples, val)).held_out:
-        return None
-    backbone, rows, targets = pictures.backbone, split.rows, examples.targets
-    device = backbone.hardware.device
-    generator = torch.Generator().manual_seed(settings.seed)
-    branch = settings.new_branch(backbone.image, generator)
-    names = examples.classes.texts
-    if not examples.classes.has_zero_shot:
-        embeddings = examples.features.embedding[rows].float()
-        names = F.normalize(names.index_add(0, targets[rows], embeddings))
-    names = names.to(device)
-    offsets = torch.zeros_like(names, requires_grad=True)
-    steps = shuffled_steps(rows, settings.step_size(len(rows)), settings.epochs, generator)
-    seeds = torch.randint(2**62, (len(steps),), generator=generator).tolist()
-
-    def texts() -> Tensor:
-        return backbone.scale * F.normalize(names + offsets)
-
-    def losses(step: int, share: Tensor) -> Iterator[Tensor]:
-        tokens = _some_tokens(backbone.image, settings.patch_share, seeds[step])
-        for batch in split.batches(share):
-            pixels = settings.augmented(split.pixels(examples, batch), batch, step)
-            logits = adapted_pass(backbone.image, pixels, branch.rows(), tokens) @ texts().T
-            yield F.cross_entropy(logits, targets[batch].to(device), reduction="sum")
-
-    optimizer = torch.optim.Adam(branch.parameters, settings.learning_rate)
-    optimizer.add_param_group({"params": [offsets], "lr": _OFFSET_RATE})
-    schedule, progress = cosine(len(steps)), pictures.progress
-    train(optimizer, losses, steps, backbone.hardware, schedule=schedule, progress=progress)
-    return Tuning(branch.snapshot(), texts().detach().cpu().half(), examples.digests[rows].unique())
+    def direction(self, position: int, branch_weight: float) -> Tensor | None:
+        return self.tuning.names.texts[position].float() if self.tuning.names else None
 
 
 def with_branch(examples: Examples, tuning: Tuning, pictures: Pictures) -> Examples:
@@ -127,14 +113,6 @@ def with_branch(examples: Examples, tuning: Tuning, pictures: Pictures) -> Examp
     return replace(examples, features=features, method="diki-plus", tuning=tuning)
 
 
-def without_branch(examples: Examples) -> Examples:
+def without_branch(examples: Examples, method: str = "ridge") -> Examples:
     frozen = [part for part in examples.features.parts if part != ADAPTED]
-    return replace(examples, features=examples.features.only(frozen), method="ridge", tuning=None)
-
-
-def _some_tokens(tower: ImageTower, share: float, seed: int) -> Tensor:
-    """Pick the class token, if there is one, and that share of the patches."""
-    patches = tower.grid**2
-    first = len(tower.positions) - patches
-    order = torch.randperm(patches, generator=torch.Generator().manual_seed(seed))
-    return torch.cat([torch.arange(first), first + order[: math.ceil(share * patches)]])
+    return replace(examples, features=examples.features.only(frozen), method=method, tuning=None)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diki.backbone.encoder import Encoder, Features
+from diki.backbone.encoder import Features
 from diki.backbone.model import Backbone
 from diki.data.descriptions import Descriptions, describe
 from diki.data.images import ImageSource, Preprocessing, decode
@@ -29,7 +29,6 @@ from diki.errors import DikiError, UsageError, listed
 from diki.model.examples import LEAST_TO_HOLD_OUT, Classes, Examples, check_count
 from diki.model.forget import ForgetRequest, Names, digests_to_forget, read_unwanted
 from diki.model.pictures import Pictures, decode_sets, report_empty
-from diki.reporting import Progress, silent
 from diki.results import Changes
 
 _ROUNDING = 0.25  # of the way to the next example, a picture's features may be off by
@@ -81,6 +80,7 @@ class Updated(NamedTuple):
     examples: Examples
     changes: Changes
     warnings: list[str]
+    unforgotten: int = 0  # images that the user wants forgotten, and that the branch trained on
 
 
 class Update:
@@ -91,7 +91,7 @@ class Update:
 
     def __init__(
         self,
-        encoder: Encoder,
+        pictures: Pictures,
         data: LabelledSet | None,
         *,
         renaming: Renaming | None = None,
@@ -99,13 +99,12 @@ class Update:
         descriptions: Descriptions | None = None,
         absent_before: Iterable[str] = (),
         skip_unreadable: bool = False,
-        progress: Progress = silent,
     ):
         check_count(len(data or ()))
         self._data, self._skip_unreadable = data, skip_unreadable
         self._renaming, self._unwanted = renaming or Renaming(), list(forget)
         self._descriptions, self._absent_before = descriptions, list(absent_before)
-        self._pictures = Pictures(encoder, progress)
+        self._pictures = pictures
         self._read: dict[Preprocessing, tuple[Examples, list[ForgetRequest], list[str]]] = {}
         self._only_renames = not (data or self._unwanted or descriptions or self._absent_before)
         if self._only_renames and not self._renaming.asked:
@@ -135,7 +134,7 @@ class Update:
         new, unwanted, warnings = self._read[view]
         before = replace(before, preprocessing=new.preprocessing)
         before = with_digests(before, pictures, pictures.features_like)
-        after, changes, notes = apply_changes(
+        after, changes, notes, unforgotten = apply_changes(
             before,
             new,
             pictures.backbone,
@@ -151,7 +150,7 @@ class Update:
         if added := {name: described[name] for name in changes.new_classes}:
             warnings += [] if classes.multi_label else report_odd_classes([*added])
             warnings += report_prompts(added, classes.template, are_read=classes.has_zero_shot)
-        return Updated(after, changes, warnings)
+        return Updated(after, changes, warnings, unforgotten)
 
     def _read_under(self, view: Preprocessing) -> tuple[Examples, list[ForgetRequest], list[str]]:
         """Read the images to add and to forget, as a task with that preprocessing sees them."""
@@ -209,7 +208,8 @@ def apply_changes(
     )
     arrived = both.take(stays & is_new)
     changes = _count_changes(before, stays[~is_new], arrived, sources)
-    return Updated(after, changes, _warnings(before, after, len(new) - len(arrived), unwanted))
+    unforgotten = len(tuning.trained_on(forgotten)) if tuning else 0
+    return Updated(after, changes, _report_refused(len(new) - len(arrived)), unforgotten)
 
 
 def with_digests(examples: Examples, offered: Container[int], encode: Encode) -> Examples:
@@ -232,7 +232,8 @@ def with_digests(examples: Examples, offered: Container[int], encode: Encode) ->
 
 def _names(old: Examples, new: Examples) -> Names:
     """List every picture that a user can ask to forget, with the names that it goes by."""
-    names = dict.fromkeys(old.other_digests.tolist(), ()) | old.origins_by_digest()
+    trained_on = old.tuning.digests.tolist() if old.tuning else []
+    names = dict.fromkeys([*old.other_digests.tolist(), *trained_on], ()) | old.origins_by_digest()
     for each, its in new.origins_by_digest().items():
         names[each] = (*its, *names.get(each, ()))
     return names
@@ -375,17 +376,9 @@ def _classes(
     return replace(classes, texts=torch.stack([texts[each] for each in classes.prompts]))
 
 
-def _warnings(before: Examples, after: Examples, refused: int, forgotten: Tensor) -> list[str]:
-    warnings = []
-    if refused:
-        warnings.append(
-            f"{refused} of the given images were not added, since this update also forgets "
-            "them or drops their class. To teach a class anew, drop it in an update of its own."
-        )
-    gone = {*forgotten.tolist(), *before.digests.tolist()} - {*after.digests.tolist()}
-    if before.tuning and (trained := gone.intersection(before.tuning.digests.tolist())):
-        warnings.append(
-            f"The branch trained on {len(trained)} of the removed images. It stays as it is, "
-            "with their hashes. To be rid of that too, learn the task anew with --replace."
-        )
-    return warnings
+def _report_refused(count: int) -> list[str]:
+    warning = (
+        f"{count} of the given images were not added, since this update also forgets them or "
+        "drops their class. To teach a class anew, drop it in an update of its own."
+    )
+    return [warning] if count else []

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from diki.backbone.model import Backbone
 from diki.model.examples import Examples
-from diki.model.head import can_be_spared
-from diki.model.ridge import solve_for
+from diki.model.head import LeftOut, can_be_spared, fit_members
 from diki.model.task import Task
 from diki.results import Neighbour, Suspect
 from diki.review.neighbours import described, nearest, picture_of
@@ -22,13 +22,16 @@ _NEIGHBOURS = 4
 _SUSPECTS = 100
 
 
-def audit(task: Task, examples: Examples, top: int | None) -> dict[int, Suspect]:
+def audit(
+    task: Task, examples: Examples, backbone: Backbone, top: int | None
+) -> dict[int, Suspect]:
     """List the suspects by their row, the likeliest first."""
-    if task.classes.only_one or not (member := task.ridge_member) or len(examples) < 2:
+    if task.classes.only_one or not task.ridge_member or len(examples) < 2:
         return {}
-    shares = member.ridge.shares
-    solve = solve_for(examples, shares, member.texts, member.name_weight, _PENALTY)
-    scores = solve.left_out(torch.arange(len(examples)), _groups(examples))
+    rows, groups = torch.arange(len(examples)), _groups(examples)
+    _, members = fit_members(examples, backbone, _PENALTY)
+    by_member = torch.stack([left_out(rows, groups) for left_out in members], dim=1)
+    scores = LeftOut(rows, by_member, rows >= 0).scores(task.head.weights[: len(members)])
     if task.classes.multi_label:
         margins, suggested = _against_tags(scores, examples.targets, examples.unchecked)
     else:

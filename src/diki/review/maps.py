@@ -13,7 +13,7 @@ from scipy.ndimage import gaussian_filter, median_filter
 from torch import Tensor
 
 from diki.backbone.encoder import Shares
-from diki.backbone.tower import ImageTower, RowsByBlock
+from diki.backbone.tower import Branch, ImageTower, RowsByBlock
 from diki.data.labels import label_key
 from diki.model.answers import Answer
 from diki.model.question import Question
@@ -109,7 +109,7 @@ def attention_of_answer(question: Question, found: Answer, pixels: Tensor) -> Te
     if route.task is None:
         return attention_map(tower, pixels, question.texts[label])
     task = question.tasks[route.task]
-    branch = task.branch.rows(route.branch_weight) if task.branch else None
+    branch = task.branch.rows(route.branch_weight) if isinstance(task.branch, Branch) else None
     position = task.classes.positions.get(label_key(question.labels[label]))
     if position is None:
         return attention_map(tower, pixels, question.texts[label], branch=branch)

@@ -4,7 +4,7 @@ import os
 
 from diki.backbone.checkpoint import Checkpoint
 from diki.backbone.hardware import Hardware
-from diki.backbone.model import Backbone
+from diki.backbone.model import Backbone, find_recorded
 from diki.defaults import BACKBONE
 from diki.errors import DikiError
 from diki.store.folder import BankFolder
@@ -34,15 +34,4 @@ def backbone_for(
 def recorded_backbone(folder: BankFolder, hardware: Hardware) -> Backbone:
     record = folder.backbone()
     remedy = f'or set "id" in {folder.path / "bank.json"} to a folder that holds the original.'
-    try:
-        checkpoint = Checkpoint.find(record.id, record.revision)
-    except DikiError as error:
-        raise DikiError(
-            f"{error} This bank needs that very backbone: restore it, {remedy}"
-        ) from error
-    if checkpoint.fingerprint != record.fingerprint:
-        raise DikiError(
-            f"The weights of {record.id} have changed since {folder.path} was made. "
-            f"Restore them, {remedy}"
-        )
-    return Backbone(checkpoint, hardware)
+    return Backbone(find_recorded(record, remedy), hardware, folder.small_model())

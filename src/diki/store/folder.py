@@ -7,13 +7,14 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
+from diki.backbone.record import BackboneRecord
 from diki.data.labels import folded
 from diki.data.origins import Origin, Origins
 from diki.errors import DamagedBankError, DikiError, UsageError, listed
@@ -26,10 +27,8 @@ from diki.store.contents import (
     naming_damage,
     read_contents,
 )
+from diki.store.kept import Copies, discard, keeping
 from diki.store.migrate import Header
-
-if TYPE_CHECKING:
-    from diki.backbone.checkpoint import Checkpoint
 
 logger = logging.getLogger("diki")
 _SUFFIX = ".safetensors"
@@ -45,23 +44,12 @@ _FORBIDDEN = re.compile(
 SOURCES = "sources"
 
 
-@dataclass(frozen=True)
-class BackboneRecord:
-    """A backbone's identity, as a bank stores it. Records are equal when their weights are."""
-
-    id: str = field(compare=False)
-    revision: str | None = field(compare=False)
-    fingerprint: str
-
-    @classmethod
-    def of(cls, checkpoint: "Checkpoint") -> "BackboneRecord":
-        return cls(checkpoint.name, checkpoint.revision, checkpoint.fingerprint)
-
-
 class TaskContent(NamedTuple):
     pieces: list[bytes | memoryview]  # of the task's file
     checksum: str  # of its examples
     sources: bytes | None  # the record of the folders that the examples came from
+    small_model: BackboneRecord | None  # the second model, if the task has a branch in one
+    copies: Copies | None = None  # None leaves them as they are
 
 
 class BankFolder:
@@ -74,16 +62,25 @@ class BankFolder:
     def exists(self) -> bool:
         return self._manifest.is_file()
 
+    def kept(self, name: str) -> Path:
+        """Give the folder for the copies of a task's pictures."""
+        return self.path / "kept" / unicodedata.normalize("NFC", name)
+
     def backbone(self) -> BackboneRecord:
+        with self._reading() as manifest:
+            return _record(manifest["backbone"])
+
+    def small_model(self) -> BackboneRecord | None:
+        with self._reading() as manifest:
+            return _record(manifest["small_model"]) if "small_model" in manifest else None
+
+    @contextmanager
+    def _reading(self) -> Iterator[Any]:
         self._require()
         try:
             manifest = json.loads(self._manifest.read_bytes())
             check_format(manifest["format"], self._manifest)
-            saved = manifest["backbone"]
-            for key, kind in {"id": str, "revision": str | None, "fingerprint": str}.items():
-                if not isinstance(saved[key], kind) or saved[key] == "":
-                    raise ValueError(f"its {key} is {json.dumps(saved[key])}")
-            return BackboneRecord(saved["id"], saved["revision"], saved["fingerprint"])
+            yield manifest
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise DamagedBankError(
                 f"{self._manifest} is cut off or damaged ({error}). Restore it from a copy, or "
@@ -183,19 +180,26 @@ class BankFolder:
             record = sources_file(self.path, name, content.checksum)
             with draft(record, content.sources or b"", like=drafted, folder=self.path) as sources:
                 self._create(backbone)
+                self._record_small_model(content.small_model)
                 if content.sources:
                     record.parent.mkdir(exist_ok=True)
                     publish(sources, record, replace=True)
-            try:
-                publish(drafted, target, replace=old is not None)
-            except FileExistsError:
-                raise self._taken(name) from None
+            with keeping(self.kept(name), content.copies) if content.copies else nullcontext():
+                try:
+                    publish(drafted, target, replace=old is not None)
+                except FileExistsError:
+                    raise self._taken(name) from None
 
     def remove(self, name: str) -> None:
         self._require()
         self.file(name)  # a wrong name must not leave even a lock behind
         with self.locked():
-            self.file(name).unlink()
+            self.delete(name)
+
+    def delete(self, name: str) -> None:
+        """Delete a task and the copies of its pictures, under `locked`."""
+        self.file(name).unlink()
+        discard(self.kept(name))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -218,14 +222,21 @@ class BankFolder:
 
     def _create(self, backbone: BackboneRecord) -> None:
         if not self.exists():
-            content = json.dumps({"format": FORMAT, "backbone": asdict(backbone)}, indent=2) + "\n"
-            with draft(self._manifest, content.encode()) as drafted, suppress(FileExistsError):
+            content = _manifest_bytes({"format": FORMAT, "backbone": asdict(backbone)})
+            with draft(self._manifest, content) as drafted, suppress(FileExistsError):
                 publish(drafted, self._manifest, replace=False)
         self._tasks.mkdir(exist_ok=True)
         if (found := self.backbone()) != backbone:
             raise DikiError(
                 f"{self.path} is a bank on {found.id}, not on {backbone.id}. Use another folder."
             )
+
+    def _record_small_model(self, record: BackboneRecord | None) -> None:
+        """The first task that has a second model settles it for the bank."""
+        if record and not self.small_model():
+            manifest = json.loads(self._manifest.read_bytes()) | {"small_model": asdict(record)}
+            with draft(self._manifest, _manifest_bytes(manifest)) as drafted:
+                publish(drafted, self._manifest, replace=True)
 
     def _prune_sources(self) -> None:
         if records := set((self.path / SOURCES).glob("*.json")):
@@ -257,6 +268,17 @@ class BankFolder:
                 f"Cannot write to {self.path} ({error.strerror}); its tasks are unchanged. "
                 "Check that it is a folder that you may write to, on a disk with free space."
             ) from error
+
+
+def _manifest_bytes(manifest: dict[str, Any]) -> bytes:
+    return json.dumps(manifest, indent=2).encode() + b"\n"
+
+
+def _record(saved: Any) -> BackboneRecord:
+    for key, kind in {"id": str, "revision": str | None, "fingerprint": str}.items():
+        if not isinstance(saved[key], kind) or saved[key] == "":
+            raise ValueError(f"its {key} is {json.dumps(saved[key])}")
+    return BackboneRecord(saved["id"], saved["revision"], saved["fingerprint"])
 
 
 def version_of(file: Path) -> tuple[int, ...]:

@@ -213,21 +213,28 @@ def _paper_head(header: Header, arrays: Arrays) -> Header:
 
 
 def _ridge_head(header: Header, arrays: Arrays) -> Header:
-    def member(name: str, at: int, kind: str) -> Header:
+    def member(name: str, path: str) -> Header:
         for each in _RIDGE:
-            _move(arrays, f"head.{name}.{each}", f"head.members.{at}.ridge.{each}")
+            _move(arrays, f"head.{name}.{each}", f"{path}.{each}")
         saved: Header = header["head"]["members"][name]
-        return saved | {"kind": kind, "ridge": {"shares": saved["shares"]}}
+        return saved | {"ridge": {"shares": saved["shares"]}}
 
     _move(arrays, "head.boost", "head.class_boost")
     _move(arrays, "head.frozen.texts", "head.members.0.texts")
-    members = [member("frozen", 0, "ridge")]
+    members = [member("frozen", "head.members.0.ridge") | {"kind": "ridge"}]
     if "adapted" in header["head"]["members"]:
         path = "head.members.1.tuning"
-        _move(arrays, "head.adapted.texts", f"{path}.texts")
-        arrays[f"{path}.digests"] = arrays.pop("examples.trained", np.empty(0, np.int64))
-        tuning = {"branch": _branch(header, arrays, "branch", f"{path}.branch")}
-        members.append(member("adapted", 1, "tuned") | {"tuning": tuning})
+        _move(arrays, "head.adapted.texts", f"{path}.names.texts")
+        trained = arrays[f"{path}.digests"] = arrays.pop("examples.trained", np.empty(0, np.int64))
+        arrays[f"{path}.seen"] = np.ones((len(trained), 1), bool)
+        tuned = member("adapted", "head.members.1.ridges.0")
+        tuning = {
+            "branch": _branch(header, arrays, "branch", f"{path}.branch"),
+            "effort": dict.fromkeys(("epochs", "size", "learning_rate", "images_per_step")),
+            "changes": [],
+            "names": {"weight": tuned["name_weight"]},
+        }
+        members.append(tuned | {"kind": "tuned", "tuning": tuning, "ridges": [tuned["ridge"]]})
     return {"members": members, "weights": [each["weight"] for each in members]}
 
 
@@ -288,10 +295,10 @@ def _with_trust_from_anchors(task: "Task") -> "Task":
     assert member
     shares = {part: it for part, it in member.ridge.shares.items() if part in task.gate.shares}
     anchors, _ = find_groups(_anchors_as_examples(task), shares)
-    solve = solve_for(anchors, shares, member.texts, member.name_weight)
-    left_out = leave_out(anchors, [solve.left_out], [1.0], task.head.class_boost)
+    solve = solve_for(anchors, shares, member.guess)
+    left_out = leave_out(anchors, [solve.left_out], task.head.class_boost)
     left_out = left_out.only(left_out.sampled)
-    head = replace(task.head, members=(replace(member, ridge=solve.ridge),))
+    head = replace(task.head, members=(replace(member, ridge=solve.ridge),), weights=(1.0,))
     novelty = fit_novelty(anchors, head, draw_anchors(anchors, shares), left_out)
     return replace(task, novelty=novelty, record=TrackRecord.fit(anchors, head, left_out))
 

@@ -23,8 +23,10 @@ import torch
 from torch import Tensor
 
 import diki.model.paper  # noqa: F401 (a member is found by its kind, once its class exists)
+from diki.backbone.adapters import Adapters
 from diki.backbone.encoder import ADAPTED, Features, Part, Shares
 from diki.backbone.model import Backbone
+from diki.backbone.record import BackboneRecord
 from diki.errors import DamagedBankError, DikiError
 from diki.model.examples import Classes, Examples
 from diki.model.task import Task
@@ -39,7 +41,6 @@ from diki.store.contents import (
     read_contents,
 )
 from diki.store.folder import (
-    BackboneRecord,
     BankFolder,
     TaskContent,
     check_backbone,
@@ -68,9 +69,9 @@ class StoredTask(NamedTuple):
         if not self.examples.features.parts:
             raise DikiError(
                 f"{self.name!r} is a task of the method diki, which keeps no examples and cannot "
-                "be updated or audited, nor suggest images. Learn the new images as a task of "
-                "their own, or learn this one anew from all its images with --replace. Tasks of "
-                "diki-plus and ridge keep their examples."
+                "be updated, trained or audited, nor suggest images. Learn the new images as a "
+                "task of their own, or learn this one anew from all its images with --replace. "
+                "Tasks of diki-plus and ridge keep their examples."
             )
         return self.examples
 
@@ -91,9 +92,7 @@ class StoredTask(NamedTuple):
 
 def task_content(task: Task, examples: Examples | None, backbone: Backbone) -> TaskContent:
     """Make a task's file. It holds no path: a local backbone goes by its folder's name."""
-    record, classes = asdict(BackboneRecord.of(backbone.checkpoint)), task.classes
-    if record["revision"] is None:
-        record["id"] = Path(record["id"]).name
+    record, classes = asdict(BackboneRecord.of(backbone.checkpoint).without_path()), task.classes
     arrays = {"texts": classes.texts.contiguous().numpy()}
     header: Header = {
         "format": FORMAT,
@@ -112,9 +111,9 @@ def task_content(task: Task, examples: Examples | None, backbone: Backbone) -> T
         arrays[f"{EXAMPLES}names"] = np.frombuffer(text, np.uint8)
     header["checksums"] = checksums(header, arrays)
     sources = sources_bytes(examples.origins) if examples else None
-    return TaskContent(
-        file_pieces(header, arrays), header["checksums"].get("examples", "0"), sources
-    )
+    small = task.branch.model if isinstance(task.branch, Adapters) else None
+    checksum = header["checksums"].get("examples", "0")
+    return TaskContent(file_pieces(header, arrays), checksum, sources, small)
 
 
 def read_task(file: Path, backbone: Backbone) -> Task:

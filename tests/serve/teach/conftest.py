@@ -7,11 +7,16 @@ from browsing import Tab
 from playwright.sync_api import expect, sync_playwright
 from serving import Teacher, served
 
-from diki.model import tuned
+from diki.model import folds
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 FAKE_CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(autouse=True)
+def branches_are_kept(always_trained):
+    pass
 
 
 @pytest.fixture
@@ -30,7 +35,7 @@ def teacher(client):
 @pytest.fixture
 def held_training(monkeypatch):
     """Training begins, sets `begun`, and then waits for `go`."""
-    train, go = tuned.train, threading.Event()
+    train, go = folds.train, threading.Event()
     go.begun = threading.Event()
 
     def held(*arguments, progress, **options):
@@ -39,7 +44,7 @@ def held_training(monkeypatch):
             progress("Training", 0, 1)
         train(*arguments, progress=progress, **options)
 
-    monkeypatch.setattr(tuned, "train", held)
+    monkeypatch.setattr(folds, "train", held)
     return go
 
 

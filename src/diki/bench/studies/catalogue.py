@@ -36,9 +36,8 @@ _STUDIES = [
             Arm("residual, zero start", "diki", _UNGATED),
             Arm("+ gate, as coded", "diki"),
             Arm("+ gate, bare sigmoid", "diki", {"gate": "bare"}),
-            Arm("image branch, calibrated gate", "diki-plus", _GATE_ALONE | {"heads": False}),
-            Arm("+ heads (diki-plus)", "diki-plus", _GATE_ALONE),
             Arm("head, no branch (ridge)", "ridge", _GATE_ALONE),
+            Arm("+ adapters (diki-plus)", "diki-plus", _GATE_ALONE),
         ],
     ),
     Study(
@@ -109,10 +108,8 @@ _STUDIES = [
         [
             Arm("default", "diki-plus"),
             Arm("no branch", "ridge"),
-            Arm("all patches, half the epochs", "diki-plus", {"patch_share": 1.0, "epochs": 2}),
-            Arm("sigmoid scores (DPW)", "diki-plus", {"sigmoid": True}),
-            Arm("12 blocks", "diki-plus", {"depth": 12}),
-            Arm("flips and crops", "diki-plus", {"augment": True}),
+            Arm("5 epochs", "diki-plus", {"epochs": 5}),
+            Arm("154 pixels", "diki-plus", {"size": 154}),
         ],
         metrics=("last", "seconds"),
         protocol="mtil-fs",

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+from diki.backbone.model import Backbone
 from diki.bank import Bank, backbone_of, store_examples
 from diki.model.examples import Examples, example_id
 from diki.model.task import Fitted, Task, fit_task
@@ -27,6 +28,7 @@ class Snapshot:
     examples: Examples | None = None
     refusal: str | None = None  # why it cannot be taught by hand
     fitted: Fitted | None = None
+    _suspects: dict[int, Suspect] | None = None
 
     @cached_property
     def rows(self) -> dict[str, int]:
@@ -63,9 +65,10 @@ class Snapshot:
         tuning = self.examples.tuning if self.examples else None
         return tuning.branch.fingerprint() if tuning else None
 
-    @cached_property
-    def suspects(self) -> dict[int, Suspect]:
-        return audit(self.task, self.examples, None) if self.task and self.examples else {}
+    def suspects(self, backbone: Backbone) -> dict[int, Suspect]:
+        if self._suspects is None and self.task and self.examples:
+            self._suspects = audit(self.task, self.examples, backbone, None)
+        return self._suspects or {}
 
 
 class TaskFile:
@@ -110,7 +113,7 @@ class TaskFile:
             if (after := change(before)) is before.examples:
                 return
             if after is None:
-                self._folder.file(self.name).unlink()
+                self._folder.delete(self.name)
                 return
             fitted = store_examples(self._bank, self.name, after)
             self.read().fitted = fitted

@@ -127,7 +127,7 @@ class TaskViews:
         confirmed = self._current.catalogue.table("confirmed")
         return {
             row: suspect
-            for row, suspect in contents.stored.suspects.items()
+            for row, suspect in contents.stored.suspects(self._backbone).items()
             if contents.is_at(suspect.id, suspect.label)
             and confirmed.get(suspect.id) != suspect.label
         }

@@ -23,7 +23,7 @@ from diki.serve.teach.editor import Done, Editor
 from diki.serve.teach.history import Place
 from diki.serve.teach.learner import UNLEARNED, Learner
 from diki.serve.teach.snapshot import TaskFile
-from diki.serve.teach.trainer import Training
+from diki.serve.teach.trainer import Trainer
 from diki.serve.teach.views import TaskViews
 from diki.store.folder import BankFolder, checked_name
 
@@ -44,7 +44,7 @@ class OpenTask:
         )
         self.learner = Learner(self.contents, encoder)
         self.editor = Editor(self.contents, self.learner)
-        self.training = Training(self.contents, self.learner, encoder, turn)
+        self.training = Trainer(self.contents, self.learner, bank, turn)
         self.views = TaskViews(self.contents, encoder)
         self.problem: str | None = None  # why the learner cannot go on
         self._opened = time.time_ns()

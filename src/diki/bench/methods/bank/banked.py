@@ -18,6 +18,7 @@ from diki.bench.methods.base import Candidates, Method, Setup, TrainingTask
 from diki.errors import UsageError
 from diki.model.answers import answer
 from diki.model.learn import learn_task
+from diki.model.pictures import Pictures
 from diki.model.question import Question
 from diki.model.task import Task
 from diki.model.training import Settings
@@ -41,7 +42,7 @@ class StudySettings(Settings):
     def new_branch(self, tower: Tower, generator: torch.Generator) -> Branch:
         branch = Branch.new(
             tower,
-            self.branch_depth(tower),
+            self.depth,
             generator,
             length=self.length,
             key_bound=self.key_bound,
@@ -80,7 +81,7 @@ class Banked(Method):
         length: int | None = None
         longest_step: float | None = None
         depth: int | None = None
-        patch_share: float | None = None
+        size: int | None = None
         key_bound: float | None = None
         value_bound: float | None = None
         sigmoid: bool | None = None
@@ -106,12 +107,11 @@ class Banked(Method):
 
         def learned() -> bytes:
             fitted = learn_task(
-                setup.encoder,
+                Pictures(setup.encoder, setup.progress),
                 task.train,
                 task.val,
                 settings,
                 preprocessing=self.backbone.preprocessing,
-                progress=setup.progress,
             )
             return b"".join(task_content(fitted.task, None, self.backbone).pieces)
 

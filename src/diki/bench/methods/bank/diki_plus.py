@@ -15,16 +15,15 @@ from diki.model.tuned import TunedMember
 
 
 class DikiPlus(Banked):
-    """An image branch, a calibrated gate and closed-form heads.
+    """A frozen head, a branch in a small model, and a calibrated gate.
 
     Its lookup of taught labels leaves other labels to the frozen model, so its Transfer is
-    zero-shot's by construction. Without the lookup, the gate alone decides who gets the branch.
+    zero-shot's by construction. Without the lookup, the gate alone decides which task answers.
     """
 
     @dataclass(frozen=True)
     class Options(Banked.Options):
         lookup: bool = True
-        heads: bool = True  # without the lookup only
 
     method = "diki-plus"
     variants: ClassVar[dict[str, dict[str, Any]]] = {"no-lookup": {"lookup": False}}
@@ -35,31 +34,29 @@ class DikiPlus(Banked):
         tasks, frozen = list(self.tasks.values()), images.frozen
         matches = [task.match(frozen) for task in tasks]
         nearest = torch.stack([match.closeness for match in matches]).argmax(0)
-        texts = self.backbone.encode_texts(candidates.prompts)
-        scores = frozen.embedding @ texts.T
+        scores = frozen.embedding @ self.backbone.encode_texts(candidates.prompts).T
         for stage, (task, match) in enumerate(zip(tasks, matches, strict=True)):
             rows = ((nearest == stage) & (match.margin >= 0)).nonzero()[:, 0]
-            adapted = frozen.embedding[rows]
-            if task.branch and len(rows):
-                adapted = images.adapted(
-                    [Adaptation(row, task.branch, 1.0) for row in rows.tolist()]
-                )
-            scores[rows] = adapted @ texts.T
             places = candidates.positions(task.classes.names)
-            if self.options.heads and (places >= 0).all():
+            if len(rows) and (places >= 0).all():
+                features = frozen[rows]
+                if branch := task.branch:
+                    requests = [Adaptation(row, branch, 1.0) for row in rows.tolist()]
+                    features = features.with_adapted(images.adapted(requests))
                 scores[rows] = 0
-                features = frozen[rows].with_adapted(adapted)
                 scores[rows[:, None], places], _ = task.answer(features, match.margin[rows])
         return scores
 
     def trainable_parameters(self) -> int:
-        """The branch, the offsets of its class texts, and the ridges' weights."""
-        tensors = []
+        """The branch, and the ridges' weights."""
+        tensors, ridges = [], []
         for member in (each for task in self.tasks.values() for each in task.head.members):
-            if isinstance(member, RidgeMember | TunedMember):
-                tensors += [member.ridge.weights, member.ridge.bias]
-            if isinstance(member, TunedMember):
-                tensors += [*member.branch.parameters, member.tuning.texts]
+            if isinstance(member, RidgeMember):
+                ridges.append(member.ridge)
+            elif isinstance(member, TunedMember):
+                ridges += member.ridges
+                tensors += member.branch.parameters
+        tensors += [tensor for ridge in ridges for tensor in (ridge.weights, ridge.bias)]
         return sum(tensor.numel() for tensor in tensors)
 
 

@@ -29,8 +29,11 @@ export function complain(error) {
   fill(byId("toasts"), h(".toast.failed", { role: "alert" }, h("span", error.message), close));
 }
 
-/** Requests go in the order that they were made. It gives the reply, unless that is a refusal. */
-export function send(rest, options, task = place().task) {
+/**
+ * Requests go in the order that they were made. It gives the reply, unless that is a refusal.
+ * `onDone` gets the reply before the next request, or an undo, can start.
+ */
+export function send(rest, options, task = place().task, onDone = () => {}) {
   const attempt = async () => {
     try {
       return await call(route(rest, task), options);
@@ -43,20 +46,18 @@ export function send(rest, options, task = place().task) {
   };
   unsent += 1;
   const sent = queue.then(attempt).catch(complain);
-  queue = sent.then(() => (unsent -= 1));
+  queue = sent.then((done) => {
+    unsent -= 1;
+    if (done) onDone(done);
+  });
   return queue.then(refresh).then(() => sent);
 }
 
 /** As `send`, for a step that can be undone. The server learns it in the background. */
-export async function act(rest, json, query = {}) {
+export function act(rest, json, query = {}) {
   const { task } = place();
-  const done = await send(
-    `${rest}?${new URLSearchParams({ wait: false, ...query })}`,
-    { json },
-    task,
-  );
-  if (done) announce(done, task);
-  return done;
+  const address = `${rest}?${new URLSearchParams({ wait: false, ...query })}`;
+  return send(address, { json }, task, (done) => announce(done, task));
 }
 
 export function announce(done, task) {

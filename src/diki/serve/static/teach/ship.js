@@ -9,7 +9,7 @@ import { notify, route, store } from "./store.js";
 const STAGES = {
   Waiting: "Waiting for other work to end",
   Reading: "Step 1 of 4: reading the pictures",
-  Encoding: "Step 2 of 4: looking at them",
+  "Trying changes": "Step 2 of 4: finding which changes to them are safe",
   Training: "Step 3 of 4: training",
   Measuring: "Step 4 of 4: measuring",
 };
@@ -77,10 +77,10 @@ async function download(from, file) {
   notify();
 }
 
-function drawBranch({ state, stage, done, total, error }, hasBranch) {
+function drawBranch({ state, stage, done, total, error, result }, hasBranch) {
   const about =
-    "A branch is a small addition that tunes the model itself to your pictures. It can help " +
-    "with hard tasks, takes minutes to train, and doubles the time of an answer. " +
+    "A branch is a small model tuned to your pictures. It helps with hard tasks, takes minutes " +
+    "to train, and makes an answer about a quarter slower. It is kept only if it helps. " +
     "You can go on working meanwhile.";
   const progress = h("progress", {
     "aria-label": "Training",
@@ -91,7 +91,7 @@ function drawBranch({ state, stage, done, total, error }, hasBranch) {
     error ??
     (state === "cancelled"
       ? "Cancelled. The task is as it was."
-      : hasBranch && "This task has a branch.");
+      : (result && outcomeOf(result)) || (hasBranch && "This task has a branch."));
   return [
     h("h2", "Train a branch"),
     h("p.note", about),
@@ -112,6 +112,18 @@ function drawBranch({ state, stage, done, total, error }, hasBranch) {
           ],
     ),
   ];
+}
+
+function outcomeOf({ outcome, frozen_accuracy, trained_accuracy }) {
+  const [without, withIt] = [frozen_accuracy, trained_accuracy].map(
+    (share) => `${(100 * share).toFixed(1)}%`,
+  );
+  return {
+    helped: `The branch took the accuracy from ${without} to ${withIt}.`,
+    "no gain": `The branch did not help, and was not kept: ${withIt}, against ${without} without.`,
+    "not needed": `Nothing was trained: the task is already right ${without} of the time.`,
+    "too few images": "Nothing was trained: there are too few pictures to tell if it would help.",
+  }[outcome];
 }
 
 async function removeBranch() {
