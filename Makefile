@@ -31,7 +31,8 @@ GPU_PYTHON = PYTHONPATH=src HF_HUB_OFFLINE=1 $(if $(wildcard $(BIN)/python),$(BI
 gpu:
 	$(GPU_PYTHON) -m pytest -m device
 	work=$$(mktemp -d) && trap 'rm -rf "$$work"' EXIT && \
-	$(GPU_PYTHON) benchmarks/speed.py none "$$work" one_pass training_step --rounds 2 --no-record
+	$(GPU_PYTHON) benchmarks/speed.py none "$$work" one_pass training_step adapter_step \
+		--rounds 2 --no-record
 
 install: .venv/.installed
 

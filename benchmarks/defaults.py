@@ -17,10 +17,9 @@ from recording import percent, run_checks, with_mean
 from diki.backbone.encoder import EMBEDDING, gate_shares
 from diki.bench.methods.gaussians import gaussian_of, gaussian_state
 from diki.model import examples, gate, ridge
-from diki.model.tuned import TunedMember
 
 TASKS = ["blood", "pcb", "plankton", "seedlings", "solar"]
-CHECKS = ["features", "penalty", "small_classes", "neighbour_gate", "gaussian_gate", "branch_share"]
+CHECKS = ["features", "penalty", "small_classes", "neighbour_gate", "gaussian_gate"]
 AS_IT_IS = nullcontext()
 
 
@@ -97,20 +96,6 @@ class Checks:
         } | {f"fitted, {s}": partial(fitted, shrinkage=s) for s in (0.1, 0.5, 0.9)}
         return {name: shares(fit) for name, fit in fits.items()}
 
-    def branch_share(self):
-        """An update with a known image fits the head again, and leaves the branch as it is."""
-        for task in TASKS:
-            self.learn(task, self.pairs(task, "train"), method="diki-plus")
-
-        def refitted():
-            for task in TASKS:
-                self.bank.update(task, self.pairs(task, "train")[:1])
-            return self.scored()
-
-        shares = {"none": 0.0, "a third": 1.0, "half": 2.0, "all": 1e9}  # against the ridge's 2
-        changes = {name: patch.object(TunedMember, "votes", new) for name, new in shares.items()}
-        return under(changes, refitted)
-
     def accuracies(self):
         for task in TASKS:
             self.learn(task, self.pairs(task, "train"))
@@ -119,8 +104,8 @@ class Checks:
     def scored(self):
         return with_mean({task: 100 * self.on_pool(task).accuracy for task in TASKS})
 
-    def learn(self, task, pairs, method="ridge"):
-        self.bank.learn(pairs, task=task, method=method, replace=True)
+    def learn(self, task, pairs):
+        self.bank.learn(pairs, task=task, method="ridge", replace=True)
 
     def on_pool(self, task):
         return self.bank.evaluate(self.pairs(task, "pool"), task=task)

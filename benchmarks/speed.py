@@ -3,7 +3,7 @@
     python benchmarks/speed.py DATA WORK [CHECK...] [--device D] [--precision P]
 
 DATA holds mini/ and hard/, as README.md here describes. Some checks use what earlier ones have
-left in WORK. `one_pass` and `training_step` need neither the data nor a download: they time random
+left in WORK. The first three need neither the data nor a download: they time random
 weights of the real shapes. Figures go to results/speed-DEVICE-PRECISION.json.
 """
 
@@ -36,9 +36,18 @@ from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
 from diki.defaults import BACKBONE
 
-CHECKS = ["one_pass", "training_step", "learn_ridge", "learn", "from_files", "start"]
+CHECKS = [
+    "one_pass",
+    "training_step",
+    "adapter_step",
+    "learn_ridge",
+    "learn",
+    "from_files",
+    "start",
+]
 CHECKS += ["many_tasks", "serve", "backbones"]
 CPU_CHECKS = ["int8", "exports", "engines"]
+SMALL_SHAPE = {"hidden_size": 384, "num_attention_heads": 6}
 DIKI = [sys.executable, "-m", "diki"]
 
 
@@ -57,6 +66,9 @@ class Checks:
 
     def training_step(self):
         return {"siglip": peers.training_step(self.random("siglip"), self.rounds)}
+
+    def adapter_step(self):
+        return peers.adapter_step(self.random("dinov2"), self.rounds)
 
     def learn_ridge(self):
         return self.learn("ridge")
@@ -177,7 +189,7 @@ class Checks:
                 moments.append(time.perf_counter())
 
         report = self.new_bank("jpegs").learn(self.work / "photos", epochs=2, progress=note)
-        trained = 0.8 * report.images  # in one epoch, since a fifth is held out
+        trained = 2 * report.images  # in one epoch, since two folds train on each
         return {"rate": trained / (moments[1] - moments[0])}
 
     def pass_rates(self, names):
@@ -205,7 +217,8 @@ class Checks:
 
         folder = self.work / f"random-{family}"
         if not folder.exists():
-            config = AutoConfig.for_model(family, vision_config={"patch_size": 16})
+            shape = SMALL_SHAPE if family == "dinov2" else {"vision_config": {"patch_size": 16}}
+            config = AutoConfig.for_model(family, **shape)
             AutoModel.from_config(config).save_pretrained(folder)
             (folder / "preprocessor_config.json").write_text("{}")
         return Backbone.load(folder, self.hardware)

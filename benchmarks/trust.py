@@ -21,7 +21,6 @@ MINI = [*MINI_6, "caltech101", "cifar100", "flowers", "mnist", "sun", "steel"]
 SETS = {"mini-6": MINI_6, "hard": HARD}
 SEEDS = range(5)
 CHECKS = ["intervals", "copies", "acceptance", "novelty", "one_class", "audit", "suggest", "tags"]
-CHECKS += ["with_a_branch"]
 
 
 class Checks:
@@ -55,15 +54,6 @@ class Checks:
             "right": {t: percent(right) if right else None for t, (_, right) in found.items()},
             "right_pooled": percent([each for _, right in found.values() for each in right]),
         }
-
-    def with_a_branch(self):
-        """`diki-plus`, whose figure and threshold rest mostly on answers without its branch."""
-        found = {}
-        for task in ("pcb", "seedlings", "eurosat"):
-            found[task] = self.beside_test(task, self.train(task), method="diki-plus")
-            accepted, right = self.accepted(task)
-            found[task] |= {"accepted": percent(accepted), "right": percent(right or [0])}
-        return found
 
     def novelty(self):
         """A quarter of the classes is never taught."""
@@ -155,8 +145,8 @@ class Checks:
         right = [found.label == label for found, (_, label) in pairs if found.accepted]
         return [found.accepted for found in answers], right
 
-    def learn(self, data, method="ridge", **options):
-        return self.bank.learn(data, task="task", method=method, replace=True, **options)
+    def learn(self, data, **options):
+        return self.bank.learn(data, task="task", method="ridge", replace=True, **options)
 
     def predict(self, pairs, **options):
         return self.bank.predict([file for file, _ in pairs], task="task", **options)

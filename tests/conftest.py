@@ -65,10 +65,18 @@ def data(tmp_path_factory):
     return root
 
 
-@pytest.fixture
+@pytest.fixture(scope="session", autouse=True)
 def always_trained():
+    """Every task of diki-plus gets a branch, so that the tests of other things meet one."""
     with tiny.always_trained():
         yield
+
+
+@pytest.fixture
+def as_shipped(monkeypatch):
+    """Training is as long as a user's, and only where it pays."""
+    for each in tiny.SHIPPED:
+        monkeypatch.setattr(*each)
 
 
 @pytest.fixture
@@ -79,8 +87,7 @@ def empty_bank(tmp_path, siglip):
 @pytest.fixture(scope="session")
 def taught_once(tmp_path_factory, siglip, data):
     bank = Bank.create(tmp_path_factory.mktemp("taught"), backbone=siglip, **FP32)
-    with tiny.always_trained():
-        bank.learn(data / "warm")
+    bank.learn(data / "warm")
     bank.learn(data / "cold", method="ridge")
     return bank.path
 

@@ -140,7 +140,7 @@ def test_one_seed_gives_one_task(empty_bank, method):
     assert files[0] == files[1]
     # The header states the seed, so only the arrays show that it was used.
     one, other = (tiny.stored(empty_bank, name)[1] for name in "ac")
-    drawn = "examples.digests" if method == "ridge" else "branch.keys"
+    drawn = {"ridge": "examples.digests", "diki": "branch.keys", "diki-plus": "layers.0.a"}[method]
     assert any(not np.array_equal(one[name], other[name]) for name in one if name.endswith(drawn))
 
 

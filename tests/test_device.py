@@ -35,6 +35,15 @@ def test_a_task_answers_alike_on_the_device_and_the_cpu(
     assert bank.predict_proba(IMAGES) == pytest.approx(on_cpu.predict_proba(IMAGES), abs=0.1)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_training_on_the_device_beats_the_frozen_head(siglip, tmp_path, precision, as_shipped):
+    bank = Bank.create(tmp_path, backbone=siglip, precision=precision)
+    report = bank.learn(tiny.stripes(seed=1), task="t", keep_pictures=True)
+    assert (report.device, report.training.outcome) == (bank.device, "helped")
+    assert report.accuracy > report.frozen_accuracy + 0.05
+    assert bank.train("t", epochs=1, size=24).training.trained_accuracy is not None
+
+
 def zero_shot_scores(bank):
     """Of untaught labels, a column for each in the alphabet's order."""
     images = [image for domain in tiny.DOMAINS for image in tiny.images(domain, 2)]

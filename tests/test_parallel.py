@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 from textwrap import dedent
 
 import pytest
@@ -11,6 +12,7 @@ import tiny
 from diki import Bank
 
 pytestmark = pytest.mark.slow
+TESTS = str(Path(tiny.__file__).parent)
 
 
 def in_two_processes(*arguments):
@@ -22,7 +24,15 @@ def in_two_processes(*arguments):
 
 
 def torchrun(*arguments):
-    return in_two_processes("-m", "diki", *arguments, "--device", "cpu", "--precision", "fp32")
+    """Run the command, with a branch for every task of diki-plus as in this process."""
+    program = "import tiny, diki.cli\nwith tiny.always_trained():\n    diki.cli.main()"
+    python = [
+        "--no-python",
+        sys.executable,
+        "-c",
+        f"import sys; sys.path += [{TESTS!r}]\n{program}",
+    ]
+    return in_two_processes(*python, *arguments, "--device", "cpu", "--precision", "fp32")
 
 
 def test_the_group_does_not_outlive_a_job_that_trains(tmp_path):

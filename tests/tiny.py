@@ -134,6 +134,18 @@ def pairs(domain, count=10, seed=0):
     return [(picture(rgb, 1000 * seed + i), name) for name, rgb in colours for i in range(count)]
 
 
+def stripes(count=30, seed=0):
+    """Lines across or down, on any colour. Tiny models tell them apart well only once trained."""
+    draw, found = np.random.default_rng(seed), []
+    for name in ("down", "across") * count:
+        base = draw.uniform(60, 190, 3)
+        wave = 25 * np.sin(np.arange(SIZE) * np.pi / 4 + draw.uniform(0, 6.3))
+        wave = wave[:, None, None] if name == "across" else wave[None, :, None]
+        pixels = base + wave + draw.normal(0, 8, (SIZE, SIZE, 3))
+        found.append((Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), name))
+    return found
+
+
 def thermal(shape, seed, background=29_460):
     """A 16-bit frame with a spot or a streak that is 200 counts warmer than the rest."""
     draw = np.random.default_rng([seed, len(shape)])
@@ -168,6 +180,10 @@ def always_trained():
         patch.object(folds, "_MOST_EPOCHS", 2),
     ):
         yield
+
+
+SHIPPED = [(learn, "NEARLY_ALWAYS"), (learn, "helps"), (folds, "_MOST_EPOCHS")]
+SHIPPED = [(module, name, getattr(module, name)) for module, name in SHIPPED]
 
 
 def assert_same_answers(found, expected, tolerance=1e-3):

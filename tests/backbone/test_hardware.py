@@ -57,11 +57,15 @@ def test_the_batch_halves_until_it_fits_and_the_task_is_the_same(
     options = {"method": method, "epochs": 1, "learning_rate": 0.01, "images_per_step": 16}
     empty_bank.learn(data / "warm", task="roomy", **options)
     embed, passes = ImageTower.embed, []
+    most = 8 if method == "diki-plus" else 4  # its branch trains on at least 8 small images at once
 
     def small(tower, pixels):
         passes.append(len(pixels))
         # A step fails in its second pass, when the first has left gradients behind.
-        if len(pixels) > 4 or (torch.is_grad_enabled() and passes[-2:] == [4, 4]):
+        if torch.is_grad_enabled():
+            if len(pixels) > most or (passes[-2:] == [most] * 2 and "now 2" not in caplog.text):
+                raise error
+        elif len(pixels) > 4:
             raise error
         return embed(tower, pixels)
 

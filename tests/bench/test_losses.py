@@ -17,7 +17,7 @@ from diki.bench.methods.finetune.tunable import distillation
 from diki.bench.methods.prompts.components import mixed_rows, new_components
 from diki.bench.registry import choose
 from diki.data.sources import read_labelled
-from diki.model import paper, tuned
+from diki.model import paper
 
 
 def soft_cross_entropy(teacher, student):
@@ -61,7 +61,7 @@ def first_loss(monkeypatch):
             raise Measured(total / len(rows))
 
         with monkeypatch.context() as patch:
-            for module in (finetune, incremental, tuned, paper):
+            for module in (finetune, incremental, paper):
                 patch.setattr(module, "train", train)
             for module in (finetune, incremental):
                 patch.setattr(module, "crop_and_flip", lambda pixels, *_, **__: pixels)
@@ -87,14 +87,13 @@ ROWS = [0, 11, 25, 29]
     ("name", "smoothing"),
     [
         *((name, 0.2) for name in ("finetune", "upper-bound", "wise-ft", "icarl")),
-        *((name, 0.0) for name in ("diki", "diki-plus", "coda")),
+        *((name, 0.0) for name in ("diki", "coda")),
     ],
 )
 def test_the_task_loss_starts_as_the_frozen_models_cross_entropy(
     new_bench, siglip, first_loss, name, smoothing
 ):
-    every_patch = {"patch_share": 1.0} if name == "diki-plus" else {}
-    method, task = ready(new_bench(), name, **every_patch)
+    method, task = ready(new_bench(), name)
     logits = reference_logits(siglip, task.images.pixels(ROWS), task.prompts)
     expected = cross_entropy(logits, task.targets[ROWS], smoothing)
     assert first_loss(method, task, ROWS) == pytest.approx(expected, abs=1e-4)

@@ -25,7 +25,7 @@ def test_learn_makes_the_bank_and_reports_accuracy_beside_zero_shot(cli, siglip,
     assert list(report) == [
         *("task", "method", "classes", "images", "held_out", "accuracy", "zero_shot_accuracy"),
         *("seconds", "warnings", "accuracy_interval", "groups", "without_branch", "device"),
-        *("balanced_accuracy", "recall", "worst"),
+        *("balanced_accuracy", "recall", "worst", "frozen_accuracy"),
     ]
     assert cli("tasks", tmp_path / "new", "--json").json == [
         {"name": "cold", "method": "ridge", "classes": ["blue", "navy", "teal"], "images": 30},

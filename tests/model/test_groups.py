@@ -93,7 +93,7 @@ def test_the_users_groups_are_left_out_whole(empty_bank, method):
     report = empty_bank.learn(patients(16, 12), task="t", method=method, epochs=1)
     assert (report.held_out, report.groups) == (192, 16)
     assert report.accuracy < 0.8 and report.accuracy_interval[0] < 0.5
-    assert report.without_branch % 12 == 0 and bool(report.without_branch) == (method != "ridge")
+    assert report.without_branch == 0
 
 
 def test_groups_last_through_updates_and_their_names_are_not_stored(empty_bank):
@@ -162,7 +162,7 @@ def test_one_picture_under_two_labels_is_named(empty_bank, tmp_path, nudge):
 
 def test_the_commands_give_the_interval_and_what_it_rests_on(cli, bank, data):
     run = cli("update", bank.path, "warm", data / "warm")
-    assert "95% interval: " in run.out and "The branch trained on 2" in run.out
+    assert "95% interval: " in run.out and " 30 held-out images" in run.out
     low, high = cli("update", bank.path, "cold", data / "cold", "--json").json["accuracy_interval"]
     assert 0.8 < low < 0.025 ** (1 / 30) and high == pytest.approx(1)
     assert "95% interval: 78.2 to 100.0%" in cli("evaluate", bank.path, data / "warm").out

@@ -229,7 +229,7 @@ def test_a_loss_that_is_not_finite_stops_learning_and_writes_nothing(empty_bank)
     assert list((empty_bank.path / "tasks").iterdir()) == []
 
 
-def test_the_batch_size_does_not_change_what_is_learned(siglip, tmp_path, always_trained):
+def test_the_batch_size_does_not_change_what_is_learned(siglip, tmp_path):
     answers = []
     for size in (1, 64):
         bank = Bank.create(tmp_path / str(size), backbone=siglip, batch_size=size, **tiny.FP32)
@@ -239,7 +239,7 @@ def test_the_batch_size_does_not_change_what_is_learned(siglip, tmp_path, always
 
 
 @pytest.mark.parametrize("method", ["diki-plus", "diki"])
-def test_a_task_learned_in_bf16_answers_alike_in_fp32(clip, tmp_path, method, always_trained):
+def test_a_task_learned_in_bf16_answers_alike_in_fp32(clip, tmp_path, method):
     bank = Bank.create(tmp_path, backbone=clip, device="cpu", precision="bf16")
     bank.learn(tiny.pairs("warm"), task="t", method=method, learning_rate=0.02, images_per_step=8)
     exact = Bank.open(tmp_path, **tiny.FP32)

@@ -173,7 +173,12 @@ def test_two_images_give_a_gate_that_lets_them_in(rows):
 
 
 def test_a_step_is_cut_short_unless_the_rate_was_given(empty_bank, monkeypatch):
-    monkeypatch.setitem(training._DEFAULTS["diki"], "longest_step", 0.1)
+    of = training.Settings.of
+
+    def short(method, **given):
+        return of(method, **given, longest_step=None if given["learning_rate"] else 0.1)
+
+    monkeypatch.setattr(training.Settings, "of", short)
 
     def length(**options):
         one_step = {"epochs": 1, "images_per_step": 99, "replace": True}

@@ -88,9 +88,9 @@ def test_a_new_class_needs_no_old_image_and_costs_the_old_nothing(empty_bank, tm
     test = tiny.pairs("warm", seed=1) + tiny.pairs("plants", seed=1)[:10]
     assert empty_bank.evaluate(test).accuracy == 1
     _, after = tiny.stored(empty_bank, "t")
-    assert ("head.members.1.tuning.branch.values" in after) == (method == "diki-plus")
+    assert ("head.members.1.tuning.branch.layers.0.b" in after) == (method == "diki-plus")
     branch = [name for name in before if "branch" in name]
-    assert len(branch) == (2 if method == "diki-plus" else 0)
+    assert len(branch) == (6 if method == "diki-plus" else 0)
     assert all(np.array_equal(before[name], after[name]) for name in branch)
 
 
@@ -226,14 +226,6 @@ def test_an_update_keeps_the_files_permissions_and_follows_a_link(bank, tmp_path
     bank.update("cold", drop="teal")
     assert (link.is_symlink(), target.stat().st_mode & 0o777) == (True, 0o600)
     assert bank.tasks()[0].classes == ["blue", "navy"]
-
-
-def test_a_branch_that_trained_on_a_forgotten_image_is_named_and_never_judged_on_it(bank, data):
-    trained_on = bank.update("warm", data / "warm").without_branch
-    reds = data / "warm/train/red"
-    assert "The branch trained on" in bank.update("warm", forget=reds).warnings[0]
-    report = bank.update("warm", [(path, "red") for path in reds.iterdir()])
-    assert 20 < report.without_branch == trained_on < report.held_out == 30
 
 
 @pytest.mark.parametrize(

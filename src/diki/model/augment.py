@@ -3,7 +3,7 @@
 A mirror image of a cell is the same cell, but that of a left arrow is a right arrow. So each change
 is tried on some examples, on top of those that passed before it. A ridge on frozen features, fitted
 to other examples, then scores each for its own label. A change passes unless that score clearly
-falls for some label.
+falls for some label. If the ridge is no better than chance, it can show nothing, and none passes.
 """
 
 import math
@@ -20,7 +20,7 @@ from diki.model.ridge import Solve
 _LEAST_SIDE = 0.8  # of a crop
 _LIGHT = 0.1
 _MOST_FALL = 0.45  # of what a label's examples score above chance
-_LEAST_LEAD = 0.1  # that they are taken to have
+_LEAST_LEAD = 0.1  # over chance; a smaller one is noise
 _CHANCE = 1.5  # standard errors
 
 
@@ -125,6 +125,8 @@ def safe_changes(
         return found
 
     before, safe = scores(plain), list[str]()
+    if (before - labels.float().mean(0))[labels].mean() < _LEAST_LEAD:
+        return ()
     for name in CHANGES:
         after = scores(encode(draw([*safe, name], len(plain), generator, full=name)))
         if _worst_fall(before, after, labels) < _MOST_FALL:

@@ -7,20 +7,53 @@ standard deviation, and each of those is a sum over the N tokens t:
     mean = Σ t / N,  deviation = Σ (t − mean)² / (N·deviation)
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from scipy.ndimage import gaussian_filter, median_filter
 from torch import Tensor
 
+from diki.backbone.adapters import Adapters
 from diki.backbone.encoder import Shares
 from diki.backbone.tower import Branch, ImageTower, RowsByBlock
 from diki.data.labels import label_key
 from diki.model.answers import Answer
 from diki.model.question import Question
+from diki.model.ridge import Ridge
+from diki.model.tuned import TunedMember
 
 
 def map_of_label(question: Question, found: Answer, pixels: Tensor) -> Tensor:
-    """Map what spoke for the label of an answer.
+    """Map what spoke for the label of an answer. Adapters have the say that they had in it."""
+    grid, task = _map_in_backbone(question, found, pixels), question.tasks.get(found.task or "")
+    label = label_key(question.labels[found.probabilities.argmax()])
+    if not task or (position := task.classes.positions.get(label)) is None:
+        return grid
+    for member, weight in zip(task.head.members, task.head.weights, strict=True):
+        if isinstance(member, TunedMember) and isinstance(adapters := member.branch, Adapters):
+            tower = question.backbone.named(adapters.model).image
+            scores = adapter_scores(tower, adapters, member.ridges, pixels, position)
+            scores = F.interpolate(scores[None, None], grid.shape, mode="bilinear")[0, 0]
+            ours, theirs = (F.normalize(it, torch.inf, (0, 1)) for it in (grid, _smoothed(scores)))
+            grid = ours.lerp(theirs, weight)
+    return grid
+
+
+@torch.no_grad()
+def adapter_scores(
+    tower: ImageTower, adapters: Adapters, ridges: Sequence[Ridge], pixels: Tensor, position: int
+) -> Tensor:
+    """Give each patch's part in a class's score, through the mean of the patches in every fold."""
+    terms = tower.norm(tower.patches_of(adapters.tokens(tower, pixels[None]))).float().cpu()
+    terms = terms / terms.sum(1, keepdim=True).norm(dim=2, keepdim=True)
+    readings = torch.stack([it.scale * it.weights[:, position] for it in ridges])
+    scores = (terms @ readings[:, -tower.shape.width :, None]).sum(0)
+    return scores.view(adapters.size // tower.patch, -1)
+
+
+def _map_in_backbone(question: Question, found: Answer, pixels: Tensor) -> Tensor:
+    """Map by attention, or else by the frozen ridge.
 
     Attention is sharper on an object. On a texture it rests in a corner, and says nothing.
     A task of one class has no label to speak for, so its map shows what makes the image novel.

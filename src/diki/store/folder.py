@@ -232,8 +232,8 @@ class BankFolder:
             )
 
     def _record_small_model(self, record: BackboneRecord | None) -> None:
-        """The first task that has a second model settles it for the bank."""
-        if record and not self.small_model():
+        """The first task that has a second model from the hub settles it for the bank."""
+        if record and record.revision and not self.small_model():
             manifest = json.loads(self._manifest.read_bytes()) | {"small_model": asdict(record)}
             with draft(self._manifest, _manifest_bytes(manifest)) as drafted:
                 publish(drafted, self._manifest, replace=True)

@@ -14,11 +14,6 @@ FAKE_CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-st
 expect.set_options(timeout=30_000)
 
 
-@pytest.fixture(autouse=True)
-def branches_are_kept(always_trained):
-    pass
-
-
 @pytest.fixture
 def client(bank):
     """Of a server that teaches a bank whose tasks `warm` and `cold` came from `learn`."""

@@ -117,7 +117,7 @@ def test_a_branch_needs_the_pictures_which_the_inbox_recognises(client, bank):
     bank.learn(pairs, task="bare", method="ridge")
     teacher = Teacher(client, "bare")
     teacher.post("/training")
-    assert f"{len(pairs)} of this task's examples" in teacher.trained()["error"]
+    assert f"The files of {len(pairs)} are gone" in teacher.trained()["error"]
     teacher.add([image for image, _ in pairs])
     teacher.post("/training")
     assert teacher.trained()["state"] == "finished" and teacher.ids() == []
@@ -129,7 +129,7 @@ def test_a_branch_is_not_trained_on_files_that_now_hold_other_pictures(client, b
     COLD[0].save(next(photos.glob("red/*")))
     teacher = Teacher(client, "photos")
     teacher.post("/training")
-    assert "1 of this task's examples" in teacher.trained()["error"]
+    assert "written: '000.png'. Drop them" in teacher.trained()["error"]
 
 
 def test_training_and_downloads_do_not_leave_out_pictures_that_wait(teacher, bank, monkeypatch):
@@ -147,7 +147,7 @@ def test_training_and_downloads_do_not_leave_out_pictures_that_wait(teacher, ban
 def test_too_few_pictures_for_a_branch_are_named_as_the_cause(client):
     teacher = Teacher.of_new(client, "few", tiny.pairs("warm", 2))
     teacher.post("/training")
-    assert "Add more pictures" in teacher.trained()["error"]
+    assert teacher.trained()["result"]["outcome"] == "too few images"
 
 
 @pytest.mark.slow
