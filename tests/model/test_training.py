@@ -117,7 +117,7 @@ def test_the_gradient_of_an_adapter_is_that_of_its_formula():
 
 
 def ramps(turns):
-    """Pictures that grow lighter toward one side. A class is the ramp after so many quarter turns."""
+    """Pictures that grow lighter toward one side. Each class has so many quarter turns."""
     draw, ramp = np.random.default_rng(0), np.linspace(-60, 60, 32)[None, :, None]
     found = []
     for turn in turns * 15:
@@ -252,7 +252,8 @@ def test_the_small_model_is_recorded_and_checked_as_the_backbone_is(hub, tmp_pat
     bank = Bank.create(tmp_path / "bank", backbone="maker/large", **tiny.FP32)
     bank.learn(WARM, task="t", size=24)
     expected, manifest = bank.predict_proba(IMAGES), bank.path / "bank.json"
-    assert (saved := json.loads(manifest.read_text()))["small_model"]["revision"] == "a" * 40
+    saved = json.loads(manifest.read_text())
+    assert saved["small_model"]["revision"] == "a" * 40
 
     tiny.save_dinov2(hub / "snapshots" / ("a" * 40), seed=1)
     with pytest.raises(DikiError, match=r"weights of facebook/dinov2-small have changed"):

@@ -97,7 +97,7 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 def add_low_rank(y: Tensor, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """Add x·Aᵀ·B to y, which may be overwritten. Each equal part of the batch has its own A and B."""
+    """Add x·Aᵀ·B to y, which may be overwritten. Each part of the batch has its own A and B."""
     if a.requires_grad:
         found: Tensor = _LowRank.apply(y, x, a, b)
         return found
@@ -109,7 +109,7 @@ def _in_parts(x: Tensor, like: Tensor) -> Tensor:
 
 
 class _LowRank(torch.autograd.Function):
-    """Every thin product has the rank as its rows, which is up to five times faster on a CPU."""
+    """Each thin product has the rank as its rows, which is far faster on a CPU."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
