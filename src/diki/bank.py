@@ -2,12 +2,11 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -26,7 +25,7 @@ from diki.data.labels import DEFAULT_TEMPLATE, label_key
 from diki.data.sources import Data, SplitReader, default_name, read_labelled, with_groups
 from diki.defaults import BACKBONE, METHOD, NEIGHBOURS, SUGGESTIONS, TOP
 from diki.errors import DikiError, UsageError, listed, needs_extra
-from diki.model.examples import Classes, Examples, example_id
+from diki.model.examples import Examples
 from diki.model.learn import learn_task
 from diki.model.pictures import Pictures
 from diki.model.predictions import (
@@ -38,13 +37,11 @@ from diki.model.predictions import (
 )
 from diki.model.question import Question
 from diki.model.retrain import BRANCH_CHOICES, Retraining, Revised
-from diki.model.task import Fitted, Task, fit_task
+from diki.model.task import Task
 from diki.model.training import Effort, Settings
-from diki.model.trust import Accuracy
 from diki.model.update import Renaming, Update
 from diki.reporting import Progress, Warnings, silent
 from diki.results import (
-    Changes,
     Evaluation,
     Explanation,
     ExportReport,
@@ -60,9 +57,9 @@ from diki.review.evaluate import evaluate, evaluation_page, judge
 from diki.review.suggest import suggest
 from diki.store.atomic import check_writable, write_whole
 from diki.store.backbones import backbone_for, recorded_backbone
-from diki.store.folder import BankFolder, TaskContent, checked_name, version_of
-from diki.store.kept import Copies
-from diki.store.task_file import StoredTask, TaskCache, read_stored, task_content
+from diki.store.folder import BankFolder, checked_name
+from diki.store.task_file import StoredTask, TaskCache, read_stored
+from diki.store.writer import Writer, Written
 
 PathLike = str | os.PathLike[str]
 Images = ImageSource | Iterable[ImageSource]
@@ -88,6 +85,7 @@ class Bank:
         self._backbone = backbone
         self._record = BackboneRecord.of(backbone.checkpoint)
         self._encoder = Encoder(backbone, FeatureCache(cache, backbone) if cache else None)
+        self._writer = Writer(folder, backbone)
         self._tasks = TaskCache(folder, backbone)
         self._remembered = lru_cache(maxsize=8)(partial(_question, backbone))
 
@@ -211,10 +209,8 @@ class Bank:
             fitted = learn_task(
                 pictures, train, held_out, settings, skip_unreadable=skip_unreadable
             )
-        content = _content(fitted, self._backbone, pictures, keep=keep_pictures)
-        parallel.once(lambda: self._folder.write(name, content, self._record, replace=replace))
-        told = {"warnings": said.adding(fitted.warnings), "training": fitted.training}
-        return self._report(name, fitted.task, fitted.accuracy, started, **told)
+        written = self._writer.add(name, fitted, pictures, keep=keep_pictures, replace=replace)
+        return self._report(name, written, said, started)
 
     def update(
         self,
@@ -263,7 +259,8 @@ class Bank:
         def change(examples: Examples, may_train: bool) -> Revised | None:
             return retraining.after(update.applied(examples), branch, may_train)
 
-        return self._revise(task, change, update.renamed, pictures, said, started)
+        written = self._writer.revise(task, change, pictures, update.renamed)
+        return self._report(task, written, said, started)
 
     def train(
         self,
@@ -286,12 +283,11 @@ class Bank:
         """
         started, effort = time.perf_counter(), Effort(epochs, size, learning_rate, images_per_step)
         said, columns = Warnings(), (image_column, label_column, None, image_folder)
-        pictures, given = (
-            Pictures(self._encoder, progress),
-            self._more_for(task, data, columns, said),
-        )
+        given = self._more_for(task, data, columns, said)
+        pictures = Pictures(self._encoder, progress)
         retraining = Retraining(pictures, self._picture_folders(task), effort, given)
-        return self._revise(task, retraining.applied, lambda _: None, pictures, said, started)
+        written = self._writer.revise(task, retraining.applied, pictures)
+        return self._report(task, written, said, started)
 
     def predict(
         self,
@@ -509,62 +505,8 @@ class Bank:
         reading = ReadOptions(classes.multi_label, *columns, taught, said.add, task, self._bgr)
         return None if data is None else read_labelled(data, "train", reading=reading)
 
-    def _revise(
-        self,
-        task: str,
-        change: Callable[[Examples, bool], Revised | None],
-        rename: Callable[[Classes], tuple[Classes, Changes] | None],
-        pictures: Pictures,
-        said: Warnings,
-        started: float,
-    ) -> LearnReport:
-        """Change a task's examples and fit it again, or else `rename` one that cannot be fitted.
-
-        The slow part keeps no other writer waiting. If one was quicker, `change` is applied to its
-        result. That is quick unless it must train again, which it may not do under the lock.
-        """
-
-        def attempt(stored: StoredTask, may_train: bool) -> Revised | None:
-            examples = stored.with_features
-            with self._backbone.hardware.explaining_memory():
-                return None if stored.refit_refusal else change(examples, may_train)
-
-        while True:
-            version = version_of(self._folder.file(task))
-            revised = attempt(self._stored(task), True)
-            with self._folder.locked():
-                if revised is None or version != version_of(self._folder.file(task)):
-                    if (stored := self._stored(task)).refit_refusal:
-                        renamed, changes = self._rename(task, stored, rename(stored.task.classes))
-                        told = {"warnings": [*said], "changes": changes}
-                        return self._report(task, renamed, None, started, **told)
-                    revised = attempt(stored, False)
-                    del stored  # a large task fits in memory twice, and need not fit three times
-                if revised:
-                    fitted = store_examples(self, task, revised.examples, pictures)
-                    break
-        return self._report(
-            task,
-            fitted.task,
-            fitted.accuracy,
-            started,
-            warnings=said.adding([*revised.warnings, *fitted.warnings]),
-            changes=revised.changes,
-            training=revised.training,
-        )
-
-    def _rename(
-        self, task: str, stored: StoredTask, renamed: tuple[Classes, Changes] | None
-    ) -> tuple[Task, Changes]:
-        if renamed is None:
-            raise DikiError(f"{stored.refit_refusal} Nothing was changed.")
-        after = replace(stored.task, classes=renamed[0])
-        self._folder.put(task, task_content(after, stored.examples, self._backbone), self._record)
-        return after, renamed[1]
-
-    def _report(
-        self, name: str, task: Task, accuracy: Accuracy | None, started: float, **told: Any
-    ) -> LearnReport:
+    def _report(self, name: str, written: Written, said: Warnings, started: float) -> LearnReport:
+        task, accuracy = written.task, written.accuracy
         report = LearnReport(
             task=name,
             method=task.method,
@@ -575,7 +517,9 @@ class Bank:
             zero_shot_accuracy=None,
             seconds=round(time.perf_counter() - started, 2),
             device=self.device,
-            **told,
+            warnings=said.adding(written.warnings),
+            changes=written.changes,
+            training=written.training,
         )
         if accuracy is None:
             return report
@@ -670,29 +614,6 @@ def remember_recent(bank: Bank) -> Encoder:
     """Make the bank remember the features of the last few images that it was asked about."""
     bank._encoder = Encoder(bank._backbone, RecentFeatures())
     return bank._encoder
-
-
-def store_examples(
-    bank: Bank, task: str, examples: Examples, pictures: Pictures | None = None
-) -> Fitted:
-    """Fit a task to the examples, and store it under that name. Call it under the folder's lock."""
-    with bank._backbone.hardware.explaining_memory():
-        fitted = fit_task(examples, bank._backbone)
-    bank._folder.put(task, _content(fitted, bank._backbone, pictures), bank._record)
-    return fitted
-
-
-def _content(
-    fitted: Fitted, backbone: Backbone, pictures: Pictures | None, keep: bool | None = None
-) -> TaskContent:
-    digests = {example_id(each): each for each in fitted.examples.digests.tolist()}
-
-    def pixels(identity: str) -> np.ndarray | None:
-        is_at_hand = pictures is not None and digests[identity] in pictures
-        return pictures.image(digests[identity]).pixels if pictures and is_at_hand else None
-
-    content = task_content(fitted.task, fitted.examples, backbone)
-    return content._replace(copies=Copies(digests.keys(), pixels, keep))
 
 
 def _question(

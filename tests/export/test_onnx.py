@@ -107,8 +107,10 @@ def test_the_file_holds_each_weight_once_and_no_path(cli, tmp_path, data, int8):
     assert run.code == 0 and "Warning" not in run.err
     weights = Bank.open(tmp_path / "bank")._backbone.checkpoint.weights()
     count = sum(weights[name].numel() for name in weights if name.startswith("vision_model"))
+    arrays = tiny.stored(Bank.open(tmp_path / "bank"), "warm")[1]
+    adapters = 4 * sum(array.size for name, array in arrays.items() if ".layers." in name)
     bytes_a_weight, most = (1, 1.7) if int8 else (4, 1.5)  # int8 has one block in 16 bits
-    assert 1 < file.stat().st_size / (count * bytes_a_weight) < most
+    assert 1 < (file.stat().st_size - adapters) / (count * bytes_a_weight) < most
     assert b"diki/" not in file.read_bytes() and str(data).encode() not in file.read_bytes()
     onnx.checker.check_model(file, full_check=True)
     assert {node.domain for node in onnx.load(file).graph.node} == {""}

@@ -115,6 +115,11 @@ def test_kept_copies_follow_the_examples_and_serve_a_moved_bank(empty_bank, tmp_
     assert bank.train("t").images == len(trained_on(bank)) == 40
 
 
+def test_copies_of_deep_images_serve_as_well(empty_bank):
+    empty_bank.learn(tiny.thermal_pairs(), task="t", method="ridge", keep_pictures=True)
+    assert empty_bank.train("t").images == len(trained_on(empty_bank)) == 12
+
+
 @pytest.mark.parametrize(
     "end", [lambda b: b.remove("t"), lambda b: b.learn(WARM, task="t", replace=True)]
 )

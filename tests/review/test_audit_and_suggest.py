@@ -36,7 +36,7 @@ def test_an_audit_finds_wrong_labels_from_the_task_file_alone(empty_bank, mislab
     assert {(each.image[-7:], each.label, each.suggested) for each in found} == expected
     more = empty_bank.audit("t", top=5)
     assert more[:2] == found and more[1].score > 0.5 > more[2].score >= more[4].score
-    empty_bank.update("t", forget=[each.id for each in found])
+    empty_bank.update("t", forget=[each.id for each in found], branch="keep")
     assert empty_bank.audit("t") == []
 
 

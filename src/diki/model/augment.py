@@ -139,7 +139,7 @@ def _worst_fall(before: Tensor, after: Tensor, labels: Tensor) -> float:
     worst = 0.0
     for label, has in enumerate(labels.T):
         if has.sum() > 1:
-            falls = (before - after)[has, label]
+            falls = before[has, label] - after[has, label]
             sure = falls.mean() - _CHANCE * falls.std() / len(falls) ** 0.5
             lead = before[has, label].mean() - has.float().mean()
             worst = max(worst, float(sure / lead.clamp(min=_LEAST_LEAD)))

@@ -111,7 +111,6 @@ class Learner:
         """`rows` is (steps, folds, batches, images). Processes share out a step's batches."""
         steps, _, batches, images = rows.shape
         places = torch.arange(FOLDS * batches * images).view(-1, images)
-        unchecked = F.pad(examples.unchecked, (0, labels.shape[1] - examples.unchecked.shape[1]))
 
         def losses(step: int, share: Tensor) -> Iterator[Tensor]:
             warp = draw(changes, places.numel(), torch.Generator().manual_seed(self._seed + step))
@@ -121,7 +120,7 @@ class Learner:
                 own = rows[step].flatten()[at]
                 pixels = pictures.pixels(examples.digests[own]).to(self._hardware.device)
                 logits = self._logits(warped(pixels, warp, at), some // batches)
-                yield _cross_entropy(logits, labels[own], unchecked[own]) / images
+                yield _cross_entropy(logits, labels[own], examples.unchecked[own]) / images
 
         optimizer = torch.optim.Adam([self._classes, *(each.b for each in self._layers)], rate)
         slower = [each.a for each in self._layers]
@@ -167,12 +166,13 @@ def _labels(examples: Examples) -> Tensor:
     """Give a bool for each example and class. Having no tag counts as one more tag."""
     targets = examples.targets
     if targets.ndim == 1:
-        return F.one_hot(targets, len(examples.classes)).bool()
+        return targets[:, None] == torch.arange(len(examples.classes))
     return torch.cat([targets, ~targets.any(1, keepdim=True)], dim=1)
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, unchecked: Tensor) -> Tensor:
     """Sum the losses. An image's tags share its probability, and unchecked ones take no part."""
+    unchecked = F.pad(unchecked, (0, labels.shape[1] - unchecked.shape[1]))
     wanted, known = labels.to(logits), (~unchecked).to(logits)
     wanted = F.normalize(wanted, p=1).lerp(F.normalize(known, p=1), _SMOOTHING)
     return F.cross_entropy(logits - 100 * (1 - known), wanted, reduction="sum")

@@ -35,7 +35,7 @@ def map_of_label(question: Question, found: Answer, pixels: Tensor) -> Tensor:
             tower = question.backbone.named(adapters.model).image
             scores = adapter_scores(tower, adapters, member.ridges, pixels, position)
             scores = F.interpolate(scores[None, None], grid.shape, mode="bilinear")[0, 0]
-            ours, theirs = (F.normalize(it, torch.inf, (0, 1)) for it in (grid, _smoothed(scores)))
+            ours, theirs = (it / it.max().clamp(min=1e-12) for it in (grid, _smoothed(scores)))
             grid = ours.lerp(theirs, weight)
     return grid
 

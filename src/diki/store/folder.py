@@ -48,7 +48,7 @@ class TaskContent(NamedTuple):
     pieces: list[bytes | memoryview]  # of the task's file
     checksum: str  # of its examples
     sources: bytes | None  # the record of the folders that the examples came from
-    small_model: BackboneRecord | None  # the second model, if the task has a branch in one
+    small_model: BackboneRecord | None = None  # if the task has a branch in a second model
     copies: Copies | None = None  # None leaves them as they are
 
 

@@ -245,7 +245,7 @@ def test_a_branch_is_cancelled_and_trained_and_the_task_downloaded(tab, bank, he
     expect(tab("#view")).to_contain_text("Cancelled")
     held_training.set()
     tab.button("Train").click()
-    expect(tab("#view")).to_contain_text("This task has a branch")
+    expect(tab("#view")).to_contain_text("The branch took the accuracy from")
     for text, name in (("Task file", "mine.safetensors"), ("Small ONNX model", "mine-int8.onnx")):
         with tab.page.expect_download(timeout=120_000) as download:
             tab.button(text).click()

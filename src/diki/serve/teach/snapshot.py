@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from diki.backbone.model import Backbone
-from diki.bank import Bank, backbone_of, store_examples
+from diki.bank import Bank, backbone_of
 from diki.model.examples import Examples, example_id
 from diki.model.task import Fitted, Task, fit_task
 from diki.results import Suspect
 from diki.review.audit import audit
 from diki.store.folder import BankFolder, version_of
 from diki.store.task_file import read_stored, read_task, task_content
+from diki.store.writer import Writer
 
 _TAGS = "This task gives a picture several tags. Teach it more with `diki update`."
 _NO_EXAMPLES = "This task is of the method diki, which keeps no examples to add to or correct."
@@ -74,7 +75,7 @@ class Snapshot:
 class TaskFile:
     def __init__(self, bank: Bank, name: str):
         self.name = name
-        self._bank, self._folder, self._backbone = bank, BankFolder(bank.path), backbone_of(bank)
+        self._folder, self._backbone = BankFolder(bank.path), backbone_of(bank)
         self._lock = threading.Lock()
         self._snapshot = Snapshot()
 
@@ -115,5 +116,5 @@ class TaskFile:
             if after is None:
                 self._folder.delete(self.name)
                 return
-            fitted = store_examples(self._bank, self.name, after)
+            fitted = Writer(self._folder, self._backbone).put(self.name, after)
             self.read().fitted = fitted
