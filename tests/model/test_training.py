@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from PIL import Image, ImageDraw
 
 from diki import Bank, DikiError
-from diki.backbone import model
+from diki.backbone import linear, model
 from diki.backbone.encoder import Encoder
 from diki.backbone.linear import add_low_rank
 from diki.data.sources import read_labelled
@@ -105,6 +105,17 @@ def test_a_fold_learns_nothing_from_the_labels_that_it_leaves_out(backbone, monk
         folds.tune(pictures, it, Effort(2)).branch.layers[0].b for it in (examples, swapped)
     )
     assert (one - other)[0].abs().max() < 1e-3 and (one - other)[1].abs().max() > 1e-2
+
+
+def test_packed_weights_train_and_explain_as_plain_ones_do(siglip, tmp_path, monkeypatch):
+    found = []
+    for is_packed in (False, True):
+        monkeypatch.setattr(linear, "HAS_AVX512", is_packed)
+        bank = Bank.create(tmp_path / str(is_packed), backbone=siglip, **tiny.FP32)
+        bank.learn(WARM, task="t")
+        found.append((bank.predict_proba(IMAGES), bank.explain(IMAGES[0])[0].bank_map))
+    for plain, packed in zip(*found, strict=True):
+        assert packed == pytest.approx(plain, abs=0.01)
 
 
 def test_the_gradient_of_an_adapter_is_that_of_its_formula():

@@ -98,7 +98,7 @@ class _FrozenProduct(torch.autograd.Function):
 
 def add_low_rank(y: Tensor, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Add x·Aᵀ·B to y, which may be overwritten. Each part of the batch has its own A and B."""
-    if a.requires_grad:
+    if a.requires_grad or x.requires_grad:
         found: Tensor = _LowRank.apply(y, x, a, b)
         return found
     return _in_parts(y, a).baddbmm_((a @ _in_parts(x, a).mT).mT, b).view(y.shape)

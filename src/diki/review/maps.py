@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from scipy.ndimage import gaussian_filter, median_filter
 from torch import Tensor
 
-from diki.backbone.adapters import Adapters
+from diki.backbone.adapters import Adapters, by_block, pooled, resized
 from diki.backbone.encoder import Shares
 from diki.backbone.tower import Branch, ImageTower, RowsByBlock
 from diki.data.labels import label_key
@@ -40,15 +40,19 @@ def map_of_label(question: Question, found: Answer, pixels: Tensor) -> Tensor:
     return grid
 
 
-@torch.no_grad()
+@torch.enable_grad()
 def adapter_scores(
     tower: ImageTower, adapters: Adapters, ridges: Sequence[Ridge], pixels: Tensor, position: int
 ) -> Tensor:
-    """Give each patch's part in a class's score, through the mean of the patches in every fold."""
-    terms = tower.norm(tower.patches_of(adapters.tokens(tower, pixels[None]))).float().cpu()
-    terms = terms / terms.sum(1, keepdim=True).norm(dim=2, keepdim=True)
+    """Give how strongly a class's score hangs on each patch: its gradient's length, squared.
+
+    The score is read from late tokens, which hold the whole picture and so point to no place.
+    """
+    x = tower.embed(resized(pixels[None], adapters.size)).repeat(adapters.folds, 1, 1)
+    tokens = tower.run(x.requires_grad_(), low_ranks=by_block(adapters.layers, x))
     readings = torch.stack([it.scale * it.weights[:, position] for it in ridges])
-    scores = (terms @ readings[:, -tower.shape.width :, None]).sum(0)
+    (gradient,) = torch.autograd.grad((pooled(tower, tokens).cpu() * readings).sum(), x)
+    scores = tower.patches_of(gradient).float().square().sum((0, 2)).cpu()
     return scores.view(adapters.size // tower.patch, -1)
 
 

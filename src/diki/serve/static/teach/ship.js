@@ -80,7 +80,7 @@ async function download(from, file) {
 function drawBranch({ state, stage, done, total, error, result }, hasBranch) {
   const about =
     "A branch is a small model tuned to your pictures. It helps with hard tasks, takes minutes " +
-    "to train, and makes an answer about a quarter slower. It is kept only if it helps. " +
+    "to train, and makes an answer about a fifth slower. It is kept only if it helps. " +
     "You can go on working meanwhile.";
   const progress = h("progress", {
     "aria-label": "Training",
