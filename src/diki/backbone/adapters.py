@@ -58,14 +58,18 @@ class Adapters:
             digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()
 
-    def tokens(self, tower: ImageTower, pixels: Tensor) -> Tensor:
-        """Pass pixels through every fold. The batch has all images for each fold in turn."""
+    def embed(self, tower: ImageTower, pixels: Tensor) -> Tensor:
+        """Turn pixels into tokens. The batch has all images for each fold in turn."""
         x = tower.embed(resized(pixels.to(tower.positions.device), self.size))
-        return tower.run(x.repeat(self.folds, 1, 1), low_ranks=by_block(self.layers, x))
+        return x.repeat(self.folds, 1, 1)
+
+    def finish(self, tower: ImageTower, x: Tensor) -> Tensor:
+        """Take what `embed` gave through each fold's adapters, to its `pooled` features."""
+        return pooled(tower, tower.run(x, low_ranks=by_block(self.layers, x)))
 
     def features(self, tower: ImageTower, pixels: Tensor) -> Tensor:
-        """Give the `pooled` features of all folds side by side, in unit rows."""
-        by_fold = pooled(tower, self.tokens(tower, pixels)).chunk(self.folds)
+        """Give the features of all folds side by side, in unit rows."""
+        by_fold = self.finish(tower, self.embed(tower, pixels)).chunk(self.folds)
         return F.normalize(torch.cat(by_fold, dim=1))
 
 

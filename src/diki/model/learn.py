@@ -15,6 +15,7 @@ from diki.errors import DikiError, UsageError
 from diki.model.examples import Classes, Examples, check_count
 from diki.model.folds import tune
 from diki.model.groups import Grouping, find_groups
+from diki.model.head import Head
 from diki.model.paper import learn_paper
 from diki.model.pictures import Pictures, decode_sets, report_empty
 from diki.model.sketches import originals_of, turned_sketches
@@ -89,10 +90,12 @@ def helps(trained: Accuracy, frozen: Accuracy) -> bool:
 def _accuracy_on(held_out: Examples, fitted: Fitted) -> Accuracy:
     task, features = fitted.task, held_out.features.to(torch.float32)
     margins = task.match(features).margin
-    whole, frozen = (
-        Accuracy.of(replace(task, head=head).answer(features, margins)[0], held_out)
-        for head in (task.head, fitted.frozen_head or task.head)
-    )
+
+    def accuracy(head: Head) -> Accuracy:
+        return Accuracy.of(replace(task, head=head).answer(features, margins)[0], held_out)
+
+    whole = accuracy(task.head)
+    frozen = accuracy(fitted.frozen_head) if fitted.frozen_head else whole
     return whole._replace(frozen=frozen.learned)
 
 

@@ -123,7 +123,7 @@ class Fitted:
     notes: tuple[str, ...]  # warnings from along the way
     left_out: LeftOut | None = None
     anchors: Tensor | None = None  # the rows of the examples that the gate keeps
-    frozen_head: Head | None = None  # that of the frozen member alone
+    frozen_head: Head | None = None  # that of the frozen member alone, if there are others
     training: Training | None = None  # if this fit came with a choice of whether to train
 
     def left_out_answers(self) -> dict[int, tuple[Tensor, bool]]:
@@ -187,12 +187,12 @@ def fit_task(examples: Examples, backbone: Backbone, grouping: Grouping | None =
     if classes.only_one:
         return Fitted(task, examples, None, grouping.warnings)
     pictures = count_by_class(distinct.targets, distinct.picture_ids)
-    accuracy, notes, frozen = None, grouping.warnings, head
+    accuracy, notes, frozen = None, grouping.warnings, None
     if len(head.members) > 1:
         frozen = head_of(head.members[:1], head.class_boost, distinct, left_out)
     if pictures.max() >= LEAST_TO_HOLD_OUT and len(sample.rows):
         accuracy = alone = Accuracy.of_left_out(distinct, head, left_out)
-        if frozen is not head:
+        if frozen:
             alone = Accuracy.of_left_out(distinct, frozen, left_out)
         accuracy = accuracy._replace(frozen=alone.learned)
         if lone := [*compress(classes.names, ~judged_classes(distinct) & (pictures > 1))]:

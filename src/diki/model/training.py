@@ -36,7 +36,7 @@ class Effort:
     images_per_step: int | None = None
 
     def __post_init__(self) -> None:
-        _check_positive(self, "epochs", "size", "learning_rate", "images_per_step")
+        check_positive(self, "epochs", "size", "learning_rate", "images_per_step")
         if self.size and self.size > _MOST_SIZE:
             raise UsageError(f"The size must be at most {_MOST_SIZE} pixels, not {self.size}.")
 
@@ -67,7 +67,7 @@ class Settings:
         if self.effort.size and self.method != "diki-plus":
             raise UsageError(f"The method {self.method} takes no --size. Use diki-plus.")
         check_template(self.template)
-        self.check_positive("depth")
+        check_positive(self, "depth")
         if not 0 <= self.seed < 2**63:
             raise UsageError(f"The seed must be from 0 to 2**63 - 1, not {self.seed}.")
 
@@ -81,9 +81,6 @@ class Settings:
         return cls(
             method, effort=Effort(size=size, **{it: given.get(it) for it in shared}), **given
         )
-
-    def check_positive(self, *names: str) -> None:
-        _check_positive(self, *names)
 
     def step_size(self, images: int) -> int:
         return self.images_per_step or min(max(images // 100, 16), 128)
@@ -100,7 +97,7 @@ def _given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _check_positive(settings: object, *names: str) -> None:
+def check_positive(settings: object, *names: str) -> None:
     for name in names:
         value = getattr(settings, name)
         if value is not None and not 0 < value < math.inf:

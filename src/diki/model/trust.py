@@ -136,11 +136,8 @@ class TrackRecord:
     def fit(cls, examples: Examples, head: Head, left_out: LeftOut) -> "TrackRecord":
         """Keep the left-out answers. One of tags counts only if every tag was checked."""
         left_out = left_out.only(~examples.unchecked[left_out.rows].any(1))
-        classes, rows, found = (
-            examples.classes,
-            left_out.rows,
-            head.left_out_probabilities(left_out),
-        )
+        classes, rows = examples.classes, left_out.rows
+        found = head.left_out_probabilities(left_out)
         right = _is_right(classes.chosen(found), examples.targets[rows])
         confidences = torch.zeros(len(rows)) if classes.only_one else classes.confidence(found)
         weights = group_weights(examples.groups[rows])

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from scipy.ndimage import gaussian_filter, median_filter
 from torch import Tensor
 
-from diki.backbone.adapters import Adapters, by_block, pooled, resized
+from diki.backbone.adapters import Adapters
 from diki.backbone.encoder import Shares
 from diki.backbone.tower import Branch, ImageTower, RowsByBlock
 from diki.data.labels import label_key
@@ -48,10 +48,9 @@ def adapter_scores(
 
     The score is read from late tokens, which hold the whole picture and so point to no place.
     """
-    x = tower.embed(resized(pixels[None], adapters.size)).repeat(adapters.folds, 1, 1)
-    tokens = tower.run(x.requires_grad_(), low_ranks=by_block(adapters.layers, x))
+    x = adapters.embed(tower, pixels[None]).requires_grad_()
     readings = torch.stack([it.scale * it.weights[:, position] for it in ridges])
-    (gradient,) = torch.autograd.grad((pooled(tower, tokens).cpu() * readings).sum(), x)
+    (gradient,) = torch.autograd.grad((adapters.finish(tower, x).cpu() * readings).sum(), x)
     scores = tower.patches_of(gradient).float().square().sum((0, 2)).cpu()
     return scores.view(adapters.size // tower.patch, -1)
 

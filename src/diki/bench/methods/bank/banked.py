@@ -21,7 +21,7 @@ from diki.model.learn import learn_task
 from diki.model.pictures import Pictures
 from diki.model.question import Question
 from diki.model.task import Task
-from diki.model.training import Settings
+from diki.model.training import Settings, check_positive
 from diki.store.task_file import read_task, task_content
 
 
@@ -37,7 +37,7 @@ class StudySettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_positive("length")
+        check_positive(self, "length")
 
     def new_branch(self, tower: Tower, generator: torch.Generator) -> Branch:
         branch = Branch.new(
