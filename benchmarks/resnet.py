@@ -1,6 +1,7 @@
 """The peer of `diki-plus`: a ResNet-18 from ImageNet with all its weights tuned, in plain torch.
 
-It is the network of timm's `resnet18.a1_in1k`, written out here since timm needs torchvision.
+It is the network of timm's `resnet18.a1_in1k`, written out here since timm needs torchvision. It
+trains in bf16 on the processors where diki does.
 """
 
 import math
@@ -13,6 +14,8 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
+
+from diki.backbone.hardware import Hardware
 
 WEIGHTS = "timm/resnet18.a1_in1k"
 SIZE, STEP = 128, 16
@@ -79,7 +82,7 @@ def tune(pairs, rate, *, samples=math.inf, seconds=math.inf, seed=0):
     names = sorted({label for _, label in pairs})
     images = read(file for file, _ in pairs)
     targets = torch.tensor([names.index(label) for _, label in pairs])
-    model = ResNet18(len(names))
+    model, in_bf16 = ResNet18(len(names)), Hardware.choose("cpu").precision == "bf16"
     optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
     order, seen = torch.empty(0, dtype=torch.long), 0
     while (done := max(seen / samples, (time.perf_counter() - started) / seconds)) < 1:
@@ -89,8 +92,10 @@ def tune(pairs, rate, *, samples=math.inf, seconds=math.inf, seed=0):
         factor = min(10 * done, (1 + math.cos(math.pi * (done - 0.1) / 0.9)) / 2)
         optimizer.param_groups[0]["lr"] = rate * factor
         optimizer.zero_grad()
-        logits = model(augmented(images[rows]))
-        F.cross_entropy(logits, targets[rows], label_smoothing=0.1).backward()
+        batch = augmented(images[rows])
+        with torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
+            logits = model(batch)
+        F.cross_entropy(logits.float(), targets[rows], label_smoothing=0.1).backward()
         optimizer.step()
     model.eval()
 

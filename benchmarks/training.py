@@ -3,7 +3,8 @@
     python benchmarks/training.py DATA WORK [CHECK...] [--seeds N]
 
 Runs take a core each. WORK keeps every finished run, so a stopped check goes on where it was; empty
-it after a change to diki. Run nothing beside `cost`. Figures go to results/training.json.
+it after a change to diki. Run nothing beside `cost` and `correction`. Figures go to
+results/training.json.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import peers
 import resnet
@@ -34,7 +35,8 @@ from diki.data.labels import DEFAULT_TEMPLATE
 from diki.defaults import BACKBONE
 from diki.store.atomic import write_whole
 
-CHECKS = ["hard", "mini", "more", "peer_rate", "peer", "new_classes", "cost", "chart"]
+CHECKS = ["hard", "mini", "more", "peer_rate", "peer", "new_classes", "tags"]
+CHECKS += ["cost", "correction", "chart"]
 HARD = ["plankton", "seedlings", "pcb", "tiles", "solar", "blood"]  # the slowest first
 MORE = ["pcb", "plankton", "seedlings", "solar"]
 SHOTS = [16, 64, 200]
@@ -166,6 +168,21 @@ class Checks:
         methods = ("ridge", "diki-plus")
         return {it: with_mean({task: run[it] for task, run in runs.items()}) for it in methods}
 
+    def tags(self):
+        folder, found = self.data / "aerial-tags", {}
+        with tempfile.TemporaryDirectory() as path:
+            bank = Bank.create(path, cache=self.work / "features")
+            for method in ("ridge", "diki-plus"):
+                bank.learn(folder / "train.csv", task=method, method=method, multi_label=True)
+                result = bank.evaluate(folder / "test.csv", task=method)
+                found[method] = {
+                    "mean_average_precision": 100 * result.tags.mean_average_precision,
+                    "zero_shot": 100 * result.tags.zero_shot_mean_average_precision,
+                    "micro_f1": 100 * result.tags.micro_f1,
+                    "every_tag_right": 100 * result.accuracy,
+                }
+        return found
+
     def cost(self):
         """On all cores. `learn` is the whole command, in a new process."""
         seconds = {}
@@ -179,7 +196,7 @@ class Checks:
             resnet.tune(train, RATES[1], samples=PEER_SAMPLES)
             seconds["resnet"] = time.perf_counter() - started
 
-            bank, files = Bank.open(path), [file for file, _ in train[::6]]
+            bank, files = Bank.open(path), [file for file, _ in train]
             jobs = {task: partial(bank.predict, files, task=task) for task in ("pcb", "steel")}
             taken = peers.median_seconds(jobs | {"pass": partial(bank.embed, files)}, 5)
         one_pass = taken["pass"] / len(files)
@@ -190,6 +207,19 @@ class Checks:
             / one_pass
             / len(labelled(self.data / "mini/steel/train")),
             "answer_passes": {task: taken[task] / taken["pass"] for task in jobs},
+        }
+
+    def correction(self):
+        """One label is changed in a task of about 1,000 examples that has a branch."""
+        train = labelled(self.data / "more/pcb/train", 167)
+        with tempfile.TemporaryDirectory() as path:
+            bank = Bank.create(path, cache=self.work / "features")
+            report = bank.learn(train, task="pcb", epochs=2)
+            updates = [bank.update("pcb", [(file, train[-1][1])]) for file, _ in train[:5]]
+        return {
+            "examples": report.images,
+            "outcome": report.training.outcome,
+            "seconds": median(it.seconds for it in updates),
         }
 
     def chart(self):

@@ -20,7 +20,7 @@ MINI_6 = ["eurosat", "food", "signs", "pets", "dtd", "cars"]
 MINI = [*MINI_6, "caltech101", "cifar100", "flowers", "mnist", "sun", "steel"]
 SETS = {"mini-6": MINI_6, "hard": HARD}
 SEEDS = range(5)
-CHECKS = ["intervals", "copies", "acceptance", "novelty", "one_class", "audit", "suggest", "tags"]
+CHECKS = ["intervals", "copies", "acceptance", "novelty", "one_class", "audit", "suggest"]
 
 
 class Checks:
@@ -117,16 +117,6 @@ class Checks:
         return {
             "at_random": over_seeds(lambda *given: accuracy(*given, at_random=True)),
             "suggested": over_seeds(lambda *given: accuracy(*given, at_random=False)),
-        }
-
-    def tags(self):
-        self.learn(self.data / "aerial-tags/train.csv", multi_label=True)
-        found = self.bank.evaluate(self.data / "aerial-tags/test.csv", task="task")
-        return {
-            "mean_average_precision": 100 * found.tags.mean_average_precision,
-            "zero_shot": 100 * found.tags.zero_shot_mean_average_precision,
-            "micro_f1": 100 * found.tags.micro_f1,
-            "every_tag_right": 100 * found.accuracy,
         }
 
     def beside_test(self, task, train, **options):

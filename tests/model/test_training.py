@@ -229,6 +229,16 @@ def test_audit_goes_by_the_whole_task(empty_bank, as_shipped):
     assert len(empty_bank.audit("t")) < len(empty_bank.audit("frozen")) - 4
 
 
+@pytest.mark.parametrize("has_lead", [False, True])
+def test_each_stage_counts_up_to_its_end_once(empty_bank, data, as_shipped, has_lead):
+    """Changes are tried in several turns through the pictures, or in one if no ridge has a lead."""
+    calls, train = [], data / "warm" if has_lead else STRIPES
+    empty_bank.learn(train, task="t", epochs=1, progress=lambda *call: calls.append(call))
+    for stage in ("Trying changes", "Training"):
+        done, totals = zip(*(call[1:] for call in calls if call[0] == stage), strict=True)
+        assert (list(done), set(totals)) == (sorted(done), {done[-1]})
+
+
 def test_ctrl_c_in_training_leaves_the_bank_as_it_was(bank, data):
     def interrupt(stage, done, total):
         if stage == "Training" and done == 2 < total:

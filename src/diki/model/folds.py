@@ -7,6 +7,7 @@ w_c for each class, which starts from the class's mean. f̄ is the mean of a sma
 is spent on what moves all images alike. The vectors are then dropped, since a ridge does better.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from diki.backbone.adapters import Adapter, Adapters, by_block, pooled, resized
 from diki.backbone.model import Backbone
 from diki.backbone.record import BackboneRecord
 from diki.backbone.tower import ImageTower
-from diki.model.augment import Warp, draw, safe_changes, warped
+from diki.model.augment import CHANGES, Warp, draw, safe_changes, warped
 from diki.model.examples import Examples, round_robin
 from diki.model.pictures import Pictures
 from diki.model.training import Effort, cosine, train
@@ -197,6 +198,7 @@ def _probe(
 
     The model was taught to overlook a mirror, so the test also reads the picture's four quarters.
     """
+    stage, turns, turn = "Trying changes", 1 + len(CHANGES), itertools.count()
 
     def encode(warp: Warp) -> Tensor:
         def work(pixels: Tensor, rows: list[int]) -> Tensor:
@@ -208,11 +210,12 @@ def _probe(
             quarters = F.normalize(F.adaptive_avg_pool2d(planes.cpu(), 2).flatten(1))
             return torch.cat([pooled(tower, x).cpu(), 2 * quarters], dim=1)
 
-        return pictures.each(digests.tolist(), work, "Trying changes")
+        return pictures.each(digests.tolist(), work, stage, next(turn), turns)
 
     plain = encode(draw((), len(digests), generator))
-    width = tower.features + tower.shape.width
-    return plain[:, :width], safe_changes(plain, encode, labels, folds, generator)
+    changes = safe_changes(plain, encode, labels, folds, generator)
+    pictures.progress(stage, *[turns * len(digests)] * 2)  # it may have ended early
+    return plain[:, : tower.features + tower.shape.width], changes
 
 
 def _schedule(strata: Tensor, folds: Tensor, effort: Effort, generator: torch.Generator) -> Tensor:

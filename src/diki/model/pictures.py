@@ -123,17 +123,22 @@ class Pictures:
         """Let go of what was encoded, which may be a second copy of the examples' features."""
         self._encoded.clear()
 
-    def each(self, digests: Sequence[int], work: Work[Tensor], stage: str) -> Tensor:
+    def each(
+        self, digests: Sequence[int], work: Work[Tensor], stage: str, turn: int = 0, turns: int = 1
+    ) -> Tensor:
         """Run `work` on batches of the pictures' pixels, and stack its results.
 
-        `work` is told the pictures' places in `digests`.
+        `work` is told the pictures' places in `digests`. A stage may go over them in several turns.
         """
         count, hardware = parallel.count(), self.backbone.hardware
+
+        def progress(stage: str, done: int, total: int) -> None:
+            self.progress(stage, turn * total + done, turns * total)
 
         def share(rows: list[int]) -> Tensor:
             places = [row // count for row in rows]
             images = (self.image(digests[at]) for at in places)
-            return stacked(work, places, images, hardware, stage=stage, progress=self.progress)
+            return stacked(work, places, images, hardware, stage=stage, progress=progress)
 
         # Row r goes to process r mod n, so each picture gets a row of the one that decoded it.
         owners = (self._owners.get(each, at % count) for at, each in enumerate(digests))
