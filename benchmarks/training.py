@@ -40,7 +40,7 @@ CHECKS += ["cost", "correction", "chart"]
 HARD = ["plankton", "seedlings", "pcb", "tiles", "solar", "blood"]  # the slowest first
 MORE = ["pcb", "plankton", "seedlings", "solar"]
 SHOTS = [16, 64, 200]
-RATES = [3e-4, 1e-3, 3e-3]
+RATES = [3e-4, 1e-3, 3e-3, 6e-3, 1e-2]
 PEER_SAMPLES = 2400
 RESULTS = Path(__file__).parent / "results/training.json"
 
