@@ -230,8 +230,8 @@ class Checks:
         more = [saved["more"][str(shots)] for shots in SHOTS]
         lines = {
             "diki": ([it["diki-plus"]["mean"] for it in more], "#1f5fbf"),
-            "The frozen model with a ridge": ([it["ridge"]["mean"] for it in more], "#707070"),
             "ResNet-18, tuned as long": ([saved["peer"][str(n)]["mean"] for n in SHOTS], "#c4620a"),
+            "The frozen model with a ridge": ([it["ridge"]["mean"] for it in more], "#707070"),
         }
         figure = Figure((6.4, 3.6), layout="constrained")
         axes = figure.subplots()
@@ -241,6 +241,7 @@ class Checks:
         axes.set_xticks(SHOTS, map(str, SHOTS))
         axes.set_title("Circuit boards, plankton, seedlings and solar cells", loc="left")
         axes.minorticks_off()
+        axes.locator_params("y", steps=[5, 10])
         axes.grid(axis="y", alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, loc="lower right")

@@ -62,7 +62,8 @@ def test_a_rare_class_that_is_missed_is_reason_to_train(empty_bank, as_shipped, 
 def test_where_training_does_not_help_the_task_is_the_frozen_head(
     cli, empty_bank, data, as_shipped
 ):
-    said = cli("learn", empty_bank.path, data / "warm", "--task", "t", "--epochs", 1).out
+    options = ("--task", "t", "--epochs", 1, "--precision", "fp32")
+    said = cli("learn", empty_bank.path, data / "warm", *options).out
     assert "Training did not help: 100.0% of left-out examples, against 100.0%" in said
     empty_bank.learn(data / "warm", task="frozen", method="ridge")
     ours, theirs = (empty_bank.predict_proba(IMAGES, task=task) for task in ("t", "frozen"))
