@@ -1,3 +1,6 @@
+from itertools import product
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tiny
@@ -5,11 +8,13 @@ import torch
 from PIL import Image
 
 from diki import Bank, DikiError
+from diki.backbone.adapters import Adapters
 from diki.backbone.encoder import frozen_pass
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
+from diki.model.folds import FOLDS, Learner
 from diki.review import maps
-from diki.review.maps import attention_map, patch_scores
+from diki.review.maps import adapter_scores, attention_map, patch_scores
 
 CORNERS = [(0, 0), (0, 1), (1, 0), (1, 1)]
 
@@ -44,6 +49,21 @@ def test_a_map_follows_its_object_on_the_real_siglip(real_backbone):
     for corner in ((0, 1), (1, 0)):
         pixels = torch.tensor(np.asarray(scene(flower, corner, 224)))
         assert brightest_corner(attention_map(real_backbone.image, pixels, text)) == corner
+
+
+@pytest.mark.real
+def test_a_branchs_map_peaks_on_a_mark_and_not_on_blank_paper(real_backbone):
+    small, generator = real_backbone.model_to_train(), torch.Generator().manual_seed(0)
+    new = Adapters(None, 98, Learner(small, 98, torch.zeros(FOLDS, 2, 768), generator).snapshot())
+    blank, missed = torch.full((224, 224, 3), 255, dtype=torch.uint8), []
+    for row, column in product((1, 3, 5), repeat=2):
+        marked = blank.clone()
+        marked[32 * row + 8 : 32 * row + 24, 32 * column + 8 : 32 * column + 24] = 0
+        present, absent = new.features(small.image, torch.stack([marked, blank]))[:, :768, None]
+        ridges = [SimpleNamespace(scale=1.0, weights=present - absent)] * FOLDS
+        peak = divmod(int(adapter_scores(small.image, new, ridges, marked, 0).argmax()), 7)
+        missed += [((row, column), peak)] * (peak != (row, column))
+    assert missed == []
 
 
 @pytest.mark.parametrize("method", ["diki-plus", "ridge", "diki"])

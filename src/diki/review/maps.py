@@ -44,15 +44,16 @@ def map_of_label(question: Question, found: Answer, pixels: Tensor) -> Tensor:
 def adapter_scores(
     tower: ImageTower, adapters: Adapters, ridges: Sequence[Ridge], pixels: Tensor, position: int
 ) -> Tensor:
-    """Give how strongly a class's score hangs on each patch: its gradient's length, squared.
+    """Give how strongly a class's score hangs on each patch: its gradient's length, times its own.
 
     The score is read from late tokens, which hold the whole picture and so point to no place.
+    A blank patch has a short token, which the layer norm scales up, and its gradient with it.
     """
     x = adapters.embed(tower, pixels[None]).requires_grad_()
     readings = torch.stack([it.scale * it.weights[:, position] for it in ridges])
     (gradient,) = torch.autograd.grad((adapters.finish(tower, x).cpu() * readings).sum(), x)
-    scores = tower.patches_of(gradient).float().square().sum((0, 2)).cpu()
-    return scores.view(adapters.size // tower.patch, -1)
+    slopes, lengths = (tower.patches_of(it).float().norm(dim=2) for it in (gradient, x.detach()))
+    return (slopes * lengths).sum(0).cpu().view(adapters.size // tower.patch, -1)
 
 
 def _map_in_backbone(question: Question, found: Answer, pixels: Tensor) -> Tensor:
