@@ -119,8 +119,8 @@ class Checks:
             "suggested": over_seeds(lambda *given: accuracy(*given, at_random=False)),
         }
 
-    def beside_test(self, task, train, **options):
-        report = self.learn(train, **options)
+    def beside_test(self, task, train):
+        report = self.learn(train)
         result = self.bank.evaluate(self.pairs(task, "test"), task="task")
         low, high = report.accuracy_interval
         shares = {"reported": report.accuracy, "low": low, "high": high, "test": result.accuracy}
@@ -135,8 +135,8 @@ class Checks:
         right = [found.label == label for found, (_, label) in pairs if found.accepted]
         return [found.accepted for found in answers], right
 
-    def learn(self, data, **options):
-        return self.bank.learn(data, task="task", method="ridge", replace=True, **options)
+    def learn(self, data):
+        return self.bank.learn(data, task="task", method="ridge", replace=True)
 
     def predict(self, pairs, **options):
         return self.bank.predict([file for file, _ in pairs], task="task", **options)

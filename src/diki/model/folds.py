@@ -214,7 +214,8 @@ def _probe(
 
     plain = encode(draw((), len(digests), generator))
     changes = safe_changes(plain, encode, labels, folds, generator)
-    pictures.progress(stage, *[turns * len(digests)] * 2)  # it may have ended early
+    total = turns * len(digests)
+    pictures.progress(stage, total, total)  # with no lead over chance, no change is tried
     return plain[:, : tower.features + tower.shape.width], changes
 
 
