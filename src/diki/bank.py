@@ -18,19 +18,20 @@ from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
 from diki.backbone.record import BackboneRecord
 from diki.data.descriptions import describe
-from diki.data.folders import as_many, each_image
+from diki.data.folders import as_many, at_hand, each_frame, each_image
 from diki.data.images import ImageSource, Preprocessing, decode_all, from_bgr
 from diki.data.labelled import LabelledSet, ReadOptions
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
 from diki.data.sources import Data, SplitReader, default_name, read_labelled, with_groups
+from diki.data.video import check_every
 from diki.defaults import BACKBONE, METHOD, NEIGHBOURS, SUGGESTIONS, TOP
 from diki.errors import DikiError, UsageError, listed, needs_extra
+from diki.model.acceptance import Acceptance, Promise
 from diki.model.examples import Examples
 from diki.model.learn import learn_task
 from diki.model.pictures import Pictures
 from diki.model.predictions import (
-    Acceptance,
-    answer_stream,
+    answer_runs,
     array_of,
     prediction_of,
     probabilities_of,
@@ -160,6 +161,8 @@ class Bank:
         learning_rate: float | None = None,
         images_per_step: int | None = None,
         seed: int = 0,
+        good: str | bool | None = None,
+        every: float | None = None,
         multi_label: bool = False,
         keep_pictures: bool = False,
         image_column: str | None = None,
@@ -176,6 +179,8 @@ class Bank:
         pairs. Without `val`, the accuracy is measured on images left out of it.
         With `multi_label`, an image has any number of tags, and the task answers only by name.
         With `keep_pictures`, the bank keeps a small copy of each, from which `train` can work.
+        `good` names the class that frames are searched for defects against. A lone class is that,
+        unless `good` is False. With `every`, videos give a frame every so many seconds.
         """
         started = time.perf_counter()
         settings = Settings.of(
@@ -186,6 +191,7 @@ class Bank:
             learning_rate=learning_rate,
             images_per_step=images_per_step,
             seed=seed,
+            good=good,
         )
         if shots is not None and shots < 1:
             raise UsageError(f"The number of shots must be at least 1, not {shots}.")
@@ -195,7 +201,7 @@ class Bank:
         self._folder.check_free(name, replace=replace)
         parallel.once(self._folder.check_writable)
         said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
-        reading = ReadOptions(multi_label, *columns, warn=said.add, task=name, bgr=self._bgr)
+        reading = ReadOptions(multi_label, *columns, frozenset(), said.add, name, self._bgr, every)
         parts = SplitReader(data, reading)
         train = with_groups(parts.first("train"), reading)
         held_out = (
@@ -223,6 +229,8 @@ class Bank:
         descriptions: Mapping[str, str] | PathLike | None = None,
         absent_before: str | Iterable[str] | None = None,
         branch: str | None = None,
+        good: str | bool | None = None,
+        every: float | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
         group_column: str | None = None,
@@ -237,6 +245,7 @@ class Bank:
         `forget` takes images, the paths that they were learned under, or their ids. A branch that
         trained on one is trained again, unless `branch` says to "drop" or to "keep" it.
         `absent_before` names new tags that no earlier image shows.
+        `good` names the class to search for defects against, or with False ends that search.
         """
         started = time.perf_counter()
         if branch not in (None, *BRANCH_CHOICES):
@@ -245,13 +254,14 @@ class Bank:
         pictures = Pictures(self._encoder, progress)
         update = Update(
             pictures,
-            self._more_for(task, data, columns, said),
+            self._more_for(task, data, columns, said, every),
             renaming=Renaming(rename, drop),
             forget=() if forget is None else map(self._in_rgb, as_many(forget)),
             descriptions=descriptions,
             absent_before=[absent_before]
             if isinstance(absent_before, str)
             else absent_before or (),
+            good=good,
             skip_unreadable=skip_unreadable,
         )
         retraining = Retraining(pictures, self._picture_folders(task), Effort())
@@ -298,6 +308,8 @@ class Bank:
         template: str | None = None,
         top: int | None = TOP,
         min_accuracy: float | None = None,
+        max_miss: float | None = None,
+        every: float | None = None,
     ) -> list[Prediction]:
         """One prediction for each image, in order. A folder stands for the images below it.
 
@@ -305,28 +317,31 @@ class Bank:
         `labels` may be taught, untaught or mixed, and `template` makes prompts of them.
         `top` labels are listed, or all for None.
         With `min_accuracy`, the answers marked `accepted` are right at least that often.
+        With `max_miss`, at most that share of defective parts is `accepted` as good.
+        A video gives a frame `every` so many seconds, by default 1.
         """
-        stream = self.iter_predict(
-            images, task=task, labels=labels, template=template, top=top, min_accuracy=min_accuracy
-        )
-        return list(stream)
+        promise, runs = Promise(min_accuracy, max_miss), [as_many(images)]
+        return list(self._predictions(runs, self._ask(task, labels, template), top, promise, every))
 
     def iter_predict(
         self,
-        images: Images,
+        images: Images | Iterable[Images],
         *,
         task: str | None = None,
         labels: Sequence[str] | None = None,
         template: str | None = None,
         top: int | None = TOP,
         min_accuracy: float | None = None,
+        max_miss: float | None = None,
+        every: float | None = None,
     ) -> Iterator[Prediction]:
-        """`predict`, streamed in constant memory, from the tasks as they are at this call."""
-        _check_top(top, "top labels")
-        question = self._ask(task, labels, template)
-        acceptance = None if min_accuracy is None else Acceptance(question, min_accuracy)
-        answers = answer_stream(self._encoder, question, self._each(images))
-        return (prediction_of(question, *each, top, acceptance) for each in answers)
+        """`predict`, streamed in constant memory, from the tasks as they are at this call.
+
+        A source with no length, such as a camera's generator, has each item answered before the
+        next is asked for. Its items may be lists, folders or videos, and each of those is batched.
+        """
+        promise, runs = Promise(min_accuracy, max_miss), at_hand(images)
+        return self._predictions(runs, self._ask(task, labels, template), top, promise, every)
 
     def predict_proba(self, images: Images, *, task: str | None = None) -> np.ndarray:
         """One task's probabilities: a row an image, and a column for each of its classes in order.
@@ -358,6 +373,7 @@ class Bank:
         *,
         task: str | None = None,
         report: PathLike | None = None,
+        every: float | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
         group_column: str | None = None,
@@ -372,7 +388,7 @@ class Bank:
         report = None if report is None else _output(report, ".html", ".htm")
         question = self._ask(task, None, None)
         said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
-        test = self._test_set(data, question, columns, said)
+        test = self._test_set(data, question, columns, said, every)
         judged = judge(
             self._encoder,
             question,
@@ -456,6 +472,8 @@ class Bank:
         *,
         int8: bool = False,
         check: Data | None = None,
+        min_accuracy: float | None = None,
+        max_miss: float | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
         group_column: str | None = None,
@@ -466,10 +484,12 @@ class Bank:
         """Write one ONNX file that answers as `predict` does for that task. It needs no torch.
 
         Nothing is written unless it agrees with the bank on some drawn images. `check` is a
-        labelled set on which to compare the two as well.
+        labelled set on which to compare the two as well. With either level of `predict`, the model
+        also gives `accepted`.
         """
         file = _output(file, ".onnx")
         question = self._ask(task, None, None)
+        (promise := Promise(min_accuracy, max_miss)).check(question)
         check_writable(file)
         with needs_extra("export"):
             import onnxscript  # noqa: F401 (torch exports through it)
@@ -482,11 +502,27 @@ class Bank:
             file,
             self._stored,
             int8=int8,
+            promise=promise,
             data=None if check is None else self._test_set(check, question, columns, said),
             skip_unreadable=skip_unreadable,
             progress=progress,
         )
         return replace(report, warnings=said.adding(report.warnings))
+
+    def _predictions(
+        self,
+        runs: Iterable[Iterable[ImageSource]],
+        question: Question,
+        top: int | None,
+        promise: Promise,
+        every: float | None,
+    ) -> Iterator[Prediction]:
+        _check_top(top, "top labels")
+        check_every(every)
+        acceptance = Acceptance(question, promise) if promise else None
+        frames = (map(self._in_rgb, each_frame(run, every)) for run in runs)
+        answers = answer_runs(self._encoder, question, frames)
+        return (prediction_of(question, *each, top, acceptance) for each in answers)
 
     def _stored(self, task: str) -> StoredTask:
         return read_stored(self._folder.file(task), self._backbone)
@@ -496,13 +532,20 @@ class Bank:
         return [kept, self._folder.pictures / kept.name]
 
     def _more_for(
-        self, task: str, data: Data | None, columns: Columns, said: Warnings
+        self,
+        task: str,
+        data: Data | None,
+        columns: Columns,
+        said: Warnings,
+        every: float | None = None,
     ) -> LabelledSet | None:
         """Read a labelled set that goes with a stored task, once it is clear that it can change."""
         classes = self._tasks.one(task).classes
         self._folder.check_writable()
         taught = frozenset(classes.positions)
-        reading = ReadOptions(classes.multi_label, *columns, taught, said.add, task, self._bgr)
+        reading = ReadOptions(
+            classes.multi_label, *columns, taught, said.add, task, self._bgr, every
+        )
         return None if data is None else read_labelled(data, "train", reading=reading)
 
     def _report(self, name: str, written: Written, said: Warnings, started: float) -> LearnReport:
@@ -520,6 +563,8 @@ class Bank:
             warnings=said.adding(written.warnings),
             changes=written.changes,
             training=written.training,
+            good=task.classes.names[task.inspection.good] if task.inspection else None,
+            **written.detection,
         )
         if accuracy is None:
             return report
@@ -548,10 +593,13 @@ class Bank:
         question: Question,
         columns: Columns,
         said: Warnings,
+        every: float | None = None,
     ) -> LabelledSet:
         taught = frozenset(map(label_key, question.labels))
         task = next(iter(question.tasks)) if question.named else None
-        reading = ReadOptions(question.multi_label, *columns, taught, said.add, task, self._bgr)
+        reading = ReadOptions(
+            question.multi_label, *columns, taught, said.add, task, self._bgr, every
+        )
         return read_labelled(data, "test", "val", reading=reading)
 
     def _ask(

@@ -6,4 +6,5 @@ METHOD = "diki-plus"
 TOP = 5
 SUGGESTIONS = 20
 NEIGHBOURS = 3
+EVERY = 1.0  # seconds between the frames that are taken from a video
 QUOTA_GB = 10.0

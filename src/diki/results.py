@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _IF_SET = ("error", "multi_label", "changes", "tags", "training")
+_OF_DEFECTS = ("good", "auroc", "false_alarms", "caught")  # given if there is a good class
 
 
 @dataclass(frozen=True)
 class _Result:
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value or key not in _IF_SET}
+        found = {key: value for key, value in asdict(self).items() if value or key not in _IF_SET}
+        return {key: it for key, it in found.items() if found.get("good") or key not in _OF_DEFECTS}
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,11 @@ class Prediction(_Result):
     top: tuple[LabelScore, ...] = ()
     error: str | None = None
     novelty: float | None = None  # 0 for the task's median example; 5% of them lie beyond 1
-    accepted: bool | None = None  # whether the answer meets `min_accuracy`, if that was given
+    accepted: bool | None = None  # whether the answer meets `min_accuracy` and `max_miss`, if given
     labels: tuple[str, ...] | None = None  # from a multi-label task, the likeliest first
     warning: str | None = None  # why to doubt the answer, or why none is accepted; also logged
+    region: tuple[int, int, int, int] | None = None  # the strangest place: left, top, right, bottom
+    time: float | None = None  # in seconds, for a frame of a video
 
     def to_dict(self) -> dict[str, Any]:
         if self.error is not None:
@@ -52,7 +56,8 @@ class Prediction(_Result):
             keys["accepted"] = self.accepted
         if self.labels is not None:
             keys["labels"] = list(self.labels)
-        return keys
+        keys["region"] = self.region and list(self.region)
+        return keys if self.time is None else keys | {"time": self.time}
 
 
 @dataclass(frozen=True)
@@ -181,6 +186,10 @@ class LearnReport(_Result):
     worst: Recall | None = None
     frozen_accuracy: float | None = None  # that of the frozen head alone
     training: Training | None = None  # unless this call left the branch as it was
+    good: str | None = None  # the class that frames are compared with, if the task inspects
+    auroc: float | None = None  # these three are of left-out frames, as in `Evaluation`
+    false_alarms: float | None = None
+    caught: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -226,6 +235,10 @@ class Evaluation(_Result):
     balanced_accuracy: float | None = None  # the mean of `recall`
     recall: dict[str, float] = field(default_factory=dict)  # of each class that was judged
     worst: Recall | None = None
+    good: str | None = None  # the task's lone or good class; every other is a kind of defect
+    auroc: float | None = None  # of novelty, for defective frames against good ones
+    false_alarms: float | None = None  # the share of good frames that is flagged
+    caught: dict[str, float] = field(default_factory=dict)  # the share flagged, for each kind
 
 
 @dataclass(frozen=True)
@@ -257,3 +270,4 @@ class Explanation:
     frozen_map: "ndarray | None"
     bank_map: "ndarray"
     neighbours: tuple[Neighbour, ...] = ()  # the nearest examples of the task that answered
+    marked: "Image | None" = None  # the picture under `bank_map`, with the region if there is one

@@ -44,7 +44,7 @@ def encoded(monkeypatch):
 
 def test_the_parts_are_statistics_of_the_normalised_tokens(siglip, reference):
     backbone = Backbone.load(siglip, Hardware.choose(**FP32))
-    pixels = torch.tensor(np.stack([backbone.preprocessing.square(image) for image in IMAGES]))
+    pixels = torch.tensor(np.stack([backbone.preprocessing.scaled(image) for image in IMAGES]))
     parts = encoder.frozen_pass(backbone.image, pixels).parts
     tokens = [F.layer_norm(x, (32,)) for x in reference.hidden_states]
     for part, expected in (

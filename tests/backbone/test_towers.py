@@ -22,7 +22,7 @@ PICTURES = [tiny.picture((200, 80, 30), 0, 90).crop((0, 0, *size)) for size in [
 
 
 def pixels_of(backbone, pictures=PICTURES):
-    return torch.from_numpy(np.stack([backbone.preprocessing.square(p) for p in pictures]))
+    return torch.from_numpy(np.stack([backbone.preprocessing.scaled(p) for p in pictures]))
 
 
 def reference_pixels(folder):

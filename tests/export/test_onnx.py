@@ -49,7 +49,7 @@ def assert_answers_as_the_bank(file, bank, task):
 def test_the_resize_is_pillows(size, resample, shorter_side):
     preprocessing = Preprocessing(224, shorter_side, resample, (), ())
     noise = np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8)
-    expected = preprocessing.square(Image.fromarray(noise))
+    expected = preprocessing.scaled(Image.fromarray(noise))
     np.testing.assert_array_equal(square(torch.from_numpy(noise), preprocessing), expected)
 
 
@@ -58,7 +58,7 @@ def test_a_tall_image_is_within_rounding_of_pillows(shorter_side):
     preprocessing = Preprocessing(224, shorter_side, Image.BICUBIC, (), ())
     tall = tiny.images("warm")[0].resize((23, 900))
     found = square(torch.tensor(np.asarray(tall)), preprocessing).numpy().astype(int)
-    assert np.abs(found - preprocessing.square(tall)).mean() < 0.3
+    assert np.abs(found - preprocessing.scaled(tall)).mean() < 0.3
 
 
 def test_a_filter_that_is_not_built_is_refused():

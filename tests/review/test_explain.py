@@ -53,7 +53,7 @@ def test_a_map_follows_its_object_on_the_real_siglip(real_backbone):
 
 @pytest.mark.real
 def test_a_branchs_map_peaks_on_a_mark_and_not_on_blank_paper(real_backbone):
-    small, generator = real_backbone.model_to_train(), torch.Generator().manual_seed(0)
+    small, generator = real_backbone.small_model(), torch.Generator().manual_seed(0)
     new = Adapters(None, 98, Learner(small, 98, torch.zeros(FOLDS, 2, 768), generator).snapshot())
     blank, missed = torch.full((224, 224, 3), 255, dtype=torch.uint8), []
     for row, column in product((1, 3, 5), repeat=2):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from diki.backbone.adapters import Adapters
 from diki.backbone.cache import Cache
+from diki.backbone.frames import PatchReader
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
 from diki.backbone.tower import Branch, ImageTower, RowsByBlock, side_by_side
@@ -204,6 +205,17 @@ class Encoder:
         recipes = ((pixels[row], f"{branch.fingerprint()} {w}") for row, branch, w in requests)
         return self._remembered(recipes, len(requests), compute)
 
+    def patches(self, image: Decoded, reader: PatchReader) -> Tensor:
+        """Compute the patches of one frame, in int8. Alone, its attention fits the CPU's cache."""
+        pixels = pixels_of([image])
+
+        @torch.no_grad()
+        def compute(positions: list[int]) -> Tensor:
+            tower = self.backbone.named(reader.model).image
+            return reader.tokens(tower, pixels).to("cpu", torch.int8)
+
+        return self._remembered([(pixels[0], repr(reader))], 1, compute)[0]
+
     def _remembered(
         self,
         recipes: Iterable[tuple[Tensor, str]],
@@ -226,6 +238,7 @@ class Encoded(Protocol):
 
 
 Views = Callable[[Preprocessing], Encoded]  # some images, as each task or zero-shot sees them
+PatchesOf = Callable[[int, PatchReader, Preprocessing], Tensor]  # by an image's row, and a task's
 
 
 class EncodedBatch(NamedTuple):

@@ -126,7 +126,7 @@ def load_image_tower(checkpoint: Checkpoint, dtype: torch.dtype) -> ImageTower:
             projection=len(weights["project.weight"]) if family == "clip" else None,
         )
     if family == "dinov2":
-        weights["positions"] = resampled(weights["positions"], tower.grid)
+        weights["positions"] = resampled(weights["positions"], (tower.grid, tower.grid))
     return _filled(tower, weights, checkpoint)
 
 

@@ -106,8 +106,8 @@ class Backbone:
     def load(cls, name: str | os.PathLike[str], hardware: Hardware | None = None) -> "Backbone":
         return cls(Checkpoint.find(name), hardware or Hardware.choose())
 
-    def model_to_train(self) -> "Backbone":
-        """Give the model in which a new branch of `diki-plus` is trained: a small one.
+    def small_model(self) -> "Backbone":
+        """Give the model that a new branch of `diki-plus` is trained in, and that reads patches.
 
         A backbone that is as small serves itself, and so does a local one, which must need no
         download.
@@ -119,14 +119,18 @@ class Backbone:
             checkpoint = Checkpoint.find(SMALL_MODEL)
         except DikiError as error:
             raise DikiError(
-                f"Training takes a second, small model. {error} Or learn with --method ridge, "
-                "which trains nothing."
+                f"Training and inspecting take a second, small model. {error} Or learn with "
+                "--method ridge --no-good, which does neither."
             ) from error
         self.small = BackboneRecord.of(checkpoint)
         return self.named(self.small)
 
+    def record_of(self, model: "Backbone") -> BackboneRecord | None:
+        """Name a model as a task does, for `named` to find."""
+        return None if model is self else BackboneRecord.of(model.checkpoint).without_path()
+
     def named(self, record: BackboneRecord | None) -> "Backbone":
-        """Give the model that a task's branch names. None is this backbone itself."""
+        """Give the model that a task names. None is this backbone itself."""
         if record is None:
             return self
         with self._loading:

@@ -190,23 +190,22 @@ class ImageTower(Tower):
         self.attention_pool = None if class_token else AttentionPool(shape)
         self.project = Linear(shape.width, projection, bias=False) if projection else nn.Identity()
         self.unrotate: nn.Module = nn.Identity()  # in int8, blocks pass their tokens on rotated
-        self._resampled: dict[int, Tensor] = {}
+        self._resampled: dict[tuple[int, int], Tensor] = {}
 
     def embed(self, pixels: Tensor) -> Tensor:
-        """Turn pixels, (batch, size, size, 3) from 0 to 255 and on any device, into tokens."""
-        grid = pixels.shape[1] // self.patch
-        covered = grid * self.patch
-        x = pixels.to(self.positions.device)[:, :covered, :covered]
-        x = x.reshape(len(x), grid, self.patch, grid, self.patch, 3)
-        x = x.permute(0, 1, 3, 5, 2, 4).reshape(len(x), grid**2, 3, -1).float()
+        """Turn pixels, (batch, height, width, 3) from 0 to 255 and on any device, into tokens."""
+        rows, columns = (side // self.patch for side in pixels.shape[1:3])
+        x = pixels.to(self.positions.device)[:, : rows * self.patch, : columns * self.patch]
+        x = x.reshape(len(x), rows, self.patch, columns, self.patch, 3)
+        x = x.permute(0, 1, 3, 5, 2, 4).reshape(len(x), rows * columns, 3, -1).float()
         mean, std = x.new_tensor([self.preprocessing.mean, self.preprocessing.std])[..., None] * 255
         x = self.patches(((x - mean) / std).flatten(2).to(self.positions.dtype))
         if self.class_token is not None:
             x = torch.cat([self.class_token.expand(len(x), 1, -1), x], dim=1)
-        return self.first_norm(x + self._positions(grid))
+        return self.first_norm(x + self._positions((rows, columns)))
 
-    def _positions(self, grid: int) -> Tensor:
-        if grid == self.grid:
+    def _positions(self, grid: tuple[int, int]) -> Tensor:
+        if grid == (self.grid, self.grid):
             return self.positions
         if grid not in self._resampled:
             self._resampled[grid] = resampled(self.positions.detach(), grid)
@@ -243,12 +242,12 @@ class ImageTower(Tower):
         return self.project(self.norm(self.unrotate(x[:, 0]))).float()
 
 
-def resampled(positions: Tensor, grid: int) -> Tensor:
-    """Resize the patches' position embeddings to `grid` a side, and keep a class token's."""
+def resampled(positions: Tensor, grid: tuple[int, int]) -> Tensor:
+    """Resize the patches' positions to those rows and columns, and keep a class token's."""
     side = math.isqrt(len(positions))
     first = len(positions) - side**2
     planes = positions[first:].T.reshape(1, -1, side, side).float().cpu()
-    scaled = F.interpolate(planes, (grid, grid), mode="bicubic")[0].flatten(1).T
+    scaled = F.interpolate(planes, grid, mode="bicubic")[0].flatten(1).T
     return torch.cat([positions[:first], scaled.to(positions)])
 
 

@@ -31,9 +31,15 @@ def predict(
             min=1, metavar="K", help=f"Labels to list. [default: {defaults.TOP}; in a table, 1]"
         ),
     ] = None,
-    min_accuracy: Annotated[
+    min_accuracy: options.MinAccuracy = None,
+    max_miss: options.MaxMiss = None,
+    every: Annotated[
         float | None,
-        Option(metavar="P", help="Accept only answers that are right this often, such as 0.95."),
+        Option(
+            metavar="SECONDS",
+            help=f"Between a video's frames. With it, videos in folders count too. "
+            f"[default: {defaults.EVERY:g}]",
+        ),
     ] = None,
     sort_into: Annotated[
         Path | None, Option(metavar="FOLDER", help="Copy the images into a folder for each label.")
@@ -44,20 +50,23 @@ def predict(
     batch_size: options.BatchSize = None,
     cache: options.Cache = None,
 ) -> None:
-    """Label images. With no hint, the bank picks the task too."""
+    """Label images, or the frames of videos. With no hint, the bank picks the task too."""
     from diki.review.sorting import Sorter
 
     if label and len(label) == 1:
         logging.getLogger("diki").warning("A lone label always wins. Repeat --label for each one.")
     opened = open_bank(bank, device, precision, batch_size, cache)
     sorter = Sorter(sort_into) if sort_into else None
+    runs = paths_of(images)
     predictions = opened.iter_predict(
-        sorter.unsorted(paths_of(images)) if sorter else paths_of(images),
+        (sorter.unsorted(paths, videos=every is not None) for paths in runs) if sorter else runs,
         task=task,
         labels=label or None,
         template=template,
         top=top or defaults.TOP,
         min_accuracy=min_accuracy,
+        max_miss=max_miss,
+        every=every,
     )
     failed = 0
 
@@ -109,7 +118,7 @@ def suggest(
     """Pick the unlabelled images that would teach a task most."""
     opened = open_bank(bank, device, precision, batch_size, cache)
     with progress_display() as progress:
-        chosen = opened.suggest(task, list(paths_of(images)), top=top, progress=progress)
+        chosen = opened.suggest(task, [*chain(*paths_of(images))], top=top, progress=progress)
     show_predictions(chosen, format, runners_up=False)
 
 
@@ -121,13 +130,17 @@ def show_predictions(predictions: Iterable[Prediction], style: Format, runners_u
     extras, predictions = _extra_keys(iter(predictions))
     if style is Format.csv:
         keys = ["image", "task", "label", "score", "familiar", "top", "error", "novelty", *extras]
+        keys += ["region", "time"]
         show_csv(keys, ([_cell(found, key) for key in keys] for found in predictions))
         return
     judged = "accepted" in extras
-    header = ["image", "task", "label", "score", "novelty", *["accepted"] * judged]
-    rows = (_table_row(found, judged, runners_up) for found in predictions)
-    while page := list(islice(rows, _PAGE)):
-        show_table([*header, "then" if runners_up else ""], page)
+    while page := list(islice(predictions, _PAGE)):
+        places = [
+            key for key in ("region", "time") if any(getattr(it, key) is not None for it in page)
+        ]
+        header = ["image", "task", "label", "score", "novelty", *["accepted"] * judged, *places]
+        rows = (_table_row(found, judged, places, runners_up) for found in page)
+        show_table([*header, "then" if runners_up else ""], rows)
 
 
 def _extra_keys(predictions: Iterator[Prediction]) -> tuple[list[str], Iterator[Prediction]]:
@@ -146,13 +159,15 @@ def _extra_keys(predictions: Iterator[Prediction]) -> tuple[list[str], Iterator[
 def _cell(found: Prediction, key: str) -> object:
     if key == "top":
         return "; ".join(f"{entry.label}: {entry.score:.6f}" for entry in found.top)
+    if key == "region":
+        return " ".join(map(str, found.region or ()))
     return ";".join(found.labels or ()) if key == "labels" else getattr(found, key)
 
 
-def _table_row(found: Prediction, judged: bool, runners_up: bool) -> list[str]:
+def _table_row(found: Prediction, judged: bool, places: list[str], runners_up: bool) -> list[str]:
     image = found.image or ""
     if found.error is not None:
-        return [image, "-", "error", "-", "-", *["-"] * judged, found.error]
+        return [image, "-", "error", "-", "-", *["-"] * (judged + len(places)), found.error]
     task, score = found.task or "zero-shot", f"{found.score:.2f}"
     label = f"{found.label}" if found.labels is None else "; ".join(found.labels) or "no tag"
     if found.label is None:
@@ -164,4 +179,17 @@ def _table_row(found: Prediction, judged: bool, runners_up: bool) -> list[str]:
     novelty = "" if found.novelty is None else f"{found.novelty:z.2f}"
     accepted = ["yes" if found.accepted else "no"] * judged
     others = ", ".join(f"{entry.label} {entry.score:.2f}" for entry in found.top[1:])
-    return [image, task, label, score, novelty, *accepted, others if runners_up else ""]
+    cells = {
+        "region": str(_cell(found, "region")),
+        "time": "" if found.time is None else f"{found.time:.2f}",
+    }
+    return [
+        image,
+        task,
+        label,
+        score,
+        novelty,
+        *accepted,
+        *(cells[key] for key in places),
+        others if runners_up else "",
+    ]

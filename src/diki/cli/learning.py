@@ -23,6 +23,12 @@ Size = Annotated[
     int | None,
     Option(min=1, metavar="PIXELS", help="What the branch of diki-plus sees. [default: 98]"),
 ]
+_FRAME_SIZE = "With a good class, what frames are read at [default: 448]. Else the branch's [98]."
+Good = Annotated[
+    str | None,
+    Option(metavar="CLASS", help="Look for defects against this class. A new task's lone one is."),
+]
+NoGood = Annotated[bool, Option("--no-good", help="Do not look for defects: no class is good.")]
 LearningRate = Annotated[
     float | None, Option(help="Not for ridge. [default: 0.006; for diki, up to 5]")
 ]
@@ -46,9 +52,12 @@ def learn(
     descriptions: options.Descriptions = None,
     shots: Annotated[int | None, Option(min=1, help="Use at most so many images a class.")] = None,
     epochs: Epochs = None,
-    size: Size = None,
+    size: Annotated[int | None, Option(min=1, metavar="PIXELS", help=_FRAME_SIZE)] = None,
     learning_rate: LearningRate = None,
     images_per_step: ImagesPerStep = None,
+    good: Good = None,
+    no_good: NoGood = False,
+    every: options.Every = None,
     seed: Annotated[int, Option(min=0, help="The same seed gives the same result.")] = 0,
     multi_label: Annotated[
         bool, Option("--multi-label", help="An image has any number of tags.")
@@ -92,6 +101,8 @@ def learn(
             learning_rate=learning_rate,
             images_per_step=images_per_step,
             seed=seed,
+            good=_good(good, no_good),
+            every=every,
             multi_label=multi_label,
             keep_pictures=keep_pictures,
             image_column=image_column,
@@ -161,6 +172,9 @@ def update(
             help="For a branch that trained on a forgotten image. [default: train it again]",
         ),
     ] = None,
+    good: Good = None,
+    no_good: NoGood = False,
+    every: options.Every = None,
     descriptions: options.Descriptions = None,
     absent_before: Annotated[
         list[str] | None,
@@ -191,6 +205,8 @@ def update(
             drop=drop,
             forget=forget,
             branch=branch,
+            good=_good(good, no_good),
+            every=every,
             descriptions=descriptions,
             absent_before=absent_before,
             image_column=image_column,
@@ -239,6 +255,12 @@ def train(
             progress=progress,
         )
     _show(report, "Trained", json)
+
+
+def _good(name: str | None, no_good: bool) -> str | bool | None:
+    if name is not None and no_good:
+        raise UsageError("Give either --good or --no-good, not both.")
+    return False if no_good else name
 
 
 def _show(report: LearnReport, verb: str, json: bool) -> None:

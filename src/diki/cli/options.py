@@ -78,6 +78,26 @@ Cache = Annotated[
 SkipUnreadable = Annotated[
     bool, Option("--skip-unreadable", help="Go on without images that cannot be read.")
 ]
+Every = Annotated[
+    float | None,
+    Option("--every", metavar="SECONDS", help="Read videos too, and take a frame this often."),
+]
+MinAccuracy = Annotated[
+    float | None,
+    Option(
+        "--min-accuracy",
+        metavar="P",
+        help="Accept only answers whose label is right this often, such as 0.95.",
+    ),
+]
+MaxMiss = Annotated[
+    float | None,
+    Option(
+        "--max-miss",
+        metavar="P",
+        help="Accept a part as good only so that at most this share of defects passes.",
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str | None, Option("--device", help=f"cpu, cuda, cuda:N or mps. {_HARDWARE}")]
 Precision = Annotated[

@@ -22,13 +22,16 @@ def show_report(report: LearnReport, verb: str) -> None:
             printable(" ".join(_sentences(report.changes)))
             or "Its images and labels are as before."
         )
+    if report.good:
+        print(printable(_of_inspection(report, report.good)))
+        _show_detection(report, "Left out")
     if report.accuracy is not None:
         print(_accuracy(f"{report.held_out} held-out images", report.accuracy, report))
     if line := _of_training(report):
         print(line)
     _show_worst(report)
     if report.recall and not report.tags:
-        print(_recalls(report.recall))
+        print(_shares("Recall", report.recall))
     if report.groups < report.held_out:
         print(
             f"They form {report.groups} groups, of copies or as you gave them. Each group is left "
@@ -38,6 +41,23 @@ def show_report(report: LearnReport, verb: str) -> None:
         print(
             f"The branch trained on {report.without_branch} of them, which are judged without it."
         )
+
+
+def _of_inspection(report: LearnReport, good: str) -> str:
+    line = f"It looks for defects against {good!r}, and flags about 1 good frame in 20."
+    if len(report.classes) == 1:
+        return f"{line} To measure it, evaluate with defective frames."
+    if report.changes and len(report.changes.new_classes) == len(report.classes) - 1:
+        return f"{line} If the new classes are no defects, run `diki update` with --no-good."
+    return line
+
+
+def _show_detection(found: LearnReport | Evaluation, heading: str) -> None:
+    shares = {"AUROC": found.auroc, "false alarms": found.false_alarms}
+    if figures := [f"{name} {percent(it)}" for name, it in shares.items() if it is not None]:
+        print(f"{heading}: {', '.join(figures)}.")
+    if found.caught:
+        print(_shares("Caught", found.caught))
 
 
 def _of_training(report: LearnReport) -> str | None:
@@ -93,6 +113,7 @@ def show_evaluation(result: Evaluation) -> None:
     print(f"\n{_accuracy(f'{result.images} images', result.accuracy, result)}")
     _show_worst(result)
     print(f"Familiar: {percent(result.familiar_share)}.")
+    _show_detection(result, printable(f"Defects against {result.good!r}"))
 
 
 def _show_worst(found: LearnReport | Evaluation) -> None:
@@ -106,12 +127,12 @@ def _show_worst(found: LearnReport | Evaluation) -> None:
         print(printable(line))
 
 
-def _recalls(recall: dict[str, float]) -> str:
-    """List the classes' recalls, the lowest first."""
-    names = sorted(recall, key=recall.__getitem__)
-    shown = ", ".join(f"{name!r} {percent(recall[name])}" for name in names[:_RECALLS])
+def _shares(heading: str, by_class: dict[str, float]) -> str:
+    """List a share for each class, the lowest first."""
+    names = sorted(by_class, key=by_class.__getitem__)
+    shown = ", ".join(f"{name!r} {percent(by_class[name])}" for name in names[:_RECALLS])
     more = f", and {len(names) - _RECALLS} more in --json" if len(names) > _RECALLS else ""
-    return printable(f"Recall: {shown}{more}.")
+    return printable(f"{heading}: {shown}{more}.")
 
 
 def _accuracy(images: str, accuracy: float, found: LearnReport | Evaluation) -> str:

@@ -1,5 +1,6 @@
 """Tables, progress and messages. Users' text is shown as text, never read as markup."""
 
+import codecs
 import csv
 import io
 import json
@@ -10,8 +11,9 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
-from typing import Any
+from functools import partial
+from itertools import chain, groupby
+from typing import Any, cast
 
 from diki.data.labels import spreadsheet_text
 from diki.reporting import Progress
@@ -51,7 +53,7 @@ def show_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     for row in chain([header], rows):
         # The writer quotes only the line ends that it writes itself, so it must be given both.
         csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(map(_csv_cell, row))
-        print(line.getvalue().removesuffix("\r\n"))
+        print(line.getvalue().removesuffix("\r\n"), flush=True)
 
 
 def _csv_cell(value: object) -> str:
@@ -64,15 +66,18 @@ def _csv_cell(value: object) -> str:
     )
 
 
-def paths_of(arguments: Sequence[str]) -> Iterator[str]:
-    if "-" in arguments and isinstance(sys.stdin, io.TextIOWrapper):
-        # Paths come as the disk spells them. A stream takes no new encoding once it is read.
-        sys.stdin.reconfigure(encoding=sys.getfilesystemencoding(), errors="surrogateescape")
-    for argument in arguments:
-        if argument == "-":
-            yield from (line.lstrip("\ufeff").rstrip("\r\n") for line in sys.stdin if line.strip())
-        else:
-            yield argument
+def paths_of(arguments: Sequence[str]) -> Iterator[list[str]]:
+    """Give the paths in lists. Those of standard input come as soon as they have been written."""
+    for is_input, group in groupby(arguments, key="-".__eq__):
+        yield from _lines_as_they_come() if is_input else [list(group)]
+
+
+def _lines_as_they_come() -> Iterator[list[str]]:
+    """Paths come as the disk spells them, so they are read as bytes."""
+    stream, rest = cast(io.BufferedReader, sys.stdin.buffer), b""
+    for piece in chain(iter(partial(stream.read1, 2**16), b""), [b"\n"]):
+        *lines, rest = re.split(rb"[\r\n]", rest + piece)
+        yield [os.fsdecode(line.removeprefix(codecs.BOM_UTF8)) for line in lines if line.strip()]
 
 
 def show_device(device: str) -> None:

@@ -5,15 +5,17 @@ import logging
 import math
 import os
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image
 
-from diki.data.formats import Unsupported, kind_of_file, report_unsupported
+from diki.data.formats import VIDEO, Unsupported, kind_of_file, report_unsupported
 from diki.data.images import ImageSource, path_of
+from diki.data.video import frames_of, is_video
+from diki.defaults import EVERY
 from diki.errors import DikiError
 
 logger = logging.getLogger("diki")
@@ -35,20 +37,40 @@ def as_many(sources: ImageSource | Iterable[ImageSource]) -> Iterable[ImageSourc
     return cast(Iterable[ImageSource], sources)
 
 
-def each_image(sources: ImageSource | Iterable[ImageSource]) -> Iterator[ImageSource]:
+def at_hand(sources: ImageSource | Iterable[Any]) -> Iterable[Iterable[ImageSource]]:
+    """Split sources into runs that can be read ahead without waiting.
+
+    One with no length may be a camera, so each of its items is a run. An item may be a list.
+    """
+    many = as_many(sources)
+    return [many] if isinstance(many, Sized) else map(as_many, many)
+
+
+def each_image(
+    sources: ImageSource | Iterable[ImageSource], *, videos: bool = False
+) -> Iterator[ImageSource]:
     """Yield one image or many, with each folder replaced by the images below it."""
     for source in as_many(sources):
         path = path_of(source)
         if path and os.path.isdir(path):  # noqa: PTH112 (false for impossible names too)
-            yield from _images_or_folder(Path(path))
+            yield from _images_or_folder(Path(path), videos)
         else:
             yield source
 
 
-def _images_or_folder(folder: Path) -> Iterator[Path]:
+def each_frame(sources: Iterable[ImageSource], every: float | None) -> Iterator[ImageSource]:
+    """Do as `each_image` does, and read videos too. Those in a folder count only with `every`."""
+    for source in each_image(sources, videos=every is not None):
+        if is_video(path := path_of(source)):
+            yield from frames_of(path or "", every or EVERY)
+        else:
+            yield source
+
+
+def _images_or_folder(folder: Path, videos: bool) -> Iterator[Path]:
     """Yield a folder's images. If it is empty or unreadable, yield it, so it gets an error row."""
     unsupported: list[tuple[Path, Unsupported]] = []
-    found = images_among(files_below(folder), unsupported.append)
+    found = images_among(files_below(folder), unsupported.append, videos=videos)
     try:
         yield next(found, folder)
         yield from found
@@ -70,10 +92,12 @@ def images_below(folder: Path) -> Iterator[Path]:
     return images_among(files_below(folder))
 
 
-def images_among(files: Iterable[Path], passed_over: PassedOver | None = None) -> Iterator[Path]:
+def images_among(
+    files: Iterable[Path], passed_over: PassedOver | None = None, *, videos: bool = False
+) -> Iterator[Path]:
     for file in files:
         kind = kind_of_file(file)
-        if kind is True:
+        if kind is True or (videos and kind is VIDEO):
             yield file
         elif kind and passed_over:
             passed_over((file, kind))

@@ -28,13 +28,14 @@ RAW = Unsupported(
     "camera RAW is not supported, and its preview is not the picture; develop it to JPEG or TIFF",
     "3fr arw cr2 cr3 crw dng erf iiq kdc mos mrw nef nrw orf pef raf raw rw2 rwl sr2 srw x3f",
 )
+VIDEO = Unsupported(
+    "a video is no image; `learn`, `update`, `evaluate` and `predict` take its frames with --every",
+    "3gp avi flv m2ts m4v mkv mov mp4 mpeg mpg mts webm wmv",
+)
 _UNSUPPORTED = (
     DICOM,
     RAW,
-    Unsupported(
-        "video is not supported; save frames as JPEG or PNG",
-        "3gp avi flv m2ts m4v mkv mov mp4 mpeg mpg mts webm wmv",
-    ),
+    VIDEO,
     Unsupported(
         "a zip or other archive is not opened here; unpack it", "7z bz2 gz rar tar tgz xz zip"
     ),

@@ -1,7 +1,6 @@
 """The one image reader: a file, bytes, an array or a PIL image, as the pixels that a model reads.
 
-`opened_picture` gives an upright RGB picture, `Preprocessing` makes a square of it, and `decode`
-does both.
+`opened_picture` gives an upright RGB picture, `Preprocessing` scales it, and `decode` does both.
 """
 
 import io
@@ -32,10 +31,11 @@ from diki.data.formats import (
     open_image,
     unsupported_kind,
 )
-from diki.errors import UnreadableImageError, is_out_of_memory
+from diki.data.video import VideoFrame, file_and_time, frame_at
+from diki.errors import DikiError, UnreadableImageError, is_out_of_memory
 
 MAX_ASPECT = 20
-ImageSource: TypeAlias = str | os.PathLike[str] | bytes | np.ndarray | Image.Image
+ImageSource: TypeAlias = str | os.PathLike[str] | bytes | np.ndarray | Image.Image | VideoFrame
 
 MAX_PIXELS = 300_000_000
 MAX_SIDE = 1_000_000  # scaling takes memory by the side, whatever the area
@@ -90,6 +90,7 @@ class Preprocessing:
     std: tuple[float, ...]
     levels: Levels | None = None  # for deep images; None until the task has been taught one
     verbatim: bool = False  # no colour profile, a stack's first page, and each image's own scale
+    height: int | None = None  # of a frame, which is `size` wide; None for a square
 
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> "Preprocessing":
@@ -102,10 +103,14 @@ class Preprocessing:
     def scaler(self) -> Scaler:
         return Scaler(self.levels, self.verbatim)
 
-    def square(self, picture: Image.Image) -> np.ndarray:
-        """Turn an RGB picture into uint8 pixels, (size, size, 3). The tower normalises them."""
+    @property
+    def sides(self) -> tuple[int, int]:
+        return self.size, self.height or self.size
+
+    def scaled(self, picture: Image.Image) -> np.ndarray:
+        """Turn an RGB picture into uint8 pixels, (height, width, 3). The tower normalises them."""
         if self.shorter_side is None:
-            return np.array(picture.resize((self.size, self.size), self.resample))
+            return np.array(picture.resize(self.sides, self.resample))
         shortest = min(picture.size)
         # Scaled whole, a long thin picture would grow without bound.
         kept = [min(side, MAX_ASPECT * shortest) for side in picture.size]
@@ -124,7 +129,7 @@ def _centre(picture: Image.Image, width: int, height: int) -> Image.Image:
 
 class OpenedPicture(NamedTuple):
     rgb: Image.Image
-    size: tuple[int, int]  # of the image as stored, before any reduction
+    size: tuple[int, int]  # of the upright image, before any reduction
     warning: str | None
     is_plain: bool  # the picture is known to come out the same under any `Scaler`
 
@@ -163,9 +168,11 @@ def opened_picture(
                     whole.close()
                 rgb = as_rgb(picture, scaler, None if scaler.verbatim else profile)
                 is_plain = not (scaler.extent or image.has_channels or transform_of(profile))
-                yield OpenedPicture(rgb, image.size, warning, is_plain and not scaler.verbatim)
+                long, short = sorted(image.size, reverse=True)
+                size = (long, short) if rgb.width > rgb.height else (short, long)
+                yield OpenedPicture(rgb, size, warning, is_plain and not scaler.verbatim)
                 picture.close()
-    except UnreadableImageError:
+    except DikiError:
         raise
     except Exception as error:  # decoders raise nearly every type on a damaged file
         raise UnreadableImageError(_explain(error)) from error
@@ -186,13 +193,20 @@ def from_bgr(source: ImageSource) -> ImageSource:
 
 
 def path_of(source: ImageSource) -> str | None:
-    if isinstance(source, Unpacked):
+    if isinstance(source, Unpacked | VideoFrame):
         return source.name
     return os.fspath(source) if isinstance(source, str | os.PathLike) else None
 
 
 @contextmanager
 def _unread(source: ImageSource, scaler: Scaler, at_least: int) -> Iterator[ImageHeader]:
+    if isinstance(source, VideoFrame):
+        if isinstance(source.picture, UnreadableImageError):
+            raise source.picture
+        source = source.picture
+    video, time = file_and_time(path_of(source) or "")
+    if time is not None:
+        source = frame_at(video, time)
     if isinstance(source, Image.Image | np.ndarray):
         picture = source if isinstance(source, Image.Image) else _from_array(source)
 
@@ -298,9 +312,9 @@ class Decoded(NamedTuple):
     """An image under one preprocessing. If it was read under several, `views` has them all."""
 
     path: str | None
-    pixels: np.ndarray | None  # uint8, (size, size, 3)
+    pixels: np.ndarray | None  # uint8, (height, width, 3)
     error: str | None
-    size: tuple[int, int] = (0, 0)  # of the image as it was stored
+    size: tuple[int, int] = (0, 0)  # the width and height of the upright image
     warning: str | None = None
     extent: Extent | None = None  # of a deep image's values
     scale_problem: str | None = None  # why the levels for deep images do not suit it
@@ -329,7 +343,7 @@ def decode(
         return source.again(*preprocessings) if source.again and is_stale else source
     views: dict[Preprocessing, Decoded] = {}
     try:
-        for each in sorted(preprocessings, key=lambda each: each.verbatim):
+        for each in sorted(preprocessings, key=lambda each: (each.verbatim, min(each.sides))):
             if each not in views:
                 views |= _views(source, each, preprocessings, max_pixels)
     except UnreadableImageError as error:
@@ -340,22 +354,25 @@ def decode(
 def _views(
     source: ImageSource, first: Preprocessing, wanted: Sequence[Preprocessing], max_pixels: int
 ) -> dict[Preprocessing, Decoded]:
-    """Decode an image under `first`, and under any of `wanted` that can share that decoding."""
-    path, scaler, at_least = path_of(source), first.scaler(), _OVERSAMPLING * first.size
-    squares: dict[object, np.ndarray] = {}
+    """Decode an image under `first`, and under any of `wanted` that would be decoded just so."""
+    path, scaler, side = path_of(source), first.scaler(), min(first.sides)
+    at_least = _OVERSAMPLING * side
+    scaled: dict[object, np.ndarray] = {}
     views = {}
     with opened_picture(source, scaler, at_least=at_least, max_pixels=max_pixels) as picture:
         for each in wanted:
-            if picture.is_plain or (each.levels, each.verbatim) == (first.levels, first.verbatim):
-                if (shape := (each.size, each.shorter_side)) not in squares:
-                    squares[shape] = each.square(picture.rgb)
+            has_colours = (each.levels, each.verbatim) == (first.levels, first.verbatim)
+            is_finer = min(each.sides) > side and picture.rgb.size == picture.size
+            if (picture.is_plain or has_colours) and (is_finer or min(each.sides) == side):
+                if (shape := (each.sides, each.shorter_side)) not in scaled:
+                    scaled[shape] = each.scaled(picture.rgb)
                 facts = picture.size, picture.warning, scaler.extent, scaler.scale_problem
-                views[each] = Decoded(path, squares[shape], None, *facts)
+                views[each] = Decoded(path, scaled[shape], None, *facts)
     return views
 
 
 def decode_all(
-    sources: Iterable[ImageSource], *preprocessings: Preprocessing, ahead: int
+    sources: Iterable[ImageSource | Decoded], *preprocessings: Preprocessing, ahead: int
 ) -> Iterator[Decoded]:
     """Decode images in threads, in order, and in constant memory however many there are."""
     with ThreadPoolExecutor(_WORKERS) as pool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from diki.data.images import ImageSource
 from diki.data.labels import distinct_labels, label_key, prompt, tidy_label
+from diki.data.video import check_every
 from diki.errors import DikiError, UsageError
 from diki.reporting import Warnings
 
@@ -130,6 +131,10 @@ class ReadOptions:
     warn: Callable[[str], None] = field(default_factory=lambda: Warnings().add)
     task: str | None = None  # the stored task that the set is meant for
     bgr: bool = False  # arrays are in OpenCV's order of colours
+    every: float | None = None  # seconds between a video's frames; None passes videos over
+
+    def __post_init__(self) -> None:
+        check_every(self.every)
 
     @property
     def expects_table(self) -> bool:

@@ -191,11 +191,9 @@ def read_class_folders(root: Path, reading: ReadOptions | None = None) -> Labell
     names = [name for meaning in meanings.values() for name in meaning or ()]
     LabelledSet.of(str(root), [], [names])  # refuses too many classes before any is walked
     unsupported: list[tuple[Path, Unsupported]] = []
-    found = {
-        folder: list(images_among(files_below(folder, {root.resolve()}), unsupported.append))
-        for folder in folders
-    }
-    loose = [file.name for file in images_among(files_in(root), unsupported.append)]
+    among = partial(images_among, passed_over=unsupported.append, videos=bool(reading.every))
+    found = {folder: list(among(files_below(folder, {root.resolve()}))) for folder in folders}
+    loose = [file.name for file in among(files_in(root))]
     if not reading.multi_label:  # among tags, a link gives an image a second one
         found = _without_links_between(found, reading)
     of_task = f" of {reading.task!r}" if reading.task else ""

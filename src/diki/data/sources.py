@@ -9,13 +9,14 @@ from typing import Any, TypeAlias
 
 from diki.data.archives import zip_readers
 from diki.data.formats import kind_of_file
-from diki.data.images import from_bgr
+from diki.data.images import from_bgr, path_of
 from diki.data.labelled import LabelledSet, LazyImages, ReadOptions, UnlabelledError
 from diki.data.layouts import Readers, folder_readers, ready
 from diki.data.manifests import read_manifest
 from diki.data.origins import absolute
 from diki.data.pairs import is_dataset, is_frame, read_dataset, read_frame, read_pairs
 from diki.data.split_names import PLAIN_SPLIT_NAMES, by_split
+from diki.data.video import frame_names, group_of, is_video
 from diki.errors import DikiError, UsageError
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any] | LabelledSet
@@ -56,6 +57,8 @@ class SplitReader:
                 f"No images were found in {data.source}. Put each class's images in a folder of "
                 "its own, or list them in a CSV file with the columns path and label."
             )
+        if self._reading.every:
+            data = _with_frames(data, self._reading.every)
         if self._reading.bgr:
             given = data.images
             data = replace(data, images=LazyImages(lambda r: from_bgr(given[r]), range(len(data))))
@@ -91,6 +94,21 @@ class SplitReader:
                 f"{path} is one image. {_FORMS}" if kind is True else f"{path}: {kind.reason}."
             )
         return ready(by_split(self._name, read_manifest(path, self._reading)))
+
+
+def _with_frames(data: LabelledSet, every: float) -> LabelledSet:
+    """Put its frames in place of each video. They are one group, unless the video is in one."""
+    rows: list[int] = []
+    names: dict[int, str] = {}
+    groups: list[str] = []
+    for row, path in enumerate(map(path_of, data.images)):
+        frames = frame_names(path, every) if path and is_video(path) else []
+        group = data.group(row) or (group_of(path) if path and frames else "")
+        names |= dict(enumerate(frames, len(rows)))
+        rows += [row] * max(len(frames), 1)
+        groups += [group] * max(len(frames), 1)
+    images = LazyImages(lambda at: names.get(at) or data.images[rows[at]], range(len(rows)))
+    return replace(data.take(rows), images=images, groups=groups)
 
 
 def read_labelled(data: Data, *splits: str, reading: ReadOptions | None = None) -> LabelledSet:

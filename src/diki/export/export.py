@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -15,17 +15,19 @@ from PIL import Image
 from torch import Tensor
 
 from diki.backbone.encoder import ADAPTED, Adaptation, Encoder, Features
+from diki.backbone.frames import PatchReader
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
-from diki.data.images import MAX_SIDE, Preprocessing, read_picture
+from diki.data.images import MAX_SIDE, Preprocessing, decode, read_picture
 from diki.data.labelled import LabelledSet
 from diki.errors import DikiError
-from diki.export.graph import INPUT, OUTPUTS, parts_of, traced
+from diki.export.graph import INPUT, PATCHES, outputs_of, parts_of, traced
+from diki.model.acceptance import Promise
 from diki.model.answers import answer
 from diki.model.question import Question
-from diki.reporting import Progress
+from diki.reporting import Progress, Warnings
 from diki.results import ExportReport
-from diki.review.evaluate import Verdict, answered, judge
+from diki.review.evaluate import Verdict, answered, as_counted, judge
 from diki.store.atomic import write_whole
 from diki.store.task_file import StoredTask
 
@@ -40,19 +42,25 @@ def export(
     stored: Callable[[str], StoredTask],
     *,
     int8: bool,
+    promise: Promise,
     data: LabelledSet | None,
     skip_unreadable: bool,
     progress: Progress,
 ) -> ExportReport:
     """Export the one task in `question`. The bank judges `data` first, since that can fail."""
     ((name, task),) = question.tasks.items()
+    thresholds, said = promise.thresholds(name, task) if promise else None, Warnings()
+    if thresholds and thresholds.warning:
+        if not thresholds.accept_any:
+            raise DikiError(f"{thresholds.warning} Nothing was written.")
+        said.add(thresholds.warning)
     report = ExportReport(name, str(file), 0, int8, list(task.classes.names))
     if data is not None:
         judged = judge(
             encoder, question, data, stored, skip_unreadable=skip_unreadable, progress=progress
         )
     progress("Exporting", 0, 2)
-    model = traced(task, encoder.backbone, int8=int8)
+    model = traced(task, encoder.backbone, thresholds, int8=int8)
     progress("Exporting", 1, 2)
     exported = Exported(model.SerializeToString(), question)
     exported.check_itself(_LEAST_COSINE[int8])
@@ -71,15 +79,21 @@ def export(
             warnings=judged.warnings + [taught] * bool(judged.taught),
         )
 
-    del model.graph.output[len(OUTPUTS) :]
+    del model.graph.output[len(outputs_of(task, thresholds)) :]
     metadata = {
         "classes": task.classes.names,
         "multi_label": task.classes.multi_label,
         "levels": task.preprocessing.levels,
+        "task": name,
+        "version": task.version,
+        "good": task.classes.names[task.inspection.good] if task.inspection else None,
+        **asdict(promise),
     }
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
     write_whole(file, model.SerializeToString())
-    return replace(report, size=file.stat().st_size)
+    # ONNX Runtime's JavaScript packages cannot read a model's metadata.
+    write_whole(file.with_name(f"{file.name}.json"), json.dumps(metadata, indent=2).encode())
+    return replace(report, size=file.stat().st_size, warnings=said.adding(report.warnings))
 
 
 class Outputs(NamedTuple):
@@ -89,12 +103,17 @@ class Outputs(NamedTuple):
     familiar: bool
     novelty: float
     frozen: Features
+    frame: Tensor | None  # its patches
 
     def under(self, preprocessing: Preprocessing) -> "Outputs":
         return self
 
     def adapted(self, requests: Sequence[Adaptation]) -> Tensor:
         return self.frozen.parts[ADAPTED]
+
+    def patches(self, row: int, reader: PatchReader, view: Preprocessing) -> Tensor:
+        assert self.frame is not None
+        return self.frame
 
 
 class Exported:
@@ -116,13 +135,19 @@ class Exported:
         encoder, branch = Encoder(exact, more=self._task.parts), self._task.branch
         for picture in _probes():
             found = self._run(picture)
-            pixels = torch.from_numpy(self._task.preprocessing.square(picture))[None]
+            pixels = torch.from_numpy(self._task.preprocessing.scaled(picture))[None]
             features = encoder.features(pixels, branch)
-            for part in self._task.parts:
-                cosine = float(features.parts[part][0] @ found.frozen.parts[part][0])
+            pairs = {
+                it.name: (features.parts[it], found.frozen.parts[it]) for it in self._task.parts
+            }
+            if (inspection := self._task.inspection) and found.frame is not None:
+                frame = decode(picture, self._task.views[-1])
+                pairs["frame"] = encoder.patches(frame, inspection.patches.reader), found.frame
+            for name, (bank, file) in pairs.items():
+                cosine = float(torch.cosine_similarity(bank.flatten().float(), file.flatten(), 0))
                 if not cosine >= least_cosine:
-                    raise _mismatch(f"its {part.name} has a cosine of {cosine:.4f} to the bank's")
-            (expected,) = answer(self._question, found.under)
+                    raise _mismatch(f"its {name} has a cosine of {cosine:.4f} to the bank's")
+            (expected,) = answer(self._question, found.under, found.patches)
             ours = [*found.probabilities, found.familiar, found.novelty]
             theirs = [*expected.probabilities, expected.familiar, expected.novelty]
             if not np.allclose(
@@ -133,19 +158,23 @@ class Exported:
     def labels(self, data: LabelledSet, verdicts: list[Verdict], progress: Progress) -> list[str]:
         """Label each image that the bank gave a verdict on, in the same words as the bank."""
         classes, labels = self._task.classes, []
+        good = None if self._task.good is None else classes.names[self._task.good]
         for verdict in verdicts:
             # Decode at full size, as a caller would. The bank reduces a large JPEG as it decodes.
             source, scaler = data.images[verdict.row], self._task.preprocessing.scaler()
             found = self._run(read_picture(source, at_least=MAX_SIDE, scaler=scaler))
-            labels.append(answered(found.probabilities, found.familiar, classes.names, classes)[0])
+            label, _ = answered(found.probabilities, found.familiar, classes.names, classes)
+            labels.append(as_counted(label, verdict.truth, good))
             progress("Running the export", len(labels), len(verdicts))
         return labels
 
     def _run(self, picture: Image.Image) -> Outputs:
-        found = map(torch.tensor, self._session.run(None, {INPUT: np.asarray(picture)}))
-        probabilities, familiar, novelty, *parts = found
-        features = Features(dict(zip(parts_of(self._task), parts, strict=True)))
-        return Outputs(probabilities, bool(familiar), float(novelty), features)
+        names = [each.name for each in self._session.get_outputs()]
+        values = map(torch.tensor, self._session.run(None, {INPUT: np.asarray(picture)}))
+        found = dict(zip(names, values, strict=True))
+        features = Features({part: found[part.name] for part in parts_of(self._task)})
+        answers = found["probabilities"], bool(found["familiar"]), float(found["novelty"])
+        return Outputs(*answers, features, found.get(PATCHES))
 
 
 def _probes() -> Iterator[Image.Image]:

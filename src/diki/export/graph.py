@@ -18,11 +18,13 @@ from diki.backbone.linear import ACTIVATIONS, Linear
 from diki.backbone.model import Backbone
 from diki.backbone.tower import ImageTower
 from diki.errors import DikiError
-from diki.export.resize import square
+from diki.export.resize import length_of, scaled
+from diki.model.acceptance import Thresholds
+from diki.model.inspection import in_pixels
 from diki.model.task import Task
 
 INPUT = "image"
-OUTPUTS = ["probabilities", "familiar", "novelty"]
+PATCHES = "patches"
 _OPSET = 21  # the first with a scale for each block of weights
 _BLOCK = 128
 _MAX_BYTES = 2 * 10**9  # protobuf allows one file 2 GiB
@@ -32,14 +34,21 @@ def parts_of(task: Task) -> list[Part]:
     return sorted({EMBEDDING, ADAPTED, *task.parts})
 
 
-def traced(task: Task, backbone: Backbone, *, int8: bool) -> onnx.ModelProto:
-    """Trace a task. Its outputs are `OUTPUTS`, and then `parts_of(task)` for checking the model."""
+def outputs_of(task: Task, thresholds: Thresholds | None) -> list[str]:
+    where = ["map", "region"] if task.inspection else []
+    return ["probabilities", "familiar", "novelty", *where, *(["accepted"] if thresholds else [])]
+
+
+def traced(
+    task: Task, backbone: Backbone, thresholds: Thresholds | None, *, int8: bool
+) -> onnx.ModelProto:
+    """Trace a task. After its `outputs_of` come its parts and patches, for checking the model."""
     tower = load_image_tower(backbone.checkpoint, torch.float32).requires_grad_(False)
     small = tower
-    if isinstance(branch := task.branch, Adapters) and branch.model:
-        checkpoint = backbone.named(branch.model).checkpoint
+    if task.small_model:
+        checkpoint = backbone.named(task.small_model).checkpoint
         small = load_image_tower(checkpoint, torch.float32).requires_grad_(False)
-    model = _Answering(tower, small, task).eval()
+    model = _Answering(tower, small, task, thresholds).eval()
     example = torch.zeros(48, 64, 3, dtype=torch.uint8)
     model(example)  # so that what the task works out on first use is a constant of the graph
     for each in {tower, small} if int8 else ():
@@ -47,12 +56,13 @@ def traced(task: Task, backbone: Backbone, *, int8: bool) -> onnx.ModelProto:
     if sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) > _MAX_BYTES:
         remedy = "Use a smaller backbone." if int8 else "Give --int8."
         raise DikiError(f"The backbone is over the 2 GB that one ONNX file can hold. {remedy}")
+    inner = [part.name for part in parts_of(task)] + [PATCHES] * bool(task.inspection)
     with _quietly():
         program = torch.onnx.export(
             model,
             (example,),
             input_names=[INPUT],
-            output_names=[*OUTPUTS, *(part.name for part in parts_of(task))],
+            output_names=[*outputs_of(task, thresholds), *inner],
             dynamic_shapes=({0: "height", 1: "width"},),
             opset_version=_OPSET,
             verbose=False,
@@ -63,13 +73,15 @@ def traced(task: Task, backbone: Backbone, *, int8: bool) -> onnx.ModelProto:
 
 
 class _Answering(nn.Module):
-    def __init__(self, tower: ImageTower, small: ImageTower, task: Task):
+    def __init__(
+        self, tower: ImageTower, small: ImageTower, task: Task, thresholds: Thresholds | None
+    ):
         super().__init__()
-        self.tower, self.small, self.task = tower, small, task
+        self.tower, self.small, self.task, self.thresholds = tower, small, task, thresholds
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         tower, task, parts = self.tower, self.task, parts_of(self.task)
-        pixels = square(image, task.preprocessing)[None]
+        pixels = scaled(image, task.preprocessing)[None]
         frozen = frozen_pass(tower, pixels, [part for part in parts if part != ADAPTED])
         adapted = frozen.embedding
         if isinstance(task.branch, Adapters):
@@ -78,9 +90,24 @@ class _Answering(nn.Module):
             adapted = adapted_pass(tower, pixels, task.branch.rows())
         features = frozen.with_adapted(adapted)
         margins = task.match(frozen).margin
-        probabilities, novelties = task.answer(features, margins)
-        answers = probabilities[0], margins[0] >= 0, novelties[0]
-        return *answers, *(features.parts[part] for part in parts)
+        inner, where = [features.parts[part] for part in parts], []
+        if task.inspection:
+            frame = scaled(image, task.views[-1])[None]
+            inner.append(task.inspection.patches.reader.tokens(self.small, frame)[0])
+            probabilities, novelties, familiar, grid, region = task.inspect(
+                features, margins, inner[-1]
+            )
+            sides = torch.stack([length_of(image, axis) for axis in (1, 0, 1, 0)])
+            where = [grid, in_pixels(region, sides)]
+        else:
+            (probabilities, novelties), familiar = task.answer(features, margins), margins >= 0
+        answers = [probabilities[0], familiar[0], novelties[0], *where]
+        if self.thresholds:
+            chosen, confidence = (
+                its(probabilities)[0] for its in (task.classes.chosen, task.classes.confidence)
+            )
+            answers.append(familiar[0] & self.thresholds(chosen, confidence, novelties[0]))
+        return *answers, *inner
 
 
 def _shrink(tower: ImageTower) -> None:

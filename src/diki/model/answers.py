@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from diki.backbone.encoder import Adaptation, Features, Views
+from diki.backbone.encoder import Adaptation, Features, PatchesOf, Views
 from diki.data.images import Preprocessing
+from diki.model.inspection import Inspected
 from diki.model.question import Question
 from diki.model.routing import Route, routes_for
 
@@ -22,19 +23,20 @@ class Answer:
     features: Features  # frozen, of this one image under that view
     embedding: Tensor  # under zero-shot's view
     familiar: bool  # by that task's gate; if the frozen model answered, by any
-    rejected: bool  # the label is the one class of a task, and the image is not of that class
+    rejected: bool  # the label is the lone or good class of a task that did not pass the image
     novelty: float | None
     confidence: float  # as in the task's track record; 0 where that record says nothing
+    inspected: Inspected | None = None  # if that task inspects
     warnings: tuple[str, ...] = ()
 
 
-def answer(question: Question, views: Views) -> list[Answer]:
+def answer(question: Question, views: Views, patches: PatchesOf | None = None) -> list[Answer]:
     """Answer for some encoded images. Each task runs once, on the images that are routed to it."""
     routes = routes_for(question, views)
     embeddings = views(question.frozen_view).frozen.embedding
     adapted = _adapted(question, views, routes)
     found, own = torch.zeros(2, len(routes), len(question.labels))
-    novelties = torch.zeros(len(routes))
+    novelties, inspected = torch.zeros(len(routes)), dict[int, Inspected]()
     for name, rows in _rows_by_task([route.task for route in routes]).items():
         if name is None:
             found[rows] = question.zero_shot(embeddings[rows]).softmax(1)
@@ -43,9 +45,18 @@ def answer(question: Question, views: Views) -> list[Answer]:
         margins, weights = torch.tensor([(it.margin, it.branch_weight) for it in its]).T
         through = torch.stack([adapted[row] for row in rows])
         features = views(question.view(name)).frozen[rows].with_adapted(through, weights)
-        by_class, novelties[rows] = question.scorer(name).answer(features, margins)
+        if (task := question.scorer(name)).inspection:
+            assert patches
+            for at, row in enumerate(rows):
+                frame = patches(row, task.inspection.patches.reader, task.preprocessing)
+                inspected[row] = task.inspect(features[[at]], margins[[at]], frame)
+            by_class = torch.cat([inspected[row].probabilities for row in rows])
+            novelties[rows] = torch.cat([inspected[row].novelty for row in rows])
+        else:
+            by_class, novelties[rows] = task.answer(features, margins)
         found[rows], own[rows] = _over_labels(question, name, its, by_class, embeddings[rows])
 
+    routes = [_after_inspection(question, it, inspected.get(row)) for row, it in enumerate(routes)]
     labels = found.argmax(1)
     names = [_winner(question, *each) for each in zip(routes, labels.tolist(), strict=True)]
     confidences = torch.zeros(len(routes))
@@ -63,7 +74,9 @@ def answer(question: Question, views: Views) -> list[Answer]:
 
     def one(row: int, name: str | None, label: int) -> Answer:
         route, view = routes[row], question.view(name)
-        rejected = _is_rejected(question, route, name, label)
+        its = inspected.get(row) if name == route.task else None
+        is_flagged = its is not None and bool(its.novelty > 1)
+        rejected = _is_rejected(question, route, name, label, is_flagged)
         return Answer(
             route=route,
             probabilities=found[row],
@@ -74,10 +87,19 @@ def answer(question: Question, views: Views) -> list[Answer]:
             familiar=not rejected and (name in route.accepting if name else bool(route.accepting)),
             rejected=rejected,
             novelty=float(novelties[row]) if name else None,
-            confidence=float(confidences[row]),
+            confidence=0.0 if rejected else float(confidences[row]),
+            inspected=its,
         )
 
     return list(map(one, range(len(routes)), names, labels.tolist()))
+
+
+def _after_inspection(question: Question, route: Route, inspected: Inspected | None) -> Route:
+    """A task that inspects accepts an image by its patches, and so only if it has looked."""
+    accepting = {name for name in route.accepting if not question.tasks[name].inspection}
+    if route.task and inspected and inspected.familiar:
+        accepting.add(route.task)
+    return replace(route, accepting=frozenset(accepting))
 
 
 def _adapted(question: Question, views: Views, routes: Sequence[Route]) -> dict[int, Tensor]:
@@ -147,16 +169,18 @@ def _winner(question: Question, route: Route, label: int) -> str | None:
     return route.task
 
 
-def _is_rejected(question: Question, route: Route, name: str | None, label: int) -> bool:
-    """A lone class has no rival to lose to, so it is given only through an open gate.
+def _is_rejected(
+    question: Question, route: Route, name: str | None, label: int, is_flagged: bool
+) -> bool:
+    """A lone or good class is given only through an open gate, and never to a flagged frame.
 
     That is the gate of the task that answered or, where its class won by its name, of any task
     that taught it.
     """
-    if label not in question.lone_classes:
+    if label not in question.good_labels:
         return False
     teachers = {each for each, overlap in question.overlaps.items() if not overlap.others[label]}
-    return route.accepting.isdisjoint({name} if name in teachers else teachers)
+    return is_flagged or route.accepting.isdisjoint({name} if name in teachers else teachers)
 
 
 def _rows_by_task(names: Sequence[str | None]) -> dict[str | None, list[int]]:

@@ -1,4 +1,4 @@
-"""A task's classes and examples. All of a task but its trained branch is fitted from these."""
+"""A task's classes and examples. All of a task but its branch is fitted from these."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -16,6 +16,7 @@ from diki.errors import DikiError
 from diki.model.sketches import SKETCH
 
 if TYPE_CHECKING:
+    from diki.model.frames import Frames
     from diki.model.tuned import Tuning
 
 MAX_EXAMPLES = 200_000
@@ -114,6 +115,7 @@ class Examples:
     method: str = "ridge"
     seed: int = 0
     tuning: "Tuning | None" = None  # the branch, which cannot be made again without the pixels
+    frames: "Frames | None" = None  # nor can the patches of a task that inspects
 
     @classmethod
     def of(

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from diki.backbone.adapters import Adapter, Adapters, by_block, pooled, resized
 from diki.backbone.model import Backbone
-from diki.backbone.record import BackboneRecord
 from diki.backbone.tower import ImageTower
 from diki.model.augment import CHANGES, Warp, draw, safe_changes, warped
 from diki.model.examples import Examples, round_robin
@@ -45,7 +44,7 @@ _PROBES_A_CLASS = 8  # … or this many of each class
 
 def tune(pictures: Pictures, examples: Examples, effort: Effort) -> Tuning:
     """Train adapters on examples that come shuffled, and in several groups."""
-    small = pictures.backbone.model_to_train()
+    small = pictures.backbone.small_model()
     tower, generator = small.image, torch.Generator().manual_seed(examples.seed)
     grid = round(effort.size / tower.patch) if effort.size else min(_GRID, tower.grid)
     size, labels, folds = max(grid, 2) * tower.patch, _labels(examples), deal_folds(examples)
@@ -63,8 +62,7 @@ def tune(pictures: Pictures, examples: Examples, effort: Effort) -> Tuning:
     seen = torch.zeros(len(examples), FOLDS, dtype=torch.bool)
     for fold, at in enumerate(starts):
         seen[rows[:, fold].flatten(), fold] = seen[probes[at], fold] = True
-    record = None if small is pictures.backbone else BackboneRecord.of(small.checkpoint)
-    adapters = Adapters(record and record.without_path(), size, learner.snapshot())
+    adapters = Adapters(pictures.backbone.record_of(small), size, learner.snapshot())
     used = seen.any(1)
     return Tuning(adapters, examples.digests[used], seen[used], effort, changes)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from diki.data.folders import each_image
 from diki.data.images import ImageSource, Preprocessing, decode_all, digest, path_of
 from diki.data.origins import Origins, absolute
+from diki.data.video import TIME_MARK
 from diki.errors import DikiError, listed
 from diki.model.examples import example_id
 
@@ -54,8 +55,8 @@ def digests_to_forget(names: Names, unwanted: Iterable[ForgetRequest]) -> set[in
 
 
 def _below(names: Names, folder: str) -> set[int]:
-    """Find what was learned from a folder, whether or not it is still there."""
-    start = absolute(folder) + os.sep
+    """Find what was learned from a folder or a video, whether or not it is still there."""
+    start = absolute(folder) + os.sep, absolute(folder) + TIME_MARK
     return {each for each, its in names.items() if any(it.path.startswith(start) for it in its)}
 
 

@@ -12,7 +12,9 @@ likeness of two images is their cosine under
     H = K(K + I)⁻¹
 
 Taking two distinct pictures for copies makes the accuracy read low, and missing a copy makes it
-read high. So the bar is low only where the images as a rule come in copies.
+read high. So the bar is low only where the images as a rule come in copies. It is never low for
+frames that are compared with a good class: the more there are, the more have a twin in the same
+pose, as a new frame will. To leave those out together would set the threshold far too high.
 """
 
 from collections.abc import Iterator
@@ -57,7 +59,10 @@ def find_groups(examples: Examples, shares: Shares) -> tuple[Examples, Grouping]
     """
     order, firsts = _shuffled(examples)
     distinct = examples.take(order[: int(firsts.max()) + 1])
-    copies, twins = find_copies(distinct.features, shares, distinct.strata)
+    are_frames = examples.classes.only_one or examples.frames is not None
+    copies, twins = find_copies(
+        distinct.features, shares, distinct.strata, _BAR if are_frames else None
+    )
     first: dict[tuple[int, str], int] = {}
     exported = [
         (row, first.setdefault((target, name), row))
@@ -124,8 +129,13 @@ def _connected(links: Tensor, count: int) -> Tensor:
     return torch.from_numpy(connected_components(graph, directed=False)[1]).long()
 
 
-def find_copies(features: Features, shares: Shares, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Pair the rows that are copies within a class, and those all but identical across classes."""
+def find_copies(
+    features: Features, shares: Shares, targets: Tensor, bar: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Pair the rows that are copies within a class, and those all but identical across classes.
+
+    Without a `bar`, the images decide how alike copies must be.
+    """
     scale = column_scales(features, shares)
     sums = torch.zeros(int(targets.max()) + 1, len(scale))
     for rows in torch.arange(len(targets)).split(_WINDOW):
@@ -149,14 +159,14 @@ def find_copies(features: Features, shares: Shares, targets: Tensor) -> tuple[Te
     for first in range(0, max(len(order) - _WINDOW // 2, 1), _WINDOW // 2):
         rows = order[first : first + _WINDOW]
         x = features[rows].matrix(shares)
-        for pairs in _linked((x - means[targets[rows]]) * scale, targets[rows]):
+        for pairs in _linked((x - means[targets[rows]]) * scale, targets[rows], bar):
             within += rows[pairs].tolist()
         across += rows[_twins(x * scale, targets[rows])].tolist()
     copies, twins = (torch.tensor(its, dtype=torch.long).view(-1, 2) for its in (within, across))
     return copies, twins
 
 
-def _linked(residuals: Tensor, targets: Tensor) -> Iterator[Tensor]:
+def _linked(residuals: Tensor, targets: Tensor, bar: float | None) -> Iterator[Tensor]:
     """Pair each image with the first of its copies, class by class. `targets` is sorted."""
     x = F.normalize(residuals, eps=1e-3)
     cosines, identity = x @ x.T, torch.eye(len(x))
@@ -171,8 +181,8 @@ def _linked(residuals: Tensor, targets: Tensor) -> Iterator[Tensor]:
     in_copies = torch.cat(leads).median() >= _LEAD_IN_SET
     low_bar = _LOW_BAR * min(len(x) / _FEW, 1)
     for rows, block, lead in zip(classes, blocks, leads, strict=True):
-        bar = low_bar if in_copies or lead.median() >= _LEAD_IN_CLASS else _BAR
-        yield torch.stack([rows, rows[_first_of_cluster(block, bar)]], dim=1)
+        its_bar = bar or (low_bar if in_copies or lead.median() >= _LEAD_IN_CLASS else _BAR)
+        yield torch.stack([rows, rows[_first_of_cluster(block, its_bar)]], dim=1)
 
 
 def _by_chance(likeness: Tensor, targets: Tensor) -> float:

@@ -16,11 +16,12 @@ from diki.backbone.model import Backbone
 from diki.model.examples import Examples, round_robin
 from diki.model.groups import count_by_class, group_weights
 from diki.model.member import LeaveOut, Member
+from diki.model.patches import SpotMember
 from diki.model.ridge import PENALTY, RidgeMember, class_boost
 from diki.model.tuned import TunedMember
 
 # The first also gives novelty its scores, and `suggest` and `explain` their space.
-MEMBERS: tuple[type[Member], ...] = (RidgeMember, TunedMember)
+MEMBERS: tuple[type[Member], ...] = (RidgeMember, TunedMember, SpotMember)
 
 MOST_LEFT_OUT = 4096  # examples, and so also in one group
 _LEAST_GROUPS = 32  # to leave out, however large they are
@@ -56,6 +57,18 @@ class LeftOut(NamedTuple):
         return LeftOut(*(values[mask] for values in self))
 
 
+class LeftOutAnswers(NamedTuple):
+    """A task's answers for some examples, each from a fit without its group."""
+
+    rows: Tensor
+    probabilities: Tensor
+    sampled: Tensor
+    partial: Tensor
+
+    def only(self, mask: Tensor) -> "LeftOutAnswers":
+        return LeftOutAnswers(*(values[mask] for values in self))
+
+
 @dataclass(frozen=True, eq=False)
 class Head(ABC):
     """Calibration says nothing of images outside the gate, so their probabilities are flattened."""
@@ -75,8 +88,9 @@ class Head(ABC):
     def combined(self, scores: Tensor) -> Tensor:
         return (torch.tensor(self.weights)[:, None, None] * scores).sum(0)
 
-    def left_out_probabilities(self, left_out: LeftOut) -> Tensor:
-        return self.calibrated(left_out.scores(self.weights))
+    def left_out_answers(self, left_out: LeftOut) -> LeftOutAnswers:
+        found = self.calibrated(left_out.scores(self.weights))
+        return LeftOutAnswers(left_out.rows, found, left_out.sampled, left_out.partial)
 
     def calibrated(self, scores: Tensor) -> Tensor:
         """Turn combined scores into probabilities, for images like the task's own."""

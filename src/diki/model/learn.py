@@ -14,6 +14,7 @@ from diki.data.origins import stated_group
 from diki.errors import DikiError, UsageError
 from diki.model.examples import Classes, Examples, check_count
 from diki.model.folds import tune
+from diki.model.frames import inspecting
 from diki.model.groups import Grouping, find_groups
 from diki.model.head import Head
 from diki.model.paper import learn_paper
@@ -43,6 +44,10 @@ def learn_task(
     examples, held_out, notes = read_examples(
         pictures, train, val, settings, preprocessing or backbone.whole_picture, skip_unreadable
     )
+    effort = settings.effort
+    if (good := _good_class(examples.classes, settings)) is not None:
+        examples = inspecting(examples, good, pictures, effort.size)
+        effort = replace(effort, size=None)
     examples, grouping = find_groups(examples, examples.head_shares(backbone.depth))
     if settings.method == "diki":
         fitted = learn_paper(Split.of(pictures, examples, held_out), settings)
@@ -50,13 +55,13 @@ def learn_task(
 
     pictures.drop_features()
     if settings.method == "diki-plus":
-        fitted = fit_and_train(pictures, examples, grouping, settings.effort)
+        fitted = fit_and_train(pictures, examples, grouping, effort)
         if held_out and (tuning := fitted.examples.tuning):
             held_out = with_branch(held_out, tuning, pictures)
     else:
         fitted = fit_task(examples, backbone, grouping)
     if held_out and not examples.classes.only_one:
-        fitted = replace(fitted, accuracy=_accuracy_on(held_out, fitted))
+        fitted = replace(fitted, accuracy=_accuracy_on(held_out, fitted, pictures))
     return replace(fitted, notes=(*notes, *fitted.notes))
 
 
@@ -87,14 +92,28 @@ def helps(trained: Accuracy, frozen: Accuracy) -> bool:
     return trained.learned > frozen.learned
 
 
-def _accuracy_on(held_out: Examples, fitted: Fitted) -> Accuracy:
+def _good_class(classes: Classes, settings: Settings) -> str | None:
+    if isinstance(settings.good, str):
+        return settings.good
+    return classes.names[0] if settings.good is None and classes.only_one else None
+
+
+def _accuracy_on(held_out: Examples, fitted: Fitted, pictures: Pictures) -> Accuracy:
     task, features = fitted.task, held_out.features.to(torch.float32)
     margins = task.match(features).margin
 
     def accuracy(head: Head) -> Accuracy:
         return Accuracy.of(replace(task, head=head).answer(features, margins)[0], held_out)
 
-    whole = accuracy(task.head)
+    if task.inspection:
+        patches = pictures.patches(held_out, task.inspection.patches.reader)
+        found = [
+            task.inspect(features[[row]], margins[[row]], its).probabilities
+            for row, (_, its) in zip(range(len(held_out)), patches, strict=True)
+        ]
+        whole = Accuracy.of(torch.cat(found), held_out)
+    else:
+        whole = accuracy(task.head)
     frozen = accuracy(fitted.frozen_head) if fitted.frozen_head else whole
     return whole._replace(frozen=frozen.learned)
 
@@ -182,6 +201,14 @@ def _check_classes(classes: Classes, source: str, settings: Settings) -> None:
         raise DikiError(
             f"There is only one class with images, {classes.names[0]!r}, in {source}. The "
             "method diki needs at least two classes. Use --method ridge."
+        )
+    if (
+        settings.effort.size
+        and settings.method != "diki-plus"
+        and not _good_class(classes, settings)
+    ):
+        raise UsageError(
+            f"The method {settings.method} takes --size only with a good class. Use diki-plus."
         )
 
 

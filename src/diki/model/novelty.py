@@ -17,6 +17,7 @@ from diki.model.head import MOST_LEFT_OUT, Head, LeftOut
 from diki.model.ridge import PENALTY, RidgeMember, column_scales
 
 MOST_DIRECTIONS = 2048  # the fit is cubic in them
+_ALL = slice(None)
 _BEYOND = 0.05
 _LEAST_SPREAD = 1e-3
 _OTHER_ASPECT = 2  # a square and a frame of 16 : 9 still count as alike
@@ -50,14 +51,34 @@ class Novelty:
         rows: Tensor,
         scores: Tensor | None = None,
     ) -> "Novelty":
-        """Span the basis by the `anchors`, and set the scale by `rows` and their left-out `scores`.
+        """Span the basis by the `anchors`, and scale it by `rows` and their left-out `scores`."""
+        novelty, values = cls.spanning(examples, shares, anchors, rows)
+        if scores is not None:
+            values -= scores.amax(1)
+        # Of n examples, the highest is passed by one new image in n + 1.
+        level = min((1 - _BEYOND) * (len(values) + 1) / len(values), 1)
+        usual, far = values.quantile(torch.tensor([0.5, level])).tolist()
+        far = max(far, usual + _LEAST_SPREAD)
+        return replace(novelty, less_best_score=scores is not None, usual=usual, far=far)
 
+    @classmethod
+    def spanning(
+        cls,
+        examples: Examples,
+        shares: Shares,
+        anchors: Tensor,
+        rows: Tensor,
+        among: Tensor | slice = _ALL,
+    ) -> tuple["Novelty", Tensor]:
+        """Span the basis by the `anchors`, and give the variance of `rows` without their groups.
+
+        The columns are standardised `among` those examples.
         With A = (K + λI)⁻¹ = L⁻ᵀL⁻¹ over the anchors, the basis is L⁻¹X. Without the anchors of a
         group g, the variance at x would be higher by aᵀ(A_gg)⁻¹a, where a = (Ak)_g.
         """
         features, anchors = examples.features, anchors[:MOST_DIRECTIONS]
-        mean, scale = features[anchors].matrix(shares).mean(0), column_scales(features, shares)
-        novelty = cls(shares, mean, scale, torch.empty(0), scores is not None)
+        mean = features[anchors].matrix(shares).mean(0)
+        novelty = cls(shares, mean, column_scales(features[among], shares), torch.empty(0))
         x, identity = novelty.inputs(features[anchors]), torch.eye(len(anchors))
         factor = torch.linalg.cholesky((x @ x.T + PENALTY * identity).double())
         inverse = torch.linalg.solve_triangular(factor, identity.double(), upper=False).float()
@@ -72,13 +93,7 @@ class Novelty:
             g, members = (anchor_groups == group).nonzero()[:, 0], own_groups == group
             a = pulls[members][:, g]
             values[members] += (a * torch.linalg.solve(precision[g][:, g], a.T).T).sum(1)
-        if scores is not None:
-            values -= scores.amax(1)
-        # Of n examples, the highest is passed by one new image in n + 1.
-        level = min((1 - _BEYOND) * (len(values) + 1) / len(values), 1)
-        usual, far = values.quantile(torch.tensor([0.5, level])).tolist()
-        far = max(far, usual + _LEAST_SPREAD)
-        return replace(novelty, basis=basis.half(), usual=usual, far=far)
+        return replace(novelty, basis=basis.half()), values
 
     def __call__(self, features: Features, scores: Tensor) -> Tensor:
         """`scores` are those of the task's first member."""

@@ -3,7 +3,7 @@
 import tempfile
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -15,12 +15,14 @@ from torch import Tensor
 from diki import parallel
 from diki.backbone.adapters import Adapters
 from diki.backbone.encoder import Encoder, Features, Part, Work, pixels_of, stacked
+from diki.backbone.frames import PatchReader
 from diki.backbone.tower import Branch
 from diki.data.colours import levels_of_set
 from diki.data.images import Decoded, ImageSource, Preprocessing, decode, decode_all, digest
 from diki.data.labelled import LabelledSet
 from diki.data.labels import label_key
-from diki.data.origins import Origin, group_number
+from diki.data.origins import Origin, Origins, group_number
+from diki.data.video import is_on_disk
 from diki.errors import DikiError, listed
 from diki.model.examples import Classes, Examples
 from diki.model.sketches import sketch, stacked_sketches
@@ -50,6 +52,7 @@ class Pictures:
         self._kept: dict[int, tuple[int, int]] = {}  # each square's place in the spool, and side
         self._readers: dict[int, Callable[[], Decoded]] = {}
         self._encoded: dict[object, tuple[dict[int, int], list[Tensor]]] = {}  # rows by digest
+        self._sources: dict[int, tuple[Sequence[ImageSource], int]] = {}  # a set, and a row of it
         self._owners: dict[int, int] = {}  # the process that decoded each
 
     def __contains__(self, digest: object) -> bool:
@@ -74,6 +77,8 @@ class Pictures:
         found = dict(sorted(pair for its in parallel.gather(found) for pair in its.items()))
         count = parallel.count()
         for row, it in found.items():
+            if it.digest:
+                self._sources[it.digest] = images, row
             if it.digest and self._owners.setdefault(it.digest, row % count) != parallel.rank():
                 self.offer(it.digest, partial(_decode_row, images, row, preprocessing))
         return found
@@ -111,6 +116,26 @@ class Pictures:
             return self._encoder.through(branch, pixels).half()
 
         return self._encode(digests, branch.fingerprint(), work, "Measuring")
+
+    def has_source(self, digest: int, origins: Origins) -> bool:
+        """Say whether a picture may be had in full: it was given, or its file is still there."""
+        return digest in self._sources or any(is_on_disk(each.path) for each in origins)
+
+    def patches(self, examples: Examples, reader: PatchReader) -> Iterator[tuple[int, Tensor]]:
+        """Read the examples again as frames. One that is gone or has changed is passed over."""
+        square, frame = examples.preprocessing, reader.view(examples.preprocessing)
+        facts = zip(
+            examples.digests.tolist(), examples.sizes.tolist(), examples.origins, strict=True
+        )
+        for done, (wanted, size, origins) in enumerate(facts, 1):
+            given = [self._sources[wanted]] if wanted in self._sources else []
+            for source in [*(images[row] for images, row in given), *(it.path for it in origins)]:
+                image = decode(source, square, frame)
+                is_full = max(image.size) >= max(size)  # a kept copy has the same square
+                if image.pixels is not None and digest(image.pixels) == wanted and is_full:
+                    yield wanted, self._encoder.patches(image.under(frame), reader)
+                    break
+            self.progress("Reading patches", done, len(examples))
 
     def features_like(self, digests: Tensor, like: Examples) -> Features:
         """Encode pictures with the parts that those examples have, and through their branch."""

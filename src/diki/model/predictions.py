@@ -1,75 +1,25 @@
 """Answers for any number of images, in order and in constant memory, as a user gets them."""
 
-import logging
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from diki.backbone.encoder import Batch, Encoder, encoded_views, in_batches
-from diki.data.images import Decoded, ImageSource, decode_all
-from diki.errors import UnreadableImageError, UsageError
+from diki.backbone.frames import PatchReader
+from diki.data.images import Decoded, ImageSource, Preprocessing, decode_all
+from diki.data.video import file_and_time
+from diki.errors import UnreadableImageError
+from diki.model.acceptance import Acceptance
 from diki.model.answers import Answer, answer
+from diki.model.inspection import in_pixels
 from diki.model.question import Question
-from diki.model.task import Task
 from diki.reporting import Warnings
 from diki.results import LabelScore, Prediction
 
-logger = logging.getLogger("diki")
 Answers = Iterator[tuple[Decoded, Answer | None]]  # None for an image that cannot be read
-
-
-class Acceptance:
-    """Says which answers need no person, if a given share of them must be right.
-
-    A task's threshold is worked out, or warned of, when it first answers.
-    """
-
-    def __init__(self, question: Question, min_accuracy: float):
-        if not 0 < min_accuracy < 1:
-            raise UsageError(
-                f"The minimum accuracy must lie between 0 and 1, like 0.95, not {min_accuracy}."
-            )
-        self._tasks = question.tasks
-        self._wanted = min_accuracy
-        self._found: dict[str | None, tuple[float, str | None]] = {}
-
-    def __call__(self, found: Answer) -> tuple[bool, str | None]:
-        """Say whether the answer is accepted, with a warning if no answer of its task can be."""
-        if found.task not in self._found:
-            self._found[found.task] = self._threshold(found.task)
-        threshold, warning = self._found[found.task]
-        is_backed = found.confidence > 0 and not found.warnings
-        return is_backed and found.confidence >= threshold, warning
-
-    def _threshold(self, name: str | None) -> tuple[float, str | None]:
-        if name is None:
-            warning = (
-                "No answer of the frozen model is accepted: only a task has examples to go by."
-            )
-        else:
-            task = self._tasks[name]
-            if task.record and (least := task.record.threshold(self._wanted)) is not None:
-                return least, None
-            warning = (
-                f"The task {name!r} cannot promise an accuracy of {100 * self._wanted:g}%, so none "
-                f"of its answers is accepted. {self._remedy(task)}"
-            )
-        logger.warning("%s", warning)
-        return math.inf, warning
-
-    def _remedy(self, task: Task) -> str:
-        if task.record is None:
-            return "The method diki keeps no examples to go by. Learn it with ridge or diki-plus."
-        more, hopeful = task.record.shortfall(self._wanted)
-        if hopeful:
-            return f"It would take about {more:,} more distinct examples."
-        return (
-            f"It would take at least {more:,} more distinct examples, and its most confident "
-            "answers must be right more often than now. `diki audit` looks for wrong labels."
-        )
 
 
 def answer_stream(
@@ -78,30 +28,39 @@ def answer_stream(
     sources: Iterable[ImageSource],
     warn: Callable[[str], None] | None = None,
 ) -> Answers:
-    images = decode_all(sources, *question.views, ahead=encoder.backbone.hardware.batch_size)
-    return answer_decoded(encoder, question, images, warn)
+    return answer_runs(encoder, question, [sources], warn)
 
 
-def answer_decoded(
+def answer_runs(
     encoder: Encoder,
     question: Question,
-    images: Iterable[Decoded],
+    runs: Iterable[Iterable[ImageSource | Decoded]],
     warn: Callable[[str], None] | None = None,
 ) -> Answers:
-    """Yield each image as whoever answered saw it. `warn` gets the first warning of each kind."""
+    """Yield each image as whoever answered saw it. `warn` gets the first warning of each kind.
+
+    A run is read ahead and batched. All of it is answered before the next run is asked for.
+    """
     encoder = encoder.with_parts(part for task in question.tasks.values() for part in task.parts)
-    warn, said = warn or Warnings().add, set()
+    warn, said, hardware = warn or Warnings().add, set(), encoder.backbone.hardware
 
     def work(batch: Batch) -> list[Answer]:
-        return answer(question, encoded_views(encoder, [*batch.values()]))
+        images = [*batch.values()]
 
-    for image, found in in_batches(work, enumerate(images), encoder.backbone.hardware):
-        image = image.under(found.view) if found else image
-        warnings = {} if found is None else _warnings(question, image, found)
-        for kind in [kind for kind in warnings if kind not in said]:
-            said.add(kind)
-            warn(warnings[kind])
-        yield image, found and replace(found, warnings=tuple(warnings.values()))
+        def patches(row: int, reader: PatchReader, view: Preprocessing) -> Tensor:
+            return encoder.patches(images[row].under(reader.view(view)), reader)
+
+        return answer(question, encoded_views(encoder, images), patches)
+
+    for sources in runs:
+        images = decode_all(sources, *question.views, ahead=hardware.batch_size)
+        for image, found in in_batches(work, enumerate(images), hardware):
+            image = image.under(found.view) if found else image
+            warnings = {} if found is None else _warnings(question, image, found)
+            for kind in [kind for kind in warnings if kind not in said]:
+                said.add(kind)
+                warn(warnings[kind])
+            yield image, found and replace(found, warnings=tuple(warnings.values()))
 
 
 def probabilities_of(
@@ -132,6 +91,7 @@ def prediction_of(
 ) -> Prediction:
     if found is None:
         return Prediction(image.path, error=image.error)
+    path, time = file_and_time(image.path) if image.path else (None, None)
     scores, positions = found.probabilities.sort(descending=True, stable=True)
 
     def spelled(position: int) -> str:
@@ -146,8 +106,10 @@ def prediction_of(
     if found.task and (classes := question.tasks[found.task].classes).multi_label:
         labels = tuple(map(spelled, positions[classes.chosen(scores)].tolist()))
     accepted, warning = acceptance(found) if acceptance else (None, None)
+    sides = torch.tensor(image.size * 2)
+    region = found.inspected and in_pixels(found.inspected.region, sides).tolist()
     return Prediction(
-        image=image.path,
+        image=path,
         task=found.task,
         label=None if found.rejected else ranked[0].label,
         score=ranked[0].score,
@@ -157,6 +119,8 @@ def prediction_of(
         accepted=accepted,
         labels=labels,
         warning=" ".join(filter(None, (warning, *found.warnings))) or None,
+        region=tuple(region) if region else None,
+        time=time,
     )
 
 

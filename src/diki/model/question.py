@@ -56,6 +56,7 @@ class Question:
         self.frozen_view = frozen_view or (
             backbone.preprocessing if self.gives_labels else views[0]
         )
+        views = [view for task in self.tasks.values() for view in task.views]
         self.views = tuple(dict.fromkeys([self.frozen_view, *views]))
         self._template = template
         self._teachers: dict[str, Task] = {}  # the first task that taught each label
@@ -68,10 +69,11 @@ class Question:
         self._keys = [label_key(label) for label in self.labels]
         self.untaught = torch.tensor([key not in self._teachers for key in self._keys])
         self.overlaps = self._overlaps()
-        self.lone_classes = {  # the labels that a task of one class taught
-            int(overlap.labels[0])
+        self.good_labels = {  # those that some task gives only to an image that it passes
+            label
             for name, overlap in self.overlaps.items()
-            if self.tasks[name].classes.only_one
+            for own, label in zip(overlap.classes.tolist(), overlap.labels.tolist(), strict=True)
+            if own == self.tasks[name].good
         }
         # The tasks that can score some label, in tiers within which closeness compares.
         able = [n for n, task in self.tasks.items() if n in self.overlaps or task.scores_any_label]

@@ -4,7 +4,6 @@ A picture is known by its pixels, wherever it lies: in a set that the user gives
 its id, or in a place that it was learned from.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from diki.data.labelled import LabelledSet
+from diki.data.video import is_on_disk
 from diki.errors import MissingPicturesError
 from diki.model.examples import Examples, example_id
 from diki.model.groups import find_groups
@@ -116,7 +116,7 @@ class Retraining:
             for each in (*origins, *examples.other_digests.tolist())
         }
         while files := [its.pop(0) for each, its in places.items() if its and each not in pictures]:
-            files = [file for file in files if os.path.isfile(file)]  # noqa: PTH113
+            files = [file for file in files if is_on_disk(file)]
             pictures.decode(files, range(len(files)), view)
 
         examples = with_digests(examples, pictures, pictures.features_like)

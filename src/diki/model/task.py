@@ -1,4 +1,4 @@
-"""A task joins the components: a gate, a head of members, novelty, and a track record.
+"""A task joins the components: a gate, a head of members, novelty, a track record, and inspection.
 
 `fit_task` makes one of examples, and both `learn` and `update` end there. The result depends on
 which examples there are, and not on their order or on how often each was given. That is why
@@ -8,6 +8,7 @@ teaching in steps gives the task that teaching at once gives.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,13 +16,31 @@ from torch import Tensor
 from diki.backbone.adapters import Adapters
 from diki.backbone.encoder import Features, Part, gate_shares
 from diki.backbone.model import Backbone
+from diki.backbone.record import BackboneRecord
 from diki.backbone.tower import Branch
 from diki.data.images import Preprocessing
 from diki.errors import listed
 from diki.model.examples import LEAST_TO_HOLD_OUT, Classes, Examples, check_count
 from diki.model.gate import GaussianGate, Match, NeighbourGate, draw_anchors
 from diki.model.groups import Grouping, count_by_class, find_groups
-from diki.model.head import Head, LeftOut, OneClassHead, fit_head, head_of, judged_classes
+from diki.model.head import (
+    Head,
+    LeftOut,
+    LeftOutAnswers,
+    OneClassHead,
+    fit_head,
+    head_of,
+    judged_classes,
+)
+from diki.model.inspection import (
+    Inspected,
+    Inspection,
+    Surveyed,
+    detection_of,
+    fit_inspection,
+    report_doubtful,
+    survey,
+)
 from diki.model.member import TextMember
 from diki.model.novelty import Novelty, Shapes, fit_novelty
 from diki.model.ridge import DAMPING, PENALTY, RidgeMember
@@ -29,6 +48,10 @@ from diki.model.trust import Accuracy, TrackRecord
 from diki.results import Training
 
 _ENOUGH_TO_TELL = 10  # held-out images
+_TOO_FEW_FRAMES = (
+    "Small defects are not looked for yet: that takes the patches of two good frames at least. "
+    "Add good frames with `diki update`."
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +81,26 @@ class Task:
     novelty: Novelty
     record: TrackRecord | None
     rules: Rules = field(default_factory=Rules)
+    inspection: Inspection | None = None
+    version: str = ""  # of the file that it was read from
+
+    @property
+    def good(self) -> int | None:
+        """The class that an image gets only if the task passes it: its lone one, or a good one."""
+        return self.inspection.good if self.inspection else 0 if self.classes.only_one else None
+
+    @property
+    def views(self) -> list[Preprocessing]:
+        """How it sees an image: as a square and, if it inspects, as a frame."""
+        frame = [self.inspection.patches.reader.view(self.preprocessing)] if self.inspection else []
+        return [self.preprocessing, *frame]
+
+    @property
+    def small_model(self) -> BackboneRecord | None:
+        """The second model that it needs, if any."""
+        if self.inspection:
+            return self.inspection.patches.reader.model
+        return self.branch.model if isinstance(self.branch, Adapters) else None
 
     @property
     def parts(self) -> set[Part]:
@@ -93,8 +136,16 @@ class Task:
         scores = head.scores(features)
         return head.probabilities(head.combined(scores), margins), self.novelty(features, scores[0])
 
+    def inspect(self, features: Features, margins: Tensor, patches: Tensor) -> Inspected:
+        """Answer for one frame, in place of `answer`, if the task has an `inspection`."""
+        assert self.inspection
+        seen, head = self.inspection.patches(patches.float()), self.head
+        scores = head.combined(head.scores(Features({**features.parts, **seen.spot.parts})))
+        by_class, variance = head.probabilities(scores, margins), self.novelty.variance(features)
+        return self.inspection(seen, variance, scores, by_class, margins >= 0)
+
     def novelties(self, features: Features) -> Tensor:
-        """Give the novelty alone, which takes no pass through a branch."""
+        """Give the novelty of the whole picture, which takes no branch and no patches."""
         scores = self.ridge_member(features) if self.ridge_member else torch.zeros(1, 1)
         return self.novelty(features, scores * self.head.class_boost)
 
@@ -113,6 +164,12 @@ class Task:
         return replace(self, head=head)
 
 
+class LeftOutAnswer(NamedTuple):
+    probabilities: Tensor
+    familiar: bool
+    novelty: float | None  # if the task inspects
+
+
 @dataclass(frozen=True)
 class Fitted:
     """A new task, with how well it did on images that it was not fitted to."""
@@ -121,20 +178,34 @@ class Fitted:
     examples: Examples  # to store with it
     accuracy: Accuracy | None  # None if there were too few images to tell
     notes: tuple[str, ...]  # warnings from along the way
-    left_out: LeftOut | None = None
+    left_out: LeftOutAnswers | None = None
     anchors: Tensor | None = None  # the rows of the examples that the gate keeps
     frozen_head: Head | None = None  # that of the frozen member alone, if there are others
     training: Training | None = None  # if this fit came with a choice of whether to train
+    novelties: Tensor | None = None  # of the `left_out` examples, if the task inspects
 
-    def left_out_answers(self) -> dict[int, tuple[Tensor, bool]]:
-        """Give, by digest, each left-out example's probabilities and whether it is familiar."""
+    def left_out_answers(self) -> dict[int, LeftOutAnswer]:
+        """Give the answer for each left-out example, by its digest."""
         gate, examples, left_out = self.task.gate, self.examples, self.left_out
         if left_out is None or self.anchors is None or not isinstance(gate, NeighbourGate):
             return {}
         familiar = gate.left_out_closeness(examples, left_out.rows, self.anchors) >= gate.threshold
-        found = self.task.head.left_out_probabilities(left_out)
-        answers = zip(found, familiar.tolist(), strict=True)
+        novelties: list[float | None] = [None] * len(familiar)
+        if self.novelties is not None:
+            novelties, is_good = self.novelties.tolist(), self.novelties <= 1
+            familiar = is_good if examples.classes.only_one else is_good | familiar
+        answers = map(LeftOutAnswer, left_out.probabilities, familiar.tolist(), novelties)
         return dict(zip(examples.digests[left_out.rows].tolist(), answers, strict=True))
+
+    @property
+    def detection(self) -> dict[str, Any]:
+        """The report's fields on left-out defects, if the task inspects and was taught some."""
+        classes, good = self.task.classes, self.task.good
+        if self.left_out is None or self.novelties is None or classes.only_one:
+            return {}
+        targets = self.examples.targets[self.left_out.rows].tolist()
+        kinds = [None if target == good else classes.names[target] for target in targets]
+        return detection_of(self.novelties.tolist(), (self.novelties > 1).tolist(), kinds)
 
     @property
     def warnings(self) -> list[str]:
@@ -143,7 +214,7 @@ class Fitted:
         if accuracy is None and not classes.only_one:
             return [*self.notes, _why_unmeasured(max(pictures))]
         warnings = [*self.notes]
-        if classes.only_one:
+        if classes.only_one and not self.task.inspection:
             warnings.append(
                 f"The task has one class, {classes.names[0]!r}, so its answer is novelty: above 1, "
                 "an image is unknown. To measure it, evaluate with other images."
@@ -167,9 +238,21 @@ def fit_task(examples: Examples, backbone: Backbone, grouping: Grouping | None =
     examples = examples.take(grouping.order)
     distinct, classes = examples.take(slice(grouping.distinct)), examples.classes
 
-    head, left_out = fit_head(distinct, backbone)
-    sample = left_out.only(left_out.sampled)
+    surveyed = survey(distinct, examples.head_shares(backbone.depth))
+    head, left_out = fit_head(surveyed.examples if surveyed else distinct, backbone)
     anchors = draw_anchors(distinct, gate_shares(backbone.depth))
+    answers, notes, inspection, novelties = (
+        head.left_out_answers(left_out),
+        grouping.warnings,
+        None,
+        None,
+    )
+    if surveyed:
+        inspection, answers, novelties, doubts = _inspected(surveyed, head, left_out)
+        novelty, notes = surveyed.novelty, (*notes, *surveyed.warnings, *doubts)
+    else:
+        novelty = fit_novelty(distinct, head, anchors, left_out.only(left_out.sampled))
+        notes += (_TOO_FEW_FRAMES,) if examples.frames else ()
     trained = [examples.tuning.digests] if examples.tuning else []
     digests = torch.cat([examples.digests, examples.other_digests, *trained])
     task = Task(
@@ -181,26 +264,46 @@ def fit_task(examples: Examples, backbone: Backbone, grouping: Grouping | None =
         shapes=Shapes.of(examples.sizes),
         gate=NeighbourGate.fit(distinct, gate_shares(backbone.depth), anchors),
         head=head,
-        novelty=fit_novelty(distinct, head, anchors, sample),
-        record=TrackRecord.fit(distinct, head, sample),
+        novelty=novelty,
+        record=TrackRecord.fit(distinct, answers),
+        inspection=inspection,
     )
-    if classes.only_one:
-        return Fitted(task, examples, None, grouping.warnings)
+    if classes.only_one and not inspection:
+        return Fitted(task, examples, None, notes)
     pictures = count_by_class(distinct.targets, distinct.picture_ids)
-    accuracy, notes, frozen = None, grouping.warnings, None
+    accuracy, frozen = None, None
     if len(head.members) > 1:
         frozen = head_of(head.members[:1], head.class_boost, distinct, left_out)
-    if pictures.max() >= LEAST_TO_HOLD_OUT and len(sample.rows):
-        accuracy = alone = Accuracy.of_left_out(distinct, head, left_out)
+    if pictures.max() >= LEAST_TO_HOLD_OUT and answers.sampled.any() and not classes.only_one:
+        accuracy = alone = Accuracy.of_left_out(distinct, answers)
         if frozen:
-            alone = Accuracy.of_left_out(distinct, frozen, left_out)
+            alone = Accuracy.of_left_out(distinct, frozen.left_out_answers(left_out))
         accuracy = accuracy._replace(frozen=alone.learned)
         if lone := [*compress(classes.names, ~judged_classes(distinct) & (pictures > 1))]:
             notes += (
                 "The accuracy leaves out these classes, and --min-accuracy accepts none of them, "
                 f"since each lies in one group: {listed(lone)}.",
             )
-    return Fitted(task, examples, accuracy, notes, left_out, anchors, frozen)
+    return Fitted(task, examples, accuracy, notes, answers, anchors, frozen, novelties=novelties)
+
+
+def _inspected(
+    surveyed: Surveyed, head: Head, left_out: LeftOut
+) -> tuple[Inspection, LeftOutAnswers, Tensor, tuple[str, ...]]:
+    """Fit the inspection, and give its left-out answers, novelties and warnings."""
+    examples, rows = surveyed.examples, surveyed.rows
+    scores = torch.full((len(examples), len(examples.classes)), torch.nan)
+    if not examples.classes.only_one:
+        scores[left_out.rows] = left_out.scores(head.weights)
+    inspection, novelties = fit_inspection(surveyed, scores)
+    everyone = torch.ones(len(rows), dtype=torch.bool)
+    found, _ = inspection.judged(novelties, head.calibrated(scores[rows]), everyone)
+    answers = LeftOutAnswers(
+        rows, found, everyone, torch.isin(rows, left_out.rows[left_out.partial])
+    )
+    is_known = ~found.isnan().any(1)
+    doubts = report_doubtful(examples, rows, novelties)
+    return inspection, answers.only(is_known), novelties[is_known], doubts
 
 
 def _why_unmeasured(most_pictures: int) -> str:

@@ -55,6 +55,7 @@ class Settings:
     template: str = DEFAULT_TEMPLATE
     seed: int = 0
     effort: Effort = field(default_factory=Effort)
+    good: str | bool | None = False  # the class to inspect for; None: a lone class; False: none
     epochs: int = 10
     learning_rate: float = 5.0
     images_per_step: int | None = None  # None: it grows with the set, from 16 to 128
@@ -64,22 +65,34 @@ class Settings:
     def __post_init__(self) -> None:
         if self.method not in METHODS:
             raise UsageError(f"Unknown method {self.method!r}. Use {', '.join(METHODS)}.")
-        if self.effort.size and self.method != "diki-plus":
-            raise UsageError(f"The method {self.method} takes no --size. Use diki-plus.")
+        if self.good is True:
+            raise UsageError("Give the name of the good class, or False for none.")
+        if self.good and self.method == "diki":
+            raise UsageError("The method diki takes no --good. Use diki-plus or ridge.")
         check_template(self.template)
         check_positive(self, "depth")
         if not 0 <= self.seed < 2**63:
             raise UsageError(f"The seed must be from 0 to 2**63 - 1, not {self.seed}.")
 
     @classmethod
-    def of(cls, method: str, *, size: int | None = None, **changes: Any) -> Self:
+    def of(
+        cls,
+        method: str,
+        *,
+        size: int | None = None,
+        good: str | bool | None = False,
+        **changes: Any,
+    ) -> Self:
         """Apply each change that is not None to the defaults. A given rate is never cut."""
         given = _given(changes)
         if "learning_rate" in given:
             given.setdefault("longest_step", math.inf)
         shared = ("epochs", "learning_rate", "images_per_step")
         return cls(
-            method, effort=Effort(size=size, **{it: given.get(it) for it in shared}), **given
+            method,
+            effort=Effort(size=size, **{it: given.get(it) for it in shared}),
+            good=good,
+            **given,
         )
 
     def step_size(self, images: int) -> int:

@@ -6,7 +6,6 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -17,12 +16,15 @@ from torch import Tensor
 from diki.backbone.encoder import EMBEDDING
 from diki.model.examples import Examples
 from diki.model.groups import group_weights
-from diki.model.head import Head, LeftOut, judged_classes
+from diki.model.head import LeftOutAnswers, judged_classes
 from diki.results import Recall, TagResult, TagScores
 
 # Of each threshold's bound. Taking the lowest of many that pass leaves 90% for the one taken.
 _CONFIDENCE = 0.93
+# Of a label's own bound, where the answers of all labels together already keep the promise.
+_CONFIDENCE_AMONG_ALL = 0.75
 _FACTORS = 1.1 ** np.arange(1, 100)  # by which a task's examples might grow
+_TRIED = 8  # labels, for that estimate
 _SHARED_FITS = 1.5  # answers left out in turn err together, which raises the variance so much
 
 
@@ -58,10 +60,10 @@ class Accuracy(NamedTuple):
         return cls(*counts, share(answers), zero_shot, None, recalls, mistakes)
 
     @classmethod
-    def of_left_out(cls, examples: Examples, head: Head, left_out: LeftOut) -> "Accuracy":
+    def of_left_out(cls, examples: Examples, left_out: LeftOutAnswers) -> "Accuracy":
         """Score the sample of left-out answers. The recalls take all of them."""
         judged = replace(examples, features=examples.features.only([EMBEDDING])).take(left_out.rows)
-        found, sampled = head.left_out_probabilities(left_out), left_out.sampled
+        found, sampled = left_out.probabilities, left_out.sampled
         return cls.of(found[sampled], judged.take(sampled))._replace(
             recalls=recalls_of(examples.classes.chosen(found), judged),
             without_branch=int(left_out.partial[sampled].sum()),
@@ -125,46 +127,68 @@ def interval(share: float, count: float) -> tuple[float, float]:
 
 @dataclass(frozen=True, eq=False)
 class TrackRecord:
-    """The confidence of each left-out answer, whether it was right, and its weight."""
+    """Each left-out answer, with its confidence, whether it was right, and its weight."""
 
+    answers: Tensor  # a class for each, or a row with a bool for each tag
     confidences: Annotated[Tensor, "answers"]
     right: Annotated[Tensor, "answers"]
     weights: Annotated[Tensor, "answers"]  # the answers of one group weigh 1 together
     judged: Annotated[Tensor, "classes"]  # false for one that lies in a single group
 
     @classmethod
-    def fit(cls, examples: Examples, head: Head, left_out: LeftOut) -> "TrackRecord":
-        """Keep the left-out answers. One of tags counts only if every tag was checked."""
-        left_out = left_out.only(~examples.unchecked[left_out.rows].any(1))
-        classes, rows = examples.classes, left_out.rows
-        found = head.left_out_probabilities(left_out)
-        right = _is_right(classes.chosen(found), examples.targets[rows])
+    def fit(cls, examples: Examples, left_out: LeftOutAnswers) -> "TrackRecord":
+        """Keep the sample of answers. One of tags counts only if every tag was checked."""
+        left_out = left_out.only(left_out.sampled & ~examples.unchecked[left_out.rows].any(1))
+        classes, (rows, found, _, _) = examples.classes, left_out
+        answers, weights = classes.chosen(found), group_weights(examples.groups[rows])
+        right = _is_right(answers, examples.targets[rows])
         confidences = torch.zeros(len(rows)) if classes.only_one else classes.confidence(found)
-        weights = group_weights(examples.groups[rows])
-        return cls(confidences, right, weights, judged_classes(examples))
+        return cls(answers, confidences, right, weights, judged_classes(examples))
 
-    def threshold(self, accuracy: float) -> float | None:
-        """Find the least confidence from which answers are right that often, if there is one."""
-        confidences, right, counts = self._from_the_top
-        passed = np.flatnonzero(_lower_bound(right, counts, _CONFIDENCE) >= accuracy)
-        return float(confidences[passed[-1]]) if len(passed) else None
+    def thresholds(self, accuracy: float) -> Tensor:
+        """Find, for each label, the least confidence from which it is right that often.
+
+        It is infinite where there is none. After the tags comes one for answers with no tag.
+        """
+        return torch.tensor([self._threshold(its, accuracy, 1.0) for its in self._by_label()])
 
     def shortfall(self, accuracy: float) -> tuple[int, bool]:
         """Estimate how many more groups a threshold takes, and whether more like these would do."""
-        _, right, counts = self._from_the_top
+        commonest = sorted(
+            self._by_label(), key=lambda its: -float(self.weights @ (its & self.right).float())
+        )
         for factor in _FACTORS:
-            if (_lower_bound(factor * right, factor * counts, _CONFIDENCE) >= accuracy).any():
-                return math.ceil((factor - 1) * counts[-1]), True
-        return math.ceil(math.log(1 - _CONFIDENCE) / math.log(accuracy)), not len(counts)
+            if any(self._threshold(its, accuracy, factor) < math.inf for its in commonest[:_TRIED]):
+                return math.ceil((factor - 1) * float(self.weights.sum())), True
+        return math.ceil(math.log(1 - _CONFIDENCE) / math.log(accuracy)), not len(self.right)
 
-    @cached_property
-    def _from_the_top(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each confidence, falling, with the weight of right answers and of all down to there."""
-        order = self.confidences.argsort(descending=True)
-        confidences, weights = self.confidences[order].numpy(), self.weights[order].double()
-        right, counts = (weights * self.right[order]).cumsum(0).numpy(), weights.cumsum(0).numpy()
-        last_of_a_tie = np.diff(confidences, append=-1) != 0
-        return confidences[last_of_a_tie], right[last_of_a_tie], counts[last_of_a_tie]
+    def _by_label(self) -> Tensor:
+        """Mark the answers that give each label: (labels, answers)."""
+        if self.answers.ndim == 1:
+            return self.answers == torch.arange(len(self.judged))[:, None]
+        return with_no_tag(self.answers).T
+
+    def _threshold(self, own: Tensor, accuracy: float, factor: float) -> float:
+        """With a `factor`, each answer counts so many times."""
+        levels = self.confidences[own].unique()
+
+        def keeps_promise(among: Tensor, confidence: ArrayLike) -> np.ndarray:
+            rising, order = self.confidences[among].sort()
+            weights = factor * self.weights[among][order].double()
+            below = torch.searchsorted(rising, levels)
+            right, counts = (
+                its.flip(0).cumsum(0).flip(0)[below].numpy()
+                for its in (weights * self.right[among][order], weights)
+            )
+            return _lower_bound(right, counts, confidence) >= accuracy
+
+        together = keeps_promise(torch.ones_like(own), _CONFIDENCE)
+        passed = keeps_promise(own, np.where(together, _CONFIDENCE_AMONG_ALL, _CONFIDENCE))
+        return float(levels.numpy()[passed].min(initial=math.inf))
+
+
+def with_no_tag(tags: Tensor) -> Tensor:
+    return torch.cat([tags, ~tags.any(-1, keepdim=True)], dim=-1)
 
 
 def _is_right(answers: Tensor, truths: Tensor) -> Tensor:
@@ -172,9 +196,9 @@ def _is_right(answers: Tensor, truths: Tensor) -> Tensor:
     return (answers == truths).all(1) if truths.ndim > 1 else answers == truths
 
 
-def _lower_bound(right: ArrayLike, count: ArrayLike, confidence: float) -> np.ndarray:
+def _lower_bound(right: ArrayLike, count: ArrayLike, confidence: ArrayLike) -> np.ndarray:
     """Clopper and Pearson's bound on a share seen as `right` of `count`, which may be fractions."""
     from scipy.special import betaincinv
 
     right = np.maximum(right, 1e-9)
-    return np.asarray(betaincinv(right, np.subtract(count, right) + 1, 1 - confidence))
+    return np.asarray(betaincinv(right, np.subtract(count, right) + 1, np.subtract(1, confidence)))

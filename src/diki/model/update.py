@@ -28,6 +28,7 @@ from diki.data.labels import (
 from diki.errors import DikiError, UsageError, listed
 from diki.model.examples import LEAST_TO_HOLD_OUT, Classes, Examples, check_count
 from diki.model.forget import ForgetRequest, Names, digests_to_forget, read_unwanted
+from diki.model.frames import inspecting, with_frames
 from diki.model.pictures import Pictures, decode_sets, report_empty
 from diki.results import Changes
 
@@ -98,15 +99,19 @@ class Update:
         forget: Iterable[ImageSource] = (),
         descriptions: Descriptions | None = None,
         absent_before: Iterable[str] = (),
+        good: str | bool | None = None,
         skip_unreadable: bool = False,
     ):
         check_count(len(data or ()))
         self._data, self._skip_unreadable = data, skip_unreadable
         self._renaming, self._unwanted = renaming or Renaming(), list(forget)
         self._descriptions, self._absent_before = descriptions, list(absent_before)
-        self._pictures = pictures
+        self._pictures, self._good = pictures, good
+        if good is True:
+            raise UsageError("Give the name of the good class, or False for none.")
         self._read: dict[Preprocessing, tuple[Examples, list[ForgetRequest], list[str]]] = {}
-        self._only_renames = not (data or self._unwanted or descriptions or self._absent_before)
+        others = data, self._unwanted, descriptions, self._absent_before, good is not None
+        self._only_renames = not any(others)
         if self._only_renames and not self._renaming.asked:
             raise UsageError(
                 "There is nothing to change. Give images to add, or --rename, --drop or --forget."
@@ -144,6 +149,14 @@ class Update:
             descriptions=self._descriptions,
             absent_before=self._absent_before,
         )
+        if isinstance(self._good, str):
+            after = inspecting(after, self._good, pictures)
+        else:
+            after = (
+                replace(after, frames=None) if self._good is False else with_frames(after, pictures)
+            )
+            if before.frames and not after.frames and self._good is None:
+                notes.append("The good class is gone, so the task no longer looks for defects.")
         empty = report_empty(data.classes if data else (), before.classes, new.classes)
         classes, warnings = after.classes, [*warnings, *empty, *notes]
         described = classes.described
@@ -197,8 +210,12 @@ def apply_changes(
     labels = [tuple(moved[at] for at in its if at in moved) for its in kept.labels]
     targets = classes.targets(labels)
     tuning = before.tuning and before.tuning.for_classes(classes, predecessors, backbone.scale)
+    frames = before.frames
     after = replace(
         kept,
+        frames=replace(frames, good=moved[frames.good])
+        if frames and frames.good in moved
+        else None,
         unchecked=_unchecked(kept, sources, targets, absent_before),
         features=_features_by_digest(kept.digests, before, encode),
         targets=targets,

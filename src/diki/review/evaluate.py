@@ -18,17 +18,18 @@ from diki.data.labels import label_key
 from diki.data.origins import Origin, stated_group
 from diki.errors import DikiError, listed
 from diki.model.examples import Classes, Examples
+from diki.model.inspection import detection_of
 from diki.model.pictures import report_unreadable
 from diki.model.predictions import answer_stream
 from diki.model.question import Question
 from diki.model.trust import interval, recalls_of, tag_scores
 from diki.reporting import Progress
 from diki.results import ClassResult, Confusion, Coverage, Evaluation, Recall, recall_fields
-from diki.review.pages import inline_picture, render
+from diki.review.pages import inline_picture, render, with_region
 from diki.review.training_images import TrainingImages, Traits
 from diki.store.task_file import StoredTask
 
-_UNKNOWN = "(unknown)"  # the right answer, from a task of one class, for an image of any other
+_UNKNOWN = "(unknown)"  # the right answer, from a task with a good class, for an untaught kind
 _CONFUSED = 10
 _MISTAKES = 24
 _THUMBNAIL = 160
@@ -44,6 +45,8 @@ class Verdict:
     zero_shot: str | None
     familiar: bool
     group: int
+    novelty: float
+    region: list[float] | None  # as shares of the sides
     scores: Tensor | None  # for tags: the probabilities, zero-shot's logits, and the truth
 
 
@@ -53,6 +56,7 @@ class Judged(NamedTuple):
     labels: list[str]
     classes: Classes  # of the task that the data is meant for
     view: Preprocessing  # and how that task sees an image
+    good: str | None  # its lone or good class
     verdicts: list[Verdict]
     taught: dict[
         int, tuple[TrainingImages, int | None]
@@ -89,6 +93,8 @@ def evaluate(judged: Judged, data: LabelledSet) -> tuple[Evaluation, list[Verdic
     evaluation = _summary(judged, data, verdicts, warnings)
     if judged.classes.multi_label:
         evaluation = _with_tags(evaluation, judged.classes, judged.view, verdicts)
+    if judged.good is not None:
+        evaluation = _with_defects(evaluation, judged.good, data, verdicts)
     return evaluation, verdicts
 
 
@@ -111,13 +117,13 @@ def judge(
     positions = {label_key(label): at for at, label in enumerate(labels)}
     moved = [positions.get(label_key(name)) for name in data.classes]
     truths = [[at for label in its if (at := moved[label]) is not None] for its in data.labels]
-    if not any(truths):
+    good = None if (at := tasks[meant].good) is None else classes.names[at]
+    if not any(truths) and not (good and len(tasks) == 1):
         raise DikiError(
             f"No class of {data.source} ({listed(data.classes, 3)}) was taught "
             f"({listed(question.labels, 3)}). Give its classes the names that were taught."
         )
-    every_row = classes.multi_label or classes.only_one
-    rows = [row for row, truth in enumerate(truths) if truth or every_row]
+    rows = [row for row, truth in enumerate(truths) if truth or classes.multi_label or good]
     # Zero-shot gets the model's own crop, of the colours that the task reads.
     own, model = tasks[meant].preprocessing, encoder.backbone.preprocessing
     frozen_view = replace(model, levels=own.levels, verbatim=own.verbatim)
@@ -142,14 +148,17 @@ def judge(
             wanted = classes.targets([tuple(truths[row])])[0]
             scores = torch.stack([found.probabilities, logits, wanted])
         label, score = answered(found.probabilities, found.familiar, labels, classes)
+        truth = truth or _UNKNOWN * bool(good)
         verdict = Verdict(
             row,
-            truth or _UNKNOWN * classes.only_one,
-            _UNKNOWN if found.rejected else label,
+            truth,
+            _UNKNOWN if found.rejected else as_counted(label, truth, good),
             score,
             zero_shot=labels[logits.argmax()] if classes.has_zero_shot else None,
             familiar=found.familiar,
             group=stated_group(seen.group, seen.origins, truth, seen.digest),
+            novelty=found.novelty or 0.0,
+            region=found.inspected and found.inspected.region.tolist(),
             scores=scores,
         )
         verdicts.append(verdict)
@@ -160,17 +169,27 @@ def judge(
         taught = TrainingImages(stored(name), encoder.backbone)
         for at, picture in taught.find(traits[tasks[name].preprocessing]).items():
             found_in.setdefault(at, (taught, picture))
-    return Judged(labels, classes, own, verdicts, found_in, [*warnings, *said])
+    return Judged(labels, classes, own, good, verdicts, found_in, [*warnings, *said])
 
 
 def _left_out(
     verdict: Verdict, taught: TrainingImages, picture: int, spellings: dict[str, str]
 ) -> Verdict:
-    (probabilities, familiar), classes = taught.left_out[picture], taught.task.classes
+    (probabilities, familiar, novelty), classes = taught.left_out[picture], taught.task.classes
     labels = [spellings.get(label_key(name), name) for name in classes.names]
     label, score = answered(probabilities, familiar, labels, classes)
     scores = None if verdict.scores is None else torch.stack([probabilities, *verdict.scores[1:]])
+    verdict = replace(verdict, novelty=verdict.novelty if novelty is None else novelty, region=None)
     return replace(verdict, label=label, score=score, familiar=familiar, scores=scores)
+
+
+def _with_defects(
+    evaluation: Evaluation, good: str, data: LabelledSet, verdicts: list[Verdict]
+) -> Evaluation:
+    """Every other class is a kind of defect, taught or not. A frame not called good is flagged."""
+    kinds = [None if v.truth == good else data.classes[data.targets[v.row]] for v in verdicts]
+    novelties, flagged = [v.novelty for v in verdicts], [v.label != good for v in verdicts]
+    return replace(evaluation, good=good, **detection_of(novelties, flagged, kinds))
 
 
 def _with_tags(
@@ -201,6 +220,11 @@ def answered(
     return labels[int(probabilities.argmax())], score
 
 
+def as_counted(label: str, truth: str, good: str | None) -> str:
+    """A defect of an untaught kind is answered rightly by any label but the good one."""
+    return _UNKNOWN if truth == _UNKNOWN and label != good else label
+
+
 def _summary(
     judged: Judged, data: LabelledSet, verdicts: list[Verdict], warnings: list[str]
 ) -> Evaluation:
@@ -211,11 +235,13 @@ def _summary(
     empty = data.empty_classes
     extra = [name for name in data.classes if label_key(name) not in taught and name not in empty]
     uncounted = "they are" if meant.multi_label else "their images are"
-    fate = "their images should be unknown" if meant.only_one else f"{uncounted} not counted"
     for names, what in (
         (missing, "were taught but are missing from the data"),
         (empty, "are empty"),
-        (extra, f"are extra: they were never taught, so {fate}"),
+        (
+            [] if judged.good else extra,
+            f"are extra: they were never taught, so {uncounted} not counted",
+        ),
     ):
         if names:
             warnings.append(f"These classes {what}: {listed(names)}.")
@@ -291,6 +317,8 @@ def evaluation_page(
         source = data.images[verdict.row]
         picture = read_picture(source, at_least=_THUMBNAIL, scaler=view.scaler())
         picture.thumbnail((_THUMBNAIL * 2, _THUMBNAIL * 2))
+        if verdict.region:
+            picture = with_region(picture, verdict.region)
         path = path_of(source)
         name = (
             Origin.of(path, data.folder, [verdict.truth]).name if path else f"image {verdict.row}"

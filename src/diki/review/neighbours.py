@@ -1,13 +1,12 @@
 """A task's examples as people see them: their names, their labels, and those nearest an image."""
 
-import os
-
 import torch
 import torch.nn.functional as F
 from PIL import Image
 
 from diki.backbone.encoder import Features
 from diki.data.images import Preprocessing, decode, digest
+from diki.data.video import is_on_disk
 from diki.model.examples import Examples, example_id
 from diki.model.ridge import Ridge
 from diki.results import Neighbour
@@ -40,7 +39,7 @@ def nearest(
 
 def picture_of(path: str | None, identity: str, preprocessing: Preprocessing) -> Image.Image | None:
     """Read an example as the model saw it, unless its file is gone or now holds another picture."""
-    pixels = decode(path, preprocessing).pixels if path and os.path.isfile(path) else None  # noqa: PTH113
+    pixels = decode(path, preprocessing).pixels if path and is_on_disk(path) else None
     if pixels is None or example_id(digest(pixels)) != identity:
         return None
     return Image.fromarray(pixels)

@@ -6,8 +6,10 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import xxhash
@@ -16,6 +18,7 @@ from diki.data.folders import each_image, is_clutter
 from diki.data.images import ImageSource, path_of
 from diki.data.labels import folded
 from diki.data.sorted_index import FolderLabels, add_to_index, read_index
+from diki.data.video import frame_at
 from diki.errors import DikiError
 from diki.results import Prediction
 from diki.store.atomic import draft, publish
@@ -53,12 +56,12 @@ class Sorter:
             ):
                 self._unread[file.stat().st_size].append(file)
 
-    def unsorted(self, paths: Iterable[str]) -> Iterator[ImageSource]:
+    def unsorted(self, paths: Iterable[str], *, videos: bool) -> Iterator[ImageSource]:
         """The images at those paths, without the copies, which may lie in a folder among them."""
         root = self.root.resolve()
         for path in paths:
             asked_for = Path(os.path.realpath(path)).is_relative_to(root)
-            for image in each_image(path):
+            for image in each_image(path, videos=videos):
                 if asked_for or root not in Path(os.path.realpath(str(path_of(image)))).parents:
                     yield image
 
@@ -73,8 +76,9 @@ class Sorter:
             labels = [found.label] if found.labels is None else found.labels
             places = [_Place(label, True, found.task) for label in labels] or [_Place(_UNTAGGED)]
         try:
-            if not self._was_placed(image := Path(found.image)):
-                self.copied += sum(_copy_into(self._folder(place), image) for place in places)
+            with _as_file(found.image, found.time) as image:
+                if not self._was_placed(image):
+                    self.copied += sum(_copy_into(self._folder(place), image) for place in places)
         except OSError as error:
             raise DikiError(
                 f"Cannot copy {found.image} into {self.root} ({error.strerror}). Give another "
@@ -124,6 +128,18 @@ class Sorter:
         if size in self._unread:
             self._placed[size] = set(map(_checksum, self._unread.pop(size)))
         return size in self._placed and _checksum(image) in self._placed[size]
+
+
+@contextmanager
+def _as_file(path: str, time: float | None) -> Iterator[Path]:
+    """Give an image's file, or else save a video's frame as one, with the very same pixels."""
+    if time is None:
+        yield Path(path)
+        return
+    with TemporaryDirectory() as folder:
+        file = Path(folder, f"{Path(path).stem[:50]} {time:09.3f}.png")
+        frame_at(path, time).save(file, compress_level=3)
+        yield file
 
 
 def _is_safe(name: str) -> bool:

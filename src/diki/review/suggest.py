@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from diki.backbone.encoder import Encoder, Features, each_result
-from diki.data.images import Decoded, ImageSource, decode, decode_all, digest
+from diki.data.images import Decoded, ImageSource, decode_all, digest
 from diki.defaults import TOP
 from diki.errors import UnreadableImageError, UsageError
 from diki.model.examples import Examples
-from diki.model.predictions import answer_decoded, prediction_of
+from diki.model.predictions import answer_runs, prediction_of
 from diki.model.question import Question
 from diki.model.ridge import PENALTY, Solve
 from diki.model.task import Task
@@ -56,8 +56,8 @@ def suggest(
         return []
     features = encoder.as_parts(torch.stack([each.features for each in shortlist]))
     chosen = [shortlist[row] for row in choose(task, examples, features, top)]
-    images = (decode(c.image.path, task.preprocessing) if c.image.path else c.image for c in chosen)
-    answers = answer_decoded(encoder, question, images)
+    images = (c.image.path or c.image for c in chosen)
+    answers = answer_runs(encoder, question, [images])
     return [
         Suggestion(**vars(prediction_of(question, *answer, TOP)), index=each.place)
         for each, answer in zip(chosen, answers, strict=True)
@@ -107,7 +107,7 @@ def _candidates(
         novelties = task.novelties(encoder.as_parts(frozen)).tolist()
         return zip((row.clone() for row in frozen), novelties, strict=True)
 
-    decoded = decode_all(sources, task.preprocessing, ahead=backbone.hardware.batch_size)
+    decoded = decode_all(sources, *task.views, ahead=backbone.hardware.batch_size)
     first_problem, unreadable, seen = "", 0, 0
     for seen, (image, found) in enumerate(
         each_result(work, enumerate(decoded), backbone.hardware), 1

@@ -1,6 +1,5 @@
 """Which images of a test set a task was taught: as they are, as a copy, or through their group."""
 
-import os
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import compress
@@ -14,8 +13,9 @@ from diki.data.images import Decoded, decode_all, digest
 from diki.data.labelled import LabelledSet
 from diki.data.labels import label_key
 from diki.data.origins import Origin, Origins, group_number, original_names
+from diki.data.video import is_on_disk
 from diki.model.sketches import originals_of, sketch, stacked_sketches, turned_sketches
-from diki.model.task import fit_task
+from diki.model.task import LeftOutAnswer, fit_task
 from diki.store.task_file import StoredTask
 
 
@@ -76,8 +76,8 @@ class TrainingImages:
         return found
 
     @cached_property
-    def left_out(self) -> dict[int, tuple[Tensor, bool]]:
-        """By digest, the probabilities and the gate's word from a fit without that picture."""
+    def left_out(self) -> dict[int, LeftOutAnswer]:
+        """By digest, the answer from a fit without that picture."""
         if not self.task.ridge_member or self._stored.refit_refusal:
             return {}
         return fit_task(self._examples, self._backbone).left_out_answers()
@@ -88,7 +88,7 @@ class TrainingImages:
         sketches, sides = examples.sketches.clone(), examples.sizes.amin(1)
         lacking = (~sketches.any(1)).nonzero()[:, 0].tolist()
         paths = {row: it.path for row in lacking for it in examples.origins[row][:1]}
-        paths = {row: path for row, path in paths.items() if os.path.isfile(path)}  # noqa: PTH113
+        paths = {row: path for row, path in paths.items() if is_on_disk(path)}
         images = decode_all(paths.values(), examples.preprocessing, ahead=32)
         for row, image in zip(paths, images, strict=True):
             if image.pixels is not None and digest(image.pixels) == examples.digests[row]:

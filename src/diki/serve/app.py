@@ -24,7 +24,6 @@ from diki.errors import (
     QuotaError,
     UsageError,
 )
-from diki.review.figures import overlay
 from diki.review.pages import inline_picture
 from diki.serve.access import Access
 from diki.serve.batcher import Batcher, Hint
@@ -61,13 +60,16 @@ async def _hint(
     min_accuracy: Annotated[
         float | None, Form(description="Accept only answers that are right this often.")
     ] = None,
+    max_miss: Annotated[
+        float | None, Form(description="Accept as good so that at most this share of defects pass.")
+    ] = None,
 ) -> Hint:
     if "labels" in await request.form():  # Python's spelling; ignoring it would mislead
         raise UsageError("The form field is `label`. Repeat it for each label.")
     if label and len(label) > MAX_LABELS:
         raise UsageError(f"{len(label)} labels are over the limit of {MAX_LABELS}. Send fewer.")
     labels = tuple(text for text in label or () if text)  # a form sends its empty fields too
-    return Hint(task or None, labels or None, template or None, top, min_accuracy)
+    return Hint(task or None, labels or None, template or None, top, min_accuracy, max_miss)
 
 
 def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None = None) -> FastAPI:
@@ -114,8 +116,8 @@ def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None
         images: Images, hint: Annotated[Hint, Depends(_hint)]
     ) -> list[dict[str, Any]]:
         """As `/predict`, with the `picture` and the bank's `map` as data URLs."""
-        if hint.min_accuracy is not None:
-            raise UsageError("Only /predict takes `min_accuracy`.")
+        if hint.min_accuracy is not None or hint.max_miss is not None:
+            raise UsageError("Only /predict takes `min_accuracy` and `max_miss`.")
         loop = asyncio.get_running_loop()
         return [
             await loop.run_in_executor(model_thread, _explained, bank, hint, content)
@@ -151,7 +153,7 @@ def _explained(bank: Bank, hint: Hint, image: Decoded) -> dict[str, Any]:
     )
     return found.prediction.to_dict() | {
         "picture": inline_picture(found.picture),
-        "map": inline_picture(overlay(found.picture, found.bank_map)),
+        "map": inline_picture(found.marked or found.picture),
     }
 
 

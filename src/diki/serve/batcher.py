@@ -19,6 +19,7 @@ class Hint(NamedTuple):
     template: str | None
     top: int
     min_accuracy: float | None
+    max_miss: float | None = None
 
 
 @dataclass(eq=False)

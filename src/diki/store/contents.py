@@ -20,7 +20,14 @@ from diki.store.migrate import Arrays, Header
 FORMAT = 3
 EXAMPLES = "examples."  # the names of the arrays that no prediction reads start so
 _HEADER_KEY = "diki"
-_DTYPES = {"int64": "I64", "float32": "F32", "float16": "F16", "uint8": "U8", "bool": "BOOL"}
+_DTYPES = {
+    "int64": "I64",
+    "float32": "F32",
+    "float16": "F16",
+    "int8": "I8",
+    "uint8": "U8",
+    "bool": "BOOL",
+}
 
 
 def check_format(version: Any, file: Path) -> None:
@@ -77,6 +84,12 @@ def checksums(header: Header, arrays: Arrays) -> dict[str, str]:
         digest.update(f"{name} {array.dtype} {list(array.shape)}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
     return {section: digest.hexdigest() for section, digest in digests.items()}
+
+
+def version_in(header: Header, arrays: Arrays) -> str:
+    """Name a task by all that answering reads. The letter keeps it text in a spreadsheet."""
+    found = header.get("checksums") or checksums(header, arrays)
+    return f"v{found['model'][:12]}"
 
 
 def examples_checksum(file: Path) -> str | None:

@@ -58,6 +58,7 @@ _KEYS_OF_FORMAT_3 = {
     "open": "familiar_weight",
     "shut": "least_weight",
 }
+_PREPROCESSING = {"levels": None, "verbatim": True, "height": None}
 _RIDGE = ("mean", "scale", "weights", "bias")
 _ZEROED_VALUES = 128
 _FAR_OVER_USUAL = 1.7  # of the left-out variance, on real tasks
@@ -107,6 +108,8 @@ def completed(header: Header, task: "Task", examples: "Examples") -> tuple["Task
         task = _with_trust_from_anchors(task)
     elif not task.novelty.shares:
         task = replace(task, novelty=_novelty_of_gaussian(task.gate, task.images))
+    elif task.record and task.ridge_member and not task.classes.multi_label:
+        task = replace(task, record=_with_trust_from_anchors(task).record)
     return task, examples
 
 
@@ -175,13 +178,17 @@ def _from_format_2(header: Header, arrays: Arrays) -> Header:
     head |= _paper_head(header, arrays) if kind == "text" else _ridge_head(header, arrays)
     for name in arrays.keys() & {"record.right", "record.judged"}:
         arrays[name] = arrays[name].astype(bool)
+    if "record.right" in arrays:  # it did not keep the labels, so each answer counts for every one
+        shape = len(arrays["record.right"]), len(header["classes"])
+        arrays["record.answers"] = np.ones(shape, bool)
     if "novelty" not in header:  # one with no shares stands in until `completed` fits one
         header["novelty"] = {"shares": {}, "usual": 0.0, "far": 1.0}
         arrays |= {f"novelty.{name}": np.empty(0) for name in ("mean", "scale")}
         arrays["novelty.basis"] = np.empty((0, 1))
     paper_rules = _CONSTANTS["rules"] | {"contested": 0.0, "reach": 1.0}
     return {
-        "preprocessing": header["preprocessing"] | {"levels": None, "verbatim": True},
+        "preprocessing": header["preprocessing"] | _PREPROCESSING,
+        "inspection": None,
         "shapes": header.get("shapes"),
         "gate": {"scale": None} | header["gate"],
         "head": head | {"kind": "classes" if kind in ("ridge", "text") else kind},
@@ -260,7 +267,7 @@ def _examples_of_format_2(header: Header, arrays: Arrays) -> Header:
             "examples.picture_ids": arrays["examples.groups"],
             "examples.other_digests": digests[~np.isin(digests, arrays["examples.digests"])],
         }
-    return {"seed": header["seed"], "missing": max(header["images"] - count, 0)}
+    return {"seed": header["seed"], "missing": max(header["images"] - count, 0), "frames": None}
 
 
 def _anchors_as_examples(task: "Task") -> "Examples":
@@ -300,7 +307,9 @@ def _with_trust_from_anchors(task: "Task") -> "Task":
     left_out = left_out.only(left_out.sampled)
     head = replace(task.head, members=(replace(member, ridge=solve.ridge),), weights=(1.0,))
     novelty = fit_novelty(anchors, head, draw_anchors(anchors, shares), left_out)
-    return replace(task, novelty=novelty, record=TrackRecord.fit(anchors, head, left_out))
+    return replace(
+        task, novelty=novelty, record=TrackRecord.fit(anchors, head.left_out_answers(left_out))
+    )
 
 
 def _novelty_of_gaussian(gate: Any, images: int) -> "Novelty":

@@ -23,12 +23,12 @@ import torch
 from torch import Tensor
 
 import diki.model.paper  # noqa: F401 (a member is found by its kind, once its class exists)
-from diki.backbone.adapters import Adapters
 from diki.backbone.encoder import ADAPTED, Features, Part, Shares
 from diki.backbone.model import Backbone
 from diki.backbone.record import BackboneRecord
 from diki.errors import DamagedBankError, DikiError
 from diki.model.examples import Classes, Examples
+from diki.model.frames import Frames
 from diki.model.task import Task
 from diki.model.tuned import TunedMember, Tuning
 from diki.store import migrate
@@ -39,6 +39,7 @@ from diki.store.contents import (
     file_pieces,
     naming_damage,
     read_contents,
+    version_in,
 )
 from diki.store.folder import (
     BankFolder,
@@ -51,7 +52,9 @@ from diki.store.folder import (
 )
 from diki.store.migrate import Arrays, Header
 
-_hints = cache(partial(get_type_hints, localns={"Tuning": Tuning}, include_extras=True))
+_hints = cache(
+    partial(get_type_hints, localns={"Tuning": Tuning, "Frames": Frames}, include_extras=True)
+)
 _CLASS_KEYS = {"classes": tuple[str, ...], "descriptions": tuple[str, ...], "template": str}
 _NAME_ENCODING = ("utf-8", "surrogatepass")
 _OF_THE_TASK = ("classes", "preprocessing", "method", "tuning")  # which its examples share
@@ -101,7 +104,7 @@ def task_content(task: Task, examples: Examples | None, backbone: Backbone) -> T
         "descriptions": classes.descriptions,
         "template": classes.template,
         "prompts": classes.prompts,
-        **_saved_fields(task, "", arrays, skipped=["classes"]),
+        **_saved_fields(task, "", arrays, skipped=["classes", "version"]),
         "examples": None,
     }
     if examples is not None:
@@ -111,9 +114,8 @@ def task_content(task: Task, examples: Examples | None, backbone: Backbone) -> T
         arrays[f"{EXAMPLES}names"] = np.frombuffer(text, np.uint8)
     header["checksums"] = checksums(header, arrays)
     sources = sources_bytes(examples.origins) if examples else None
-    small = task.branch.model if isinstance(task.branch, Adapters) else None
     checksum = header["checksums"].get("examples", "0")
-    return TaskContent(file_pieces(header, arrays), checksum, sources, small)
+    return TaskContent(file_pieces(header, arrays), checksum, sources, task.small_model)
 
 
 def read_task(file: Path, backbone: Backbone) -> Task:
@@ -130,6 +132,7 @@ def _read(file: Path, backbone: Backbone, *, with_examples: bool) -> StoredTask:
         header, arrays = read_contents(file, examples=with_examples)
         ours = BackboneRecord.of(backbone.checkpoint)
         check_backbone(file, BackboneRecord(**header["backbone"]), ours)
+        version = version_in(header, arrays)
         header = migrate.to_current_layout(header, arrays, backbone)
         names, descriptions, template = (
             _loaded(hint, header, key, key, arrays) for key, hint in _CLASS_KEYS.items()
@@ -138,7 +141,7 @@ def _read(file: Path, backbone: Backbone, *, with_examples: bool) -> StoredTask:
         if not len(names) == len(descriptions) == len(texts):
             raise ValueError("its classes, their descriptions and their texts differ in number")
         classes = Classes(names, descriptions, template, texts, has_tags)
-        task = _loaded_fields(Task, header, "", arrays, classes=classes)
+        task = _loaded_fields(Task, header, "", arrays, classes=classes, version=version)
         plain = replace(task.preprocessing, levels=None, verbatim=False)
         if plain not in (backbone.preprocessing, backbone.whole_picture):
             raise DamagedBankError(

@@ -1,8 +1,9 @@
 """Storing a task: a new one, or a change to one that other writers may be changing too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +34,12 @@ class Written(NamedTuple):
     warnings: list[str]
     training: Training | None = None
     changes: Changes | None = None
+    detection: Mapping[str, Any] = MappingProxyType({})
+
+    @classmethod
+    def of(cls, fitted: Fitted) -> "Written":
+        warnings, detection = fitted.warnings, fitted.detection
+        return cls(fitted.task, fitted.accuracy, warnings, fitted.training, detection=detection)
 
 
 class Writer:
@@ -46,7 +53,7 @@ class Writer:
         """Store a new task, and with `keep` the copies of its pictures."""
         content = self._content(fitted, pictures, keep)
         parallel.once(lambda: self._folder.write(name, content, self._record, replace=replace))
-        return Written(fitted.task, fitted.accuracy, fitted.warnings, fitted.training)
+        return Written.of(fitted)
 
     def put(self, name: str, examples: Examples, pictures: Pictures | None = None) -> Fitted:
         """Fit a task to the examples, and store it. Call it under the folder's lock."""
@@ -80,10 +87,11 @@ class Writer:
                     revised = attempt(stored, False)
                     del stored  # a large task fits in memory twice, and need not fit three times
                 if revised:
-                    fitted = self.put(name, revised.examples, pictures)
-                    warnings = [*revised.warnings, *fitted.warnings]
-                    return Written(
-                        fitted.task, fitted.accuracy, warnings, revised.training, revised.changes
+                    written = Written.of(self.put(name, revised.examples, pictures))
+                    return written._replace(
+                        warnings=[*revised.warnings, *written.warnings],
+                        training=revised.training,
+                        changes=revised.changes,
                     )
 
     def _renamed(self, name: str, stored: StoredTask, rename: Rename | None) -> Written:

@@ -122,7 +122,7 @@ export class Answers {
     const view = (selector, src, alt) =>
       src ? h(selector, { src, alt, draggable: false }) : h(".blank");
     const views = h(
-      ".views",
+      answer?.region ? ".views.frame" : ".views",
       h(
         "figure",
         view("img.picture", answer?.picture, "The picture"),
@@ -131,7 +131,7 @@ export class Answers {
       h(
         "figure",
         view("img.map", map, "The map"),
-        h("figcaption", answer && "Roughly what spoke for it"),
+        h("figcaption", answer && (answer.region ? "The strangest place" : "Roughly what spoke for it")),
       ),
     );
     if (error) {

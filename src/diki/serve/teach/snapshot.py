@@ -6,9 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+from diki.backbone.encoder import Encoder
 from diki.backbone.model import Backbone
 from diki.bank import Bank, backbone_of
 from diki.model.examples import Examples, example_id
+from diki.model.frames import with_frames
+from diki.model.pictures import Pictures
 from diki.model.task import Fitted, Task, fit_task
 from diki.results import Suspect
 from diki.review.audit import audit
@@ -116,5 +119,6 @@ class TaskFile:
             if after is None:
                 self._folder.delete(self.name)
                 return
+            after = with_frames(after, Pictures(Encoder(self._backbone)))
             fitted = Writer(self._folder, self._backbone).put(self.name, after)
             self.read().fitted = fitted

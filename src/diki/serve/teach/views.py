@@ -5,19 +5,17 @@ from itertools import islice
 from typing import Any
 
 import torch
-from PIL import Image
 
 from diki.backbone.encoder import ADAPTED, Encoder, Features, head_shares
 from diki.data.images import decode, digest
 from diki.defaults import TOP
 from diki.errors import NotFoundError, UsageError
 from diki.model.examples import example_digest, example_id
-from diki.model.predictions import answer_decoded, prediction_of
+from diki.model.predictions import answer_runs, prediction_of
 from diki.model.question import Question
 from diki.results import Suspect
 from diki.review.audit import neighbours_of
-from diki.review.figures import overlay
-from diki.review.maps import map_of_label
+from diki.review.explain import picture_seen, seen_and_marked
 from diki.review.neighbours import nearest
 from diki.review.pages import inline_picture
 from diki.serve.teach.assessment import SURE_SUSPECT, advise, assess
@@ -102,12 +100,12 @@ class TaskViews:
         if (task := contents.stored.task) is None:
             raise UsageError("This task has learned nothing yet. Add pictures to a class first.")
         question = Question(self._backbone, {name: task}, named=True)
-        image = decode(content, task.preprocessing, max_pixels=max_pixels)
-        ((_, found),) = answer_decoded(self._encoder, question, [image], lambda warning: None)
+        image = decode(content, *task.views, max_pixels=max_pixels)
+        ((_, found),) = answer_runs(self._encoder, question, [[image]], lambda warning: None)
         prediction = prediction_of(question, image, found, TOP)
         if found is None or image.pixels is None:
             return prediction.to_dict()
-        identity, picture = example_id(digest(image.pixels)), Image.fromarray(image.pixels)
+        identity, picture = example_id(digest(image.pixels)), picture_seen(question, image, found)
         answer: Json = prediction.to_dict() | {
             "warning": prediction.warning,
             "id": identity,
@@ -119,8 +117,7 @@ class TaskViews:
             (near,) = nearest(examples, task.ridge_member.ridge, found.features, _NEIGHBOURS)
             answer["neighbours"] = [_named(contents, each) for each in near]
         if with_map:
-            relevance = map_of_label(question, found, torch.from_numpy(image.pixels))
-            answer["map"] = inline_picture(overlay(picture, relevance.numpy()))
+            answer["map"] = inline_picture(seen_and_marked(question, image, found)[-1])
         return answer
 
     def _suspects(self, contents: Contents) -> dict[int, Suspect]:

@@ -1,0 +1,140 @@
+"""The patches that an inspecting task keeps of its examples, so that it needs no pixels again.
+
+A good frame is kept whole, and of a defective one only the strangest patches. Both are bounded in
+number. They go by their example's digest, and leave with it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from diki.backbone.frames import PatchReader
+from diki.data.labels import label_key
+from diki.errors import MissingPicturesError, UsageError, listed
+from diki.model.examples import Examples, example_id, round_robin
+from diki.model.patches import SUSPECTS, Survey, count_of, spread_first
+from diki.model.pictures import Pictures
+
+MOST_GOOD = 64
+MOST_DEFECTIVE = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    digests: Tensor
+    patches: Tensor  # (frames, patches, width), in int8
+
+    @classmethod
+    def none(cls, patches: int, width: int) -> "Kept":
+        return cls(torch.empty(0).long(), torch.empty(0, patches, width, dtype=torch.int8))
+
+    @property
+    def by_digest(self) -> dict[int, Tensor]:
+        return dict(zip(self.digests.tolist(), self.patches, strict=True))
+
+    def holding(self, by_digest: dict[int, Tensor]) -> "Kept":
+        digests = sorted(by_digest)
+        patches = torch.cat([self.patches[:0], *(by_digest[each][None] for each in digests)])
+        return Kept(torch.tensor(digests, dtype=torch.long), patches)
+
+
+@dataclass(frozen=True, eq=False)
+class Frames:
+    good: int  # the position of the good class
+    reader: PatchReader
+    whole: Kept  # good frames, in the order of `spread_first`
+    suspects: Kept  # of the other classes' frames
+
+    def rows_in(self, examples: Examples) -> tuple[Tensor, Tensor]:
+        """Find the example that each good frame is, and each defective one."""
+        pairs = zip(
+            examples.digests.tolist(), (examples.targets == self.good).tolist(), strict=True
+        )
+        rows = {pair: row for row, pair in enumerate(pairs)}
+        good, defective = (
+            torch.tensor([rows[each, is_good] for each in kept.digests.tolist()], dtype=torch.long)
+            for kept, is_good in ((self.whole, True), (self.suspects, False))
+        )
+        return good, defective
+
+
+def inspecting(
+    examples: Examples, good: str, pictures: Pictures, size: int | None = None
+) -> Examples:
+    """Make `good` the class that frames are compared with, and read their patches."""
+    classes = examples.classes
+    if classes.multi_label:
+        raise UsageError("A task of tags has no good class. Leave --good out.")
+    if (position := classes.positions.get(label_key(good))) is None:
+        raise UsageError(
+            f"There is no class {good!r} for --good. Name one of {listed(classes.names)}."
+        )
+    if examples.frames and examples.frames.good == position:
+        return with_frames(examples, pictures)
+    own = examples.targets == position
+    widths, heights = examples.sizes[own].clamp(min=1).T
+    reader = PatchReader.of(pictures.backbone, float((widths / heights).median()), size)
+    width = pictures.backbone.named(reader.model).image.shape.width
+    kept = (Kept.none(each, width) for each in (reader.count, count_of(SUSPECTS, reader.count)))
+    examples = with_frames(replace(examples, frames=Frames(position, reader, *kept)), pictures)
+    if examples.frames and not len(examples.frames.whole.digests):
+        names = examples.take(own).origins_by_digest().items()
+        raise MissingPicturesError(
+            "Inspecting needs the pictures of the good class.",
+            [its[0].path if its else example_id(each) for each, its in names],
+            "Give them as DATA.",
+        )
+    return examples
+
+
+def with_frames(examples: Examples, pictures: Pictures) -> Examples:
+    """Bring the kept patches into line with the examples, as far as their pictures are at hand."""
+    if not (frames := examples.frames):
+        return examples
+    is_good = examples.targets == frames.good
+    is_defective = ~torch.isin(examples.digests, examples.digests[is_good])
+    whole = frames.whole.by_digest
+
+    def gathered(
+        mask: Tensor, most: int, known: dict[int, Tensor], reduced: Callable[[Tensor], Tensor]
+    ) -> dict[int, Tensor]:
+        rows = _in_turn(examples, mask)
+        at_hand = (
+            row
+            for row, each in zip(rows.tolist(), examples.digests[rows].tolist(), strict=True)
+            if each in known or pictures.has_source(each, examples.origins[row])
+        )
+        chosen = examples.take(torch.tensor([*islice(at_hand, most)], dtype=torch.long))
+        is_new = ~torch.isin(chosen.digests, torch.tensor([*known], dtype=torch.long))
+        found = {each: known[each] for each in chosen.digests[~is_new].tolist()}
+        read = pictures.patches(chosen.take(is_new), frames.reader)
+        return found | {each: reduced(patches) for each, patches in read}
+
+    good = frames.whole.holding(gathered(is_good, MOST_GOOD, whole, spread_first))
+    surveys: list[Survey] = []
+
+    def suspects(patches: Tensor) -> Tensor:
+        if not surveys:
+            twice = good.patches.expand(max(len(good.digests), 2), -1, -1)
+            surveys.append(Survey(frames.reader, twice, torch.arange(len(twice))))
+        return surveys[0].suspects(patches)
+
+    known = frames.suspects.by_digest
+    if len(good.digests):
+        relabelled = whole.keys() & set(examples.digests[is_defective].tolist())
+        known |= {each: suspects(whole[each]) for each in relabelled}
+        known = gathered(is_defective, MOST_DEFECTIVE, known, suspects)
+    kept = frames.suspects.holding(known if len(good.digests) else {})
+    return replace(examples, frames=replace(frames, whole=good, suspects=kept))
+
+
+def _in_turn(examples: Examples, mask: Tensor) -> Tensor:
+    """Order those pictures by their digests, from each class and each given group in turn."""
+    firsts = {each: row for row, each in enumerate(examples.digests.tolist()) if mask[row]}
+    rows = torch.tensor([firsts[each] for each in sorted(firsts)], dtype=torch.long)
+    given = examples.given_groups[rows]
+    rows = rows[round_robin(given.where(given > 0, -rows))]
+    return rows[round_robin(examples.targets[rows])]
