@@ -36,7 +36,7 @@ def test_learn_makes_the_bank_and_reports_accuracy_beside_zero_shot(cli, siglip,
 def test_predict_prints_the_documented_keys(cli, bank, data):
     rows = cli("predict", bank.path, data / "warm/test/red", "--format", "jsonl", "--top", 2).rows
     assert len(rows) == 5
-    assert list(rows[0]) == ["image", "task", "label", "score", "familiar", "top", "novelty"]
+    assert " ".join(rows[0]) == "image task label score familiar top novelty region"
     assert rows[0]["top"][0] == {"label": "red", "score": rows[0]["score"]}
     assert len(rows[0]["top"]) == 2
 
@@ -56,7 +56,7 @@ def test_the_table_gives_a_zero_shot_answer_as_the_label(cli, bank, data):
 
 def test_predict_reads_paths_from_standard_input(cli, bank, data, monkeypatch):
     paths = [str(path) for path in (data / "cold/test/blue").iterdir()]
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\r\n".join(paths)))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\r\n".join(paths).encode())))
     rows = cli("predict", bank.path, "-", "--format", "jsonl").rows
     assert [row["image"] for row in rows] == paths
 

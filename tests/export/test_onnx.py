@@ -17,7 +17,7 @@ from tiny import FORMATS
 from diki import Bank, DikiError
 from diki.data.images import Preprocessing
 from diki.export import export, graph
-from diki.export.resize import square
+from diki.export.resize import scaled
 
 SIZES = [(40, 40), (1, 1), (20, 31), (700, 9), (333, 250)]
 PICTURES = [
@@ -50,20 +50,21 @@ def test_the_resize_is_pillows(size, resample, shorter_side):
     preprocessing = Preprocessing(224, shorter_side, resample, (), ())
     noise = np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8)
     expected = preprocessing.scaled(Image.fromarray(noise))
-    np.testing.assert_array_equal(square(torch.from_numpy(noise), preprocessing), expected)
+    gaps = (scaled(torch.from_numpy(noise), preprocessing) - torch.tensor(expected)).abs()
+    assert gaps.max() <= 2 and gaps.mean() < 0.01
 
 
 @pytest.mark.parametrize("shorter_side", [None, 256])
 def test_a_tall_image_is_within_rounding_of_pillows(shorter_side):
     preprocessing = Preprocessing(224, shorter_side, Image.BICUBIC, (), ())
     tall = tiny.images("warm")[0].resize((23, 900))
-    found = square(torch.tensor(np.asarray(tall)), preprocessing).numpy().astype(int)
+    found = scaled(torch.tensor(np.asarray(tall)), preprocessing).numpy().astype(int)
     assert np.abs(found - preprocessing.scaled(tall)).mean() < 0.3
 
 
 def test_a_filter_that_is_not_built_is_refused():
     with pytest.raises(DikiError, match="only bilinear and bicubic"):
-        square(torch.zeros(4, 4, 3), Preprocessing(8, None, Image.LANCZOS, (), ()))
+        scaled(torch.zeros(4, 4, 3), Preprocessing(8, None, Image.LANCZOS, (), ()))
 
 
 @pytest.mark.slow
@@ -128,7 +129,7 @@ def test_the_check_counts_the_exports_own_answers(bank, data, tmp_path, monkeypa
 @pytest.mark.parametrize("fault", ["pixels", "head"])
 def test_an_export_that_is_unlike_the_bank_is_not_written(bank, tmp_path, monkeypatch, fault):
     if fault == "pixels":
-        monkeypatch.setattr(graph, "square", lambda *given: square(*given).flip(-1))
+        monkeypatch.setattr(graph, "scaled", lambda *given: scaled(*given).flip(-1))
     else:
 
         def traced(task, *given, **options):

@@ -26,10 +26,11 @@ def shades(count, seed):
     ]
 
 
-def record_of(confidences, right):
+def record_of(confidences, right, answers=None):
     confidences = torch.as_tensor(confidences, dtype=torch.float32)
-    weights, judged = torch.ones(len(confidences)), torch.tensor([True])
-    return TrackRecord(confidences, torch.as_tensor(right), weights, judged)
+    answers = torch.as_tensor(answers or [0] * len(confidences))
+    weights, judged = torch.ones(len(confidences)), torch.ones(answers.max() + 1).bool()
+    return TrackRecord(answers, confidences, torch.as_tensor(right), weights, judged)
 
 
 def test_a_threshold_keeps_its_promise_nine_times_in_ten():
@@ -37,21 +38,32 @@ def test_a_threshold_keeps_its_promise_nine_times_in_ten():
     world, broken, shares = draw.beta(3, 0.7, 50_000), [], []
     for _ in range(400):
         confidences = draw.choice(world, 300)
-        least = record_of(confidences, draw.random(300) < confidences).threshold(0.9)
-        accepted = world[world >= (least or 2)]
+        least = record_of(confidences, draw.random(300) < confidences).thresholds(0.9)
+        accepted = world[world >= float(least)]
         broken.append(accepted.sum() < 0.9 * len(accepted))
         shares.append(len(accepted) / len(world))
     assert np.mean(broken) <= 0.1 and np.mean(shares) > 0.55
 
 
 def test_a_threshold_does_not_part_equal_confidences():
-    assert record_of([0.9] * 80, [True] * 60 + [False] * 20).threshold(0.9) is None
+    assert record_of([0.9] * 80, [True] * 60 + [False] * 20).thresholds(0.9).isinf()
+
+
+def test_a_label_that_is_often_wrong_does_not_hide_among_right_ones():
+    right, answers = [True] * 300 + [True, True, False] * 5, [0] * 300 + [1] * 15
+    sure, shaky = record_of([0.9] * 315, right, answers).thresholds(0.9)
+    assert sum(right) / len(right) > 0.98 and sure == pytest.approx(0.9) and shaky.isinf()
+
+
+def test_a_label_that_is_always_right_needs_no_help_from_the_others():
+    right, answers = [True] * 30 + [True, False] * 50, [0] * 30 + [1] * 100
+    assert record_of([0.9] * 130, right, answers).thresholds(0.9).isinf().tolist() == [False, True]
 
 
 def test_the_shortfall_is_about_what_it_takes():
     more, hopeful = record_of(np.linspace(0.5, 1, 20), [True] * 20).shortfall(0.95)
     enough, fewer = (record_of(np.linspace(0.5, 1, n), [True] * n) for n in (20 + more, 12 + more))
-    assert hopeful and enough.threshold(0.95) == 0.5 and fewer.threshold(0.95) is None
+    assert hopeful and enough.thresholds(0.95) == 0.5 and fewer.thresholds(0.95).isinf()
     assert not record_of([0.9, 0.8, 0.7], [False, True, True]).shortfall(0.95)[1]
 
 

@@ -43,7 +43,7 @@ def test_predict_gives_the_librarys_answers(client, bank):
     assert_answers(post(client, IMAGES, task="cold").json(), bank.predict(IMAGES, task="cold"))
     rows = post(client, IMAGES, label=["red", "zebra"]).json()
     assert_answers(rows, bank.predict(IMAGES, labels=["red", "zebra"]))
-    assert list(rows[0]) == ["image", "task", "label", "score", "familiar", "top", "novelty"]
+    assert " ".join(rows[0]) == "image task label score familiar top novelty region"
 
 
 def test_a_minimum_accuracy_adds_accepted_and_warns_in_a_header(client, bank):

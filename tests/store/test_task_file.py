@@ -18,12 +18,13 @@ def every_kind(tmp_path_factory, siglip, data):
     bank = Bank.create(tmp_path_factory.mktemp("kinds"), backbone=siglip, **tiny.FP32)
     bank.learn(data / "warm", epochs=1)
     bank.learn(data / "cold", method="diki", epochs=1)
-    bank.learn(tiny.pairs("plants")[:10], task="one")
+    bank.learn(tiny.pairs("plants")[:10], task="one", good=False)
+    bank.learn(data / "plants", task="inspects", good="moss", method="ridge")
     bank.learn(data / "plants", task="tags", multi_label=True)
     return bank
 
 
-@pytest.mark.parametrize("name", ["warm", "cold", "one", "tags"])
+@pytest.mark.parametrize("name", ["warm", "cold", "one", "inspects", "tags"])
 def test_a_task_that_is_read_and_written_again_has_the_same_bytes(every_kind, siglip, name):
     file, backbone = every_kind.path / f"tasks/{name}.safetensors", Backbone.load(siglip)
     _, task, examples = read_stored(file, backbone)

@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from diki.backbone.linear import Linear, add_low_rank
 from diki.data.images import Preprocessing
 
+_QUERIES = 260  # at a time, where there are many, so that their scores fit the processor's cache
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -117,6 +119,9 @@ def attend(
     # The fused kernel gives no map, and in bf16 on a CPU it is slower than two products.
     if maps is None and not (q.is_cpu and q.dtype == torch.bfloat16):
         return F.scaled_dot_product_attention(q, k, v, visible)
+    if maps is None and visible is None and q.shape[2] > 2 * _QUERIES:
+        k, v = k.contiguous(), v.contiguous()
+        return torch.cat([attend(some, k, v) for some in q.split(_QUERIES, 2)], dim=2)
     scores = (q.contiguous() * q.shape[-1] ** -0.5) @ k.contiguous().mT
     if visible is not None:
         scores = scores.masked_fill(~visible, -torch.inf)

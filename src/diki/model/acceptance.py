@@ -124,7 +124,9 @@ def _for_accuracy(name: str, task: Task, wanted: float) -> tuple[Tensor, str | N
     elif task.classes.only_one:
         remedy = "It has seen no other class. Add examples of what it must tell apart."
     else:
-        found = record.thresholds(wanted).clamp(min=1e-9)  # an answer without backing has 0
+        found = record.thresholds(wanted)[: len(found)].clamp(
+            min=1e-9
+        )  # an answer without backing has 0
         found[: len(names)][~record.judged] = math.inf
         lacking = [it for it, least in zip(names, found, strict=False) if least.isinf()]
         if len(lacking) < len(names):

@@ -32,14 +32,13 @@ from diki.model.ridge import Ridge, Solve
 
 # Shares of a frame's patches, the strangest first.
 SUSPECTS = 0.04  # can be like a defect, and are what is kept of a defective frame
-_SCORED = 0.01  # give the frame its score
-_SPOT = 0.004  # stand for its defect
+_SPOT = 0.003  # give the frame its signs, and stand for its defect
 
 _MEMORY = 8  # frames' worth of patches
 _NEIGHBOURS = 6
 _SHRINKAGE = 0.1  # of its mean variance is added to the diagonal of R and of C
 _DEFECT_WEIGHT = 0.05  # γ
-_CHUNK = 256  # patches whose distances fit the processor's cache
+_CHUNK = 128  # patches whose distances fit the processor's cache
 _NO_GROUP = -1
 _HAS_BYTE_PRODUCTS = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
 
@@ -70,13 +69,13 @@ class Memory:
         count = min(_NEIGHBOURS, len(self.patches))
         found = [self._nearness(chunk).topk(count) for chunk in x.split(_CHUNK)]
         nearness, rows = (torch.cat(each) for each in zip(*found, strict=True))
-        weights = nearness - nearness[:, -1:] + 1e-3
+        weights = (nearness - nearness[:, -1:]).float() + 1e-3
         return x - (weights[:, None] @ self._wide[rows])[:, 0] / weights.sum(1, keepdim=True)
 
     def _nearness(self, x: Tensor) -> Tensor:
         """x·m − ‖m‖²/2 falls as the distance grows."""
         if _HAS_BYTE_PRODUCTS and not torch.compiler.is_exporting():
-            return torch._int_mm(x.to(torch.int8), self.patches.T) - self._half_squares
+            return torch._int_mm(x.to(torch.int8), self.patches.T).sub_(self._half_squares)
         return x @ self._wide.T - self._half_squares
 
     @cached_property
@@ -85,7 +84,7 @@ class Memory:
 
     @cached_property
     def _half_squares(self) -> Tensor:
-        return self._wide.square().sum(1) / 2
+        return self.patches.int().square().sum(1, dtype=torch.int32) // 2
 
 
 def spread_first(x: Tensor) -> Tensor:
@@ -126,9 +125,9 @@ class Patches:
 def _sighting(x: Tensor, whitened: Tensor, direction: Tensor, reader: PatchReader) -> Sighting:
     by_patch = torch.stack([(whitened.square().sum(1) + 1).log(), x @ direction], dim=1)
     suspects = by_patch[:, 0].topk(count_of(SUSPECTS, reader.count)).indices
-    highest = by_patch[suspects].topk(count_of(_SCORED, reader.count), dim=0).values
-    signs = torch.stack([highest[:, 0].exp().mean().log(), highest[:, 1].mean()])
     spot = suspects[: count_of(_SPOT, reader.count)]
+    highest = by_patch[suspects].topk(len(spot), dim=0).values
+    signs = torch.stack([highest[:, 0].exp().mean().log(), highest[:, 1].mean()])
     parts = {SPOT: x[spot], SPOT_RESIDUAL: whitened[spot]}
     means = {part: F.normalize(values.mean(0, keepdim=True)) for part, values in parts.items()}
     return Sighting(by_patch, signs, suspects, Features(means))

@@ -43,7 +43,11 @@ def read_contents(file: Path, *, examples: bool) -> tuple[Header, Arrays]:
     with naming_damage(file), safe_open(file, "numpy", backend="pread") as opened:
         header = json.loads(opened.metadata()[_HEADER_KEY])
         check_format(header["format"], file)
-        names = [name for name in opened.offset_keys() if examples or not name.startswith(EXAMPLES)]
+        names = [
+            name
+            for name in opened.offset_keys()
+            if examples or not name.startswith(EXAMPLES) or migrate.answers_need(header, name)
+        ]
         arrays = {name: opened.get_tensor(name) for name in names}
         if migrate.checked_without_checksums(header, arrays):
             return header, arrays

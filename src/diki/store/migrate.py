@@ -59,6 +59,7 @@ _KEYS_OF_FORMAT_3 = {
     "shut": "least_weight",
 }
 _PREPROCESSING = {"levels": None, "verbatim": True, "height": None}
+_TARGETS = "examples.targets"
 _RIDGE = ("mean", "scale", "weights", "bias")
 _ZEROED_VALUES = 128
 _FAR_OVER_USUAL = 1.7  # of the left-out variance, on real tasks
@@ -81,6 +82,11 @@ def checked_without_checksums(header: Header, arrays: Arrays) -> bool:
         ):
             raise ValueError(f"{name} holds values that cannot have been learned")
     return True
+
+
+def answers_need(header: Header, name: str) -> bool:
+    """Say whether a prediction must read that array of the examples."""
+    return header["format"] == 2 and name == _TARGETS
 
 
 def to_current_layout(header: Header, arrays: Arrays, backbone: "Backbone") -> Header:
@@ -108,8 +114,6 @@ def completed(header: Header, task: "Task", examples: "Examples") -> tuple["Task
         task = _with_trust_from_anchors(task)
     elif not task.novelty.shares:
         task = replace(task, novelty=_novelty_of_gaussian(task.gate, task.images))
-    elif task.record and task.ridge_member and not task.classes.multi_label:
-        task = replace(task, record=_with_trust_from_anchors(task).record)
     return task, examples
 
 
@@ -178,9 +182,8 @@ def _from_format_2(header: Header, arrays: Arrays) -> Header:
     head |= _paper_head(header, arrays) if kind == "text" else _ridge_head(header, arrays)
     for name in arrays.keys() & {"record.right", "record.judged"}:
         arrays[name] = arrays[name].astype(bool)
-    if "record.right" in arrays:  # it did not keep the labels, so each answer counts for every one
-        shape = len(arrays["record.right"]), len(header["classes"])
-        arrays["record.answers"] = np.ones(shape, bool)
+    if "record.right" in arrays:
+        arrays["record.answers"] = _possible_answers(arrays, has_tags=kind == "tags")
     if "novelty" not in header:  # one with no shares stands in until `completed` fits one
         header["novelty"] = {"shares": {}, "usual": 0.0, "far": 1.0}
         arrays |= {f"novelty.{name}": np.empty(0) for name in ("mean", "scale")}
@@ -197,6 +200,20 @@ def _from_format_2(header: Header, arrays: Arrays) -> Header:
         "rules": _with_new_keys(paper_rules, {}) if kind == "text" else header["rules"],
         "examples": _examples_of_format_2(header, arrays) if header["examples"] else None,
     }
+
+
+def _possible_answers(arrays: Arrays, *, has_tags: bool) -> np.ndarray:
+    """Mark the labels that each left-out answer may have given, since format 2 did not keep them.
+
+    A wrong answer counts against every label that it could have been. If the record is not of all
+    the examples, each answer counts for every label.
+    """
+    right, judged, targets = (arrays[it] for it in ("record.right", "record.judged", _TARGETS))
+    own = targets.astype(bool) if has_tags else np.eye(len(judged), dtype=bool)[targets]
+    own = own if has_tags else own[judged[targets]]
+    if len(own) != len(right):
+        return np.ones((len(right), len(judged)), bool)
+    return np.where(right[:, None], own, has_tags | ~own)
 
 
 def _with_new_keys(saved: Any, parts: dict[str, str]) -> Any:
@@ -255,7 +272,8 @@ def _branch(header: Header, arrays: Arrays, name: str, path: str) -> Header:
 def _examples_of_format_2(header: Header, arrays: Arrays) -> Header:
     """It kept at most 20,000, with their names in UTF-32. A prediction has not read them."""
     count, digests = header["examples"], arrays["digests"]
-    if (targets := arrays.get("examples.targets")) is not None:
+    if "examples.names" in arrays:
+        targets = arrays[_TARGETS]
         names = arrays["examples.names"].tobytes().decode("utf-32-le", "surrogatepass")
         arrays.setdefault("examples.given_groups", np.zeros(count, np.int64))
         arrays.setdefault("examples.sizes", np.zeros((count, 2), np.int64))
