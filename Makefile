@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The release of torch that the figures in docs/ were measured with.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test quick lint wheel gpu install
+.PHONY: demo test quick lint wheel runtimes gpu install
 
 demo: install
 	$(BIN)/diki demo
@@ -24,6 +24,9 @@ wheel: install
 	rm -rf dist
 	$(BIN)/python -m build --outdir dist
 	$(BIN)/python tests/check_install.py "$(TORCH)" dist/*.whl
+
+runtimes: install
+	$(BIN)/python tests/check_runtimes.py
 
 # It installs nothing: without `make install`, it takes $(PYTHON) and the packages that it has.
 GPU_PYTHON = PYTHONPATH=src HF_HUB_OFFLINE=1 $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))

@@ -74,6 +74,16 @@ def test_a_task_is_updated_and_reviewed(bank, data):
     assert bank.embed(IMAGES).shape == (12, 32)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_defect_is_found_alike_on_the_device_and_the_cpu(siglip, tmp_path, precision):
+    bank = Bank.create(tmp_path, backbone=siglip, precision=precision)
+    bank.learn(tiny.parts(), task="part", good="good", method="ridge")
+    frame, on_cpu = tiny.part(1, "rust"), Bank.open(tmp_path, **tiny.FP32)
+    (ours,), (theirs,) = bank.predict(frame), on_cpu.predict(frame)
+    assert (ours.label, ours.region) == ("rust", theirs.region)
+    assert ours.novelty == pytest.approx(theirs.novelty, rel=0.1)
+
+
 @pytest.mark.parametrize("route", ["/predict", "/explain"])
 def test_the_server_answers(bank, route):
     with served(Bank.open(bank.path)) as client:

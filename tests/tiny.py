@@ -146,6 +146,27 @@ def stripes(count=30, seed=0):
     return found
 
 
+def part(seed, defect=None, size=(120, 60), at=(84, 22)):
+    """A wide frame of a grey part on a belt. A defect is 10 pixels a side, from `at` on."""
+    draw = np.random.default_rng([seed, 7])
+    pixels = np.array([60, 70, 80]) + draw.normal(0, 3, (*size[::-1], 3)) + draw.normal(0, 2)
+    pixels[10:-10, 10:-10] += 80
+    if defect:
+        colour = {"dent": (20, 20, 20), "rust": (200, 90, 20), "paint": (30, 220, 240)}[defect]
+        pixels[at[1] : at[1] + 10, at[0] : at[0] + 10] = colour
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def parts(good=20, each=6, kinds=("dent", "rust")):
+    """Good frames, and defective ones with the defect in various places."""
+    found = [(part(seed), "good") for seed in range(good)]
+    for kind in kinds:
+        found += [
+            (part(100 + n, kind, at=(14 + 13 * n % 84, 14 + 7 * n % 24)), kind) for n in range(each)
+        ]
+    return found
+
+
 def thermal(shape, seed, background=29_460):
     """A 16-bit frame with a spot or a streak that is 200 counts warmer than the rest."""
     draw = np.random.default_rng([seed, len(shape)])

@@ -288,7 +288,7 @@ def test_the_pixels_in_flight_are_bounded_across_threads(monkeypatch):
     busy, overlaps = threading.Lock(), []
 
     class Slow(Preprocessing):
-        def square(self, picture):
+        def scaled(self, picture):
             overlaps.append(busy.locked())
             with busy:
                 time.sleep(0.01)

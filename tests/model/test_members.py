@@ -13,8 +13,10 @@ from diki import Bank
 from diki.backbone.encoder import EMBEDDING, Encoder
 from diki.data.sources import read_labelled
 from diki.model import head
+from diki.model.inspection import survey
 from diki.model.learn import learn_task
 from diki.model.member import Member
+from diki.model.patches import SpotMember
 from diki.model.pictures import Pictures
 from diki.model.ridge import PENALTY
 from diki.model.training import Settings
@@ -85,10 +87,12 @@ def test_a_members_left_out_answer_never_rests_on_that_examples_label(backbone, 
     """Labels are drawn by chance, so only a member that has seen one can know it."""
     labels = np.random.default_rng(0).permutation(["a", "b"] * 40).tolist()
     noise = [(tiny.picture((90, 90, 90), seed), label) for seed, label in enumerate(labels)]
-    settings = Settings.of("diki-plus", epochs=10)
+    settings = Settings.of("diki-plus", epochs=10, good="a" if kind is SpotMember else False)
     examples = learn_task(
         Pictures(Encoder(backbone)), read_labelled(noise), None, settings
     ).examples
+    if surveyed := survey(examples, examples.head_shares(backbone.depth)):
+        examples = surveyed.examples
     member, left_out = kind.fit(examples, backbone, PENALTY)
     scores = left_out(torch.arange(len(examples)), examples.groups)
     own = F.one_hot(examples.targets).bool()

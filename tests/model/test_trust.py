@@ -89,11 +89,11 @@ def test_only_a_tasks_own_answer_for_a_familiar_image_is_accepted(bank):
 def test_too_few_examples_accept_nothing_and_say_how_many_more(cli, bank, data):
     run = cli("predict", bank.path, data / "cold/test", "--min-accuracy", 0.99, "--format", "csv")
     rows = list(csv.DictReader(run.out.splitlines()))
-    assert list(rows[0])[-3:] == ["error", "novelty", "accepted"]
+    assert list(rows[0])[-5:] == ["error", "novelty", "accepted", "region", "time"]
     assert {row["accepted"] for row in rows} == {"false"}
     assert any(float(row["novelty"]) < 0 for row in rows)
     (more,) = re.findall(r"about (\d+) more", run.err)
-    assert 200 < int(more) < 300
+    assert 350 < int(more) < 450  # 138 of each class, less the 30 that it has
 
 
 @pytest.mark.parametrize("wanted", [0, 1, 90, "nan"])
@@ -179,11 +179,11 @@ def test_an_unknown_image_shows_no_confident_score(cli, empty_bank, data, method
     assert row.split()[-2] == "-"
 
 
-@pytest.mark.parametrize("method", ["ridge", "diki-plus"])
-def test_a_task_of_one_class_answers_with_novelty(bank, method):
+@pytest.mark.parametrize("inspects", [None, False])
+def test_a_task_of_one_class_answers_with_novelty(bank, inspects):
     limes = [tiny.picture(tiny.DOMAINS["plants"]["lime"], seed) for seed in range(90)]
-    report = bank.learn([(image, "good") for image in limes[:40]], task="t", method=method)
-    assert report.accuracy is None and "one class" in report.warnings[0]
+    report = bank.learn([(image, "good") for image in limes[:40]], task="t", good=inspects)
+    assert report.accuracy is None and (report.good or "one class" in report.warnings[0])
     good, bad = limes[40:], [tiny.picture((130, 160, 40), seed) for seed in range(10)]
     found = bank.predict(good + bad, task="t")
     assert all(each.familiar == (each.novelty <= 1) == (each.score >= 0.5) for each in found)

@@ -46,7 +46,7 @@ def calls(monkeypatch):
 )
 @pytest.mark.parametrize("hint", [{}, {"task": "t"}])
 def test_each_component_runs_once_for_a_batch(empty_bank, calls, data, method, expected, hint):
-    empty_bank.learn(data, task="t", method=method, epochs=1)
+    empty_bank.learn(data, task="t", method=method, epochs=1, good=False)
     for component in (NeighbourGate, GaussianGate, RidgeMember, Novelty):
         calls.watch(component, "__call__")
     empty_bank.predict([image for image, _ in data[:6]], **hint)

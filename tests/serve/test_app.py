@@ -38,6 +38,14 @@ def assert_answers(rows, expected):
     assert [r["score"] for r in rows] == pytest.approx([e.score for e in expected], abs=1e-3)
 
 
+def test_predict_takes_a_miss_rate(client, bank):
+    bank.learn(tiny.parts(), task="part", good="good", method="ridge")
+    frames = [tiny.part(0), tiny.part(1, "dent")]
+    rows = post(client, frames, task="part", max_miss=0.25).json()
+    assert [row["accepted"] for row in rows] == [True, False]
+    assert [tuple(row["region"]) for row in rows] == [it.region for it in bank.predict(frames)]
+
+
 def test_predict_gives_the_librarys_answers(client, bank):
     assert_answers(post(client, IMAGES).json(), bank.predict(IMAGES))
     assert_answers(post(client, IMAGES, task="cold").json(), bank.predict(IMAGES, task="cold"))

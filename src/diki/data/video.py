@@ -82,6 +82,8 @@ def frame_name(video: str, time: float) -> str:
 
 def frame_at(video: str, time: float) -> Image.Image:
     """Read the first frame from that time on."""
+    if not is_on_disk(video):
+        raise UnreadableImageError("no such file; check the path")
     for start in (time, 0):  # in a file with no index, a seek may land too late
         with _decoding(video, start) as frames:
             for at, (its_time, frame) in enumerate(frames):

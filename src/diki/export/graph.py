@@ -1,6 +1,7 @@
 """Trace into an ONNX graph the functions that answer for one task."""
 
 import logging
+import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -150,16 +151,17 @@ class _ByteLinear(_SmallLinear):
     def __init__(self, layer: Linear):
         super().__init__(layer)
         weights = layer.weight.T
-        scales = torch.stack([block.abs().amax(0) for block in weights.split(_BLOCK)])
+        self.block = math.gcd(len(weights), _BLOCK)  # OpenVINO takes no part of a block
+        scales = torch.stack([block.abs().amax(0) for block in weights.split(self.block)])
         self.scales = nn.Buffer(scales.clamp(min=1e-20) / 127)
-        steps = weights / self.scales.repeat_interleave(_BLOCK, dim=0)[: len(weights)]
+        steps = weights / self.scales.repeat_interleave(self.block, dim=0)
         self.codes = nn.Buffer(steps.round().to(torch.int8).contiguous())
 
     def weights(self) -> Tensor:
         return torch.onnx.ops.symbolic(
             "DequantizeLinear",
             (self.codes, self.scales),
-            {"axis": 0, "block_size": _BLOCK},
+            {"axis": 0, "block_size": self.block},
             dtype=torch.float32,
             shape=self.codes.shape,
             version=_OPSET,

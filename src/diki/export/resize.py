@@ -4,7 +4,7 @@ Pillow filters the rows, rounds to bytes, and then filters the columns. Here eac
 matrix product. It gives all but a few of Pillow's bytes, as no runtime's own resizing promises to.
 From version 13 on, Pillow takes a tall image's columns first, and so rounds otherwise.
 
-All is in float32, with no integer division, since browsers and older runtimes lack the rest.
+It has no float64 and no integer division, which browsers and older runtimes lack.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,6 @@ from torch import Tensor
 
 from diki.data.images import MAX_ASPECT, Preprocessing
 from diki.errors import DikiError
-
-_FIXED_POINT = 2**22  # Pillow's weights are whole multiples of one over this
 
 
 def _bicubic(x: Tensor) -> Tensor:
@@ -38,34 +36,41 @@ def scaled(image: Tensor, preprocessing: Preprocessing) -> Tensor:
             f"The backbone scales images with Pillow's filter {preprocessing.resample}, and only "
             "bilinear and bicubic can be exported. Learn the task on another backbone."
         )
-    shortest = torch.minimum(*(length_of(image, axis) for axis in (0, 1)))
     planes = image.permute(2, 0, 1).float()
-    planes = _as_bytes(planes @ _filter(image, 1, shortest, preprocessing).T)
-    planes = _as_bytes(_filter(image, 0, shortest, preprocessing) @ planes)
+    planes = _as_bytes(planes @ _filter(image, 1, preprocessing).T)
+    planes = _as_bytes(_filter(image, 0, preprocessing) @ planes)
     return planes.permute(1, 2, 0)
 
 
-def _filter(image: Tensor, axis: int, shortest: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """Weigh each source pixel in each scaled one, along one axis: (size, length)."""
+def _filter(image: Tensor, axis: int, preprocessing: Preprocessing) -> Tensor:
+    """Weigh each source pixel in each scaled one, along one axis: (size, length).
+
+    The middle `kept` pixels are scaled to `target`, and the middle `size` of those remain. Places
+    are whole numbers, in units of 1 / (2·target) source pixels, since a runtime may compute floats
+    in 16 bits.
+    """
     size, length = preprocessing.sides[1 - axis], length_of(image, axis)
-    kept, target = length, torch.tensor(float(size))
+    kept, target = length, torch.tensor(size)
+    start = margin = torch.tensor(0)
     if preprocessing.shorter_side:
+        shortest = torch.minimum(length, length_of(image, 1 - axis))
         kept = torch.minimum(length, MAX_ASPECT * shortest)
-        target = ((preprocessing.shorter_side * kept + 0.5) / shortest).floor()
-    stride, margin = kept / target, ((target - size) / 2).floor()
-    centres = ((length - kept) / 2).floor() + (margin + _middles(size)) * stride
-    distances = (_middles(image.shape[axis]) - centres[:, None]).abs()
-    weights = _KERNELS[preprocessing.resample](distances / stride.clamp(min=1))
-    return (weights / weights.sum(1, keepdim=True) * _FIXED_POINT).round() / _FIXED_POINT
-
-
-def _middles(pixels: int) -> Tensor:
-    return torch.arange(pixels).float() + 0.5
+        target = _floor(preprocessing.shorter_side * kept, shortest)
+        start, margin = _floor(length - kept, 2), _floor(target - size, 2)
+    centres = 2 * start * target + (2 * (margin + torch.arange(size)) + 1) * kept
+    places, reach = (2 * torch.arange(image.shape[axis]) + 1) * target, 2 * kept.maximum(target)
+    distances = (places - centres[:, None]).abs().minimum(2 * reach).float() / reach.float()
+    weights = _KERNELS[preprocessing.resample](distances)
+    return weights / weights.sum(1, keepdim=True)
 
 
 def length_of(image: Tensor, axis: int) -> Tensor:
     """Give an axis's length as a tensor, so that the trace fixes no size."""
-    return torch.scalar_tensor(image.shape[axis], dtype=torch.float32)
+    return torch.scalar_tensor(image.shape[axis], dtype=torch.long)
+
+
+def _floor(whole: Tensor, by: Tensor | int) -> Tensor:
+    return ((whole.float() + 0.5) / by).floor().long()
 
 
 def _as_bytes(x: Tensor) -> Tensor:

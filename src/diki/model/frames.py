@@ -4,6 +4,7 @@ A good frame is kept whole, and of a defective one only the strangest patches. B
 number. They go by their example's digest, and leave with it.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -60,6 +61,13 @@ class Frames:
         )
         return good, defective
 
+    def lacking(self, examples: Examples) -> int:
+        """Count the frames that there is room for, and whose pictures could not be read again."""
+        good = len(examples.digests[examples.targets == self.good].unique())
+        defective = len(examples.digests.unique()) - good
+        wanted = min(good, MOST_GOOD) + min(defective, MOST_DEFECTIVE)
+        return wanted - len(self.whole.digests) - len(self.suspects.digests)
+
 
 def inspecting(
     examples: Examples, good: str, pictures: Pictures, size: int | None = None
@@ -74,6 +82,8 @@ def inspecting(
         )
     if examples.frames and examples.frames.good == position:
         return with_frames(examples, pictures)
+    if examples.frames and not size:
+        size = round(math.sqrt(examples.frames.reader.count) * examples.frames.reader.patch)
     own = examples.targets == position
     widths, heights = examples.sizes[own].clamp(min=1).T
     reader = PatchReader.of(pictures.backbone, float((widths / heights).median()), size)
@@ -133,7 +143,7 @@ def with_frames(examples: Examples, pictures: Pictures) -> Examples:
 
 def _in_turn(examples: Examples, mask: Tensor) -> Tensor:
     """Order those pictures by their digests, from each class and each given group in turn."""
-    firsts = {each: row for row, each in enumerate(examples.digests.tolist()) if mask[row]}
+    firsts = dict(zip(examples.digests[mask].tolist(), mask.nonzero()[:, 0].tolist(), strict=True))
     rows = torch.tensor([firsts[each] for each in sorted(firsts)], dtype=torch.long)
     given = examples.given_groups[rows]
     rows = rows[round_robin(given.where(given > 0, -rows))]

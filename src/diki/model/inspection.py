@@ -109,7 +109,7 @@ def region_of(found: Tensor) -> Tensor:
     rows, columns = found.shape
     grid = found[None, None]
     grid = grid + F.avg_pool2d(F.pad(grid, (1, 1, 1, 1), "replicate"), 3, 1)
-    peak = grid.amax()
+    peak = grid.max()
     is_high = (grid >= (peak + grid.mean()) / 2).float()
     inside = (torch.arange(rows * columns) == grid.flatten().argmax()).view_as(grid).float()
     for _ in range((math.isqrt(rows * columns) // 2 - 3) // 2):
@@ -160,10 +160,17 @@ def survey(examples: Examples, shares: Shares) -> Surveyed | None:
         part: torch.full((len(examples), values.shape[1]), torch.nan).index_copy(0, rows, values)
         for part, values in Features.join([each.spot for each in sightings]).parts.items()
     }
-    warning = (
-        "The good frames are all of one group, so the threshold rests on frames that may be much "
-        "alike, and may flag more than 1 good frame in 20. Add good frames of other parts or runs."
-    )
+    warnings = []
+    if groups is not examples.groups:
+        warnings.append(
+            "The good frames are all of one group, such as one video, so the threshold is rough. "
+            "Add good frames of other parts or runs."
+        )
+    if lacking := frames.lacking(examples):
+        warnings.append(
+            f"The files of {lacking} examples are gone or have changed, so their patches are not "
+            "used. Give them again with `diki update`."
+        )
     return Surveyed(
         replace(examples, features=Features({**examples.features.parts, **spots})),
         patches,
@@ -171,7 +178,7 @@ def survey(examples: Examples, shares: Shares) -> Surveyed | None:
         rows,
         torch.stack([each.signs for each in sightings]),
         variances,
-        () if groups is examples.groups else (warning,),
+        tuple(warnings),
     )
 
 

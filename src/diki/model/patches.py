@@ -32,12 +32,13 @@ from diki.model.ridge import Ridge, Solve
 
 # Shares of a frame's patches, the strangest first.
 SUSPECTS = 0.04  # can be like a defect, and are what is kept of a defective frame
-_SPOT = 0.003  # give the frame its signs, and stand for its defect
+_SPOT = 0.003  # give the frame its signs, and are the defect that it teaches
 
 _MEMORY = 8  # frames' worth of patches
 _NEIGHBOURS = 6
 _SHRINKAGE = 0.1  # of its mean variance is added to the diagonal of R and of C
 _DEFECT_WEIGHT = 0.05  # γ
+_SHARPNESS = 4.0  # with which the strangest suspects outweigh the others in naming the class
 _CHUNK = 128  # patches whose distances fit the processor's cache
 _NO_GROUP = -1
 _HAS_BYTE_PRODUCTS = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
@@ -67,10 +68,13 @@ class Memory:
         One counts by how much nearer it is than the last, so a change of places changes little.
         """
         count = min(_NEIGHBOURS, len(self.patches))
-        found = [self._nearness(chunk).topk(count) for chunk in x.split(_CHUNK)]
-        nearness, rows = (torch.cat(each) for each in zip(*found, strict=True))
-        weights = (nearness - nearness[:, -1:]).float() + 1e-3
-        return x - (weights[:, None] @ self._wide[rows])[:, 0] / weights.sum(1, keepdim=True)
+        found = []
+        for some in x.split(_CHUNK):
+            gaps = some[:, None] - self._wide[self._nearness(some).topk(count).indices]
+            squares = gaps.square().sum(2, keepdim=True)
+            weights = squares.amax(1, keepdim=True) - squares + 1e-3
+            found.append((weights / weights.sum(1, keepdim=True) * gaps).sum(1))
+        return torch.cat(found)
 
     def _nearness(self, x: Tensor) -> Tensor:
         """x·m − ‖m‖²/2 falls as the distance grows."""
@@ -125,11 +129,11 @@ class Patches:
 def _sighting(x: Tensor, whitened: Tensor, direction: Tensor, reader: PatchReader) -> Sighting:
     by_patch = torch.stack([(whitened.square().sum(1) + 1).log(), x @ direction], dim=1)
     suspects = by_patch[:, 0].topk(count_of(SUSPECTS, reader.count)).indices
-    spot = suspects[: count_of(_SPOT, reader.count)]
-    highest = by_patch[suspects].topk(len(spot), dim=0).values
+    highest = by_patch[suspects].topk(count_of(_SPOT, reader.count), dim=0).values
     signs = torch.stack([highest[:, 0].exp().mean().log(), highest[:, 1].mean()])
-    parts = {SPOT: x[spot], SPOT_RESIDUAL: whitened[spot]}
-    means = {part: F.normalize(values.mean(0, keepdim=True)) for part, values in parts.items()}
+    weights = (_SHARPNESS * by_patch[suspects, :1]).softmax(0).T
+    parts = {SPOT: x[suspects], SPOT_RESIDUAL: whitened[suspects]}
+    means = {part: F.normalize(weights @ values) for part, values in parts.items()}
     return Sighting(by_patch, signs, suspects, Features(means))
 
 
@@ -148,7 +152,7 @@ class Survey:
 
     def suspects(self, x: Tensor) -> Tensor:
         """Pick the strangest patches of a new frame."""
-        return x[self._untaught(x.float()).suspects]
+        return x[self._untaught(x.float()).suspects.sort().values]
 
     def taught(self, defective: Tensor, groups: Tensor) -> tuple[Patches, list[Sighting]]:
         """Add the `suspects` of defective frames. The left-out sightings start with the good."""

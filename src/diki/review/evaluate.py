@@ -154,7 +154,9 @@ def judge(
             truth,
             _UNKNOWN if found.rejected else as_counted(label, truth, good),
             score,
-            zero_shot=labels[logits.argmax()] if classes.has_zero_shot else None,
+            zero_shot=labels[logits.argmax()]
+            if classes.has_zero_shot and len(labels) > 1
+            else None,
             familiar=found.familiar,
             group=stated_group(seen.group, seen.origins, truth, seen.digest),
             novelty=found.novelty or 0.0,

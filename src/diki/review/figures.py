@@ -40,7 +40,7 @@ def overlay(picture: Image.Image, relevance: np.ndarray, peak: float = 1.0) -> I
     """ALBEF's display: upsample, blur, scale to m in [0, peak], and blend in jet(m) by m^0.7."""
     heat = Image.fromarray(_unit(relevance)).resize(picture.size, Image.Resampling.BICUBIC)
     level = peak * _unit(
-        gaussian_filter(np.asarray(heat), 0.28 * picture.width / relevance.shape[1])
+        gaussian_filter(np.asarray(heat).clip(0), 0.28 * picture.width / relevance.shape[1])
     )
     share = level[..., None] ** 0.7
     blend = (1 - share) * np.asarray(picture) + share * 255 * colormaps["jet"](level)[..., :3]

@@ -30,6 +30,15 @@ def test_dropped_pictures_get_answers_and_maps_that_survive_a_drag(tab):
     expect(tab(".detail", "task cold")).to_have_count(2)
 
 
+def test_a_defects_map_is_drawn_over_the_whole_frame(tab, bank):
+    bank.learn(tiny.parts(kinds=()), task="part")
+    tab.drop(tab(".dropzone"), tab.saved([tiny.part(1, "dent")]))
+    expect(tab("figcaption", "The strangest place")).to_be_visible()
+    expect(tab(".map")).to_have_js_property("naturalWidth", 88)
+    box = tab(".map").bounding_box()
+    assert box["width"] / box["height"] == pytest.approx(88 / 48, rel=0.05)
+
+
 def test_a_wrong_token_is_told_from_none(bank, open_tab):
     with served(bank, "sésame") as client:
         tab = open_tab(client)

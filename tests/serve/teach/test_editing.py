@@ -293,6 +293,18 @@ def test_a_task_that_cannot_be_taught_by_hand_says_why_and_still_answers(client,
     assert teacher.get("/assessment")["accuracy"] is None
 
 
+def test_a_task_that_inspects_reads_the_patches_of_what_the_page_adds(client, bank):
+    bank.learn(tiny.parts(kinds=()), task="part")
+    bank.learn(tiny.parts(kinds=("dent",)), task="twin", good="good", method="ridge")
+    teacher, dents = Teacher(client, "part"), [it for it, _ in tiny.parts(0, kinds=("dent",))]
+    teacher.add(dents)
+    teacher.settled().move(teacher.ids(), None, "dent")
+    found = teacher.settled().answer(frame := tiny.part(1, "dent"), map=True)
+    (twin,) = bank.predict(frame, task="twin")
+    assert (found["label"], found["region"]) == ("dent", list(twin.region))
+    assert found["novelty"] == pytest.approx(twin.novelty, rel=0.01)
+
+
 def test_removing_a_task_elsewhere_leaves_its_uploads_in_the_inbox(teacher, client, bank, cli):
     assert "still in" in cli("remove", bank.path, "mine").out
     assert teacher.counts() == {} and len(teacher.ids()) == sum(EVEN.values())
