@@ -7,6 +7,7 @@ image is encoded once. Figures go to results/trust.json.
 """
 
 import random
+from collections import defaultdict
 from pathlib import Path
 from statistics import mean
 
@@ -44,15 +45,21 @@ class Checks:
         }
 
     def acceptance(self):
-        found = {}
+        """At 0.9. A label falls short if fewer of its accepted test answers are right."""
+        shares, by_label = {}, defaultdict(list)
         for task in (*MINI_6, *HARD):
             self.learn(self.train(task))
-            found[task] = self.accepted(task)
-        shares = {task: percent(accepted) for task, (accepted, _) in found.items()}
+            test = self.pairs(task, "test")
+            answers = self.predict(test, min_accuracy=0.9)
+            shares[task] = percent(each.accepted for each in answers)
+            for found, (_, label) in zip(answers, test, strict=True):
+                if found.accepted:
+                    by_label[f"{task}: {found.label}"].append(found.label == label)
         return {
             "accepted": by_set(shares),
-            "right": {t: percent(right) if right else None for t, (_, right) in found.items()},
-            "right_pooled": percent([each for _, right in found.values() for each in right]),
+            "right_pooled": percent(each for right in by_label.values() for each in right),
+            "labels": len(by_label),
+            "short": {name: percent(its) for name, its in by_label.items() if percent(its) < 90},
         }
 
     def novelty(self):
@@ -126,14 +133,6 @@ class Checks:
         shares = {"reported": report.accuracy, "low": low, "high": high, "test": result.accuracy}
         shares["familiar"] = result.familiar_share
         return {key: 100 * share for key, share in shares.items()} | {"groups": report.groups}
-
-    def accepted(self, task):
-        """Whether each test image is accepted at 0.9, and whether each accepted one is right."""
-        test = self.pairs(task, "test")
-        answers = self.predict(test, min_accuracy=0.9)
-        pairs = zip(answers, test, strict=True)
-        right = [found.label == label for found, (_, label) in pairs if found.accepted]
-        return [found.accepted for found in answers], right
 
     def learn(self, data):
         return self.bank.learn(data, task="task", method="ridge", replace=True)

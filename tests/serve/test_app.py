@@ -41,7 +41,7 @@ def assert_answers(rows, expected):
 def test_predict_takes_a_miss_rate(client, bank):
     bank.learn(tiny.parts(), task="part", good="good", method="ridge")
     frames = [tiny.part(0), tiny.part(1, "dent")]
-    rows = post(client, frames, task="part", max_miss=0.25).json()
+    rows = post(client, map(png, frames), task="part", max_miss=0.25).json()
     assert [row["accepted"] for row in rows] == [True, False]
     assert [tuple(row["region"]) for row in rows] == [it.region for it in bank.predict(frames)]
 
