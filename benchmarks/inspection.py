@@ -22,7 +22,8 @@ from sklearn.metrics import roc_auc_score
 from diki import Bank
 
 TASKS = ["screw", "bottle", "tire", "spindle"]
-CHECKS = ["good_only", "with_defects", "untaught_kind", "more_good", "miss_rate", "patchcore"]
+FIGURES = ["auroc", "false_alarms", "caught"]
+CHECKS = "good_only with_defects untaught_kind more_good many_good miss_rate patchcore".split()  # noqa: SIM905
 
 
 class Checks:
@@ -56,28 +57,54 @@ class Checks:
         )
 
     def more_good(self):
-        """The share of test defects caught from so many good frames, of training and test."""
+        """Three draws from the good frames of training and test. The rest give the false alarms."""
 
-        def caught(task, count, seed):
+        def drawn(task, count, seed):
             files = self.files(task, "train") + self.files(task, "test/good", "*")
-            drawn = random.Random(seed).sample(files, count)
-            self.bank.learn([(file, "good") for file in drawn], task="task", replace=True)
-            return percent(not each.familiar for each in self.predict(self.defective(task)))
+            random.Random(seed).shuffle(files)
+            return self.flagged(files[:count], files[count:], self.defective(task))
 
         return {
-            count: with_mean({t: fmean(caught(t, count, seed) for seed in range(3)) for t in TASKS})
-            for count in (8, 16, 30, 46)
+            count: by_figure(
+                {t: means([drawn(t, count, seed) for seed in range(3)]) for t in TASKS}
+            )
+            for count in (8, 16, 24, 36)
         }
 
+    def many_good(self):
+        """Solar cells of `more`, which has more good ones than a task keeps the patches of."""
+
+        def first(count, cell):
+            good, test, defective = (
+                sorted(self.data.parent.glob(f"more/solar/{split}/{grade} {cell}*/*"))
+                for split, grade in (("train", "f*"), ("test", "f*"), ("test", "defective"))
+            )
+            return self.flagged(good[:count], test, defective)
+
+        return {n: means([first(n, "mono"), first(n, "poly")]) for n in (16, 32, 64, 128)}
+
+    def flagged(self, taught, good, defective):
+        self.bank.learn([(file, "good") for file in taught], task="task", replace=True)
+        test = [(file, "good") for file in good] + [(file, "defect") for file in defective]
+        result = self.bank.evaluate(test, task="task")
+        shares = result.auroc, result.false_alarms, result.caught["defect"]
+        return {name: 100 * it for name, it in zip(FIGURES, shares, strict=True)}
+
     def miss_rate(self):
-        """At --max-miss 0.3, which the eight defects of `spindle` can just support, and at 0.15."""
+        """At --max-miss 0.3, which the eight defects of `spindle` can just support, and at 0.15.
+
+        The figures are the shares accepted as good, also under --min-accuracy 0.9.
+        """
         found = {}
         for task in TASKS:
             self.learn(task, self.files(task, "bad"))
-            for level in (0.3, 0.15):
-                parts = {"passed": self.defective(task), "good": self.files(task, "test/good", "*")}
-                found[f"{task} at {level}"] = {
-                    name: percent(each.accepted for each in self.predict(files, max_miss=level))
+            parts = {"defective": self.defective(task), "good": self.files(task, "test/good", "*")}
+            for option, level in (("max_miss", 0.3), ("max_miss", 0.15), ("min_accuracy", 0.9)):
+                found.setdefault(f"{option} {level}", {})[task] = {
+                    name: percent(
+                        each.accepted and each.label == "good"
+                        for each in self.predict(files, **{option: level})
+                    )
                     for name, files in parts.items()
                 }
         return found
@@ -139,6 +166,10 @@ class Checks:
 
     def files(self, task, split, pattern="*/*"):
         return sorted((self.data / task / split).glob(pattern))
+
+
+def means(runs):
+    return {figure: fmean(run[figure] for run in runs) for figure in FIGURES}
 
 
 def by_figure(by_task):

@@ -68,8 +68,6 @@ class Runs:
             bank.learn(train, task="frozen", method="ridge", template=template, seed=seed)
             report = bank.learn(train, task="whole", template=template, seed=seed)
             frozen, whole = (bank.evaluate(test, task=name) for name in ("frozen", "whole"))
-            confident = bank.predict(test, task="whole", min_accuracy=0.9)
-        right = [it.label == Path(it.image).parent.name for it in confident if it.accepted]
         low, high = report.accuracy_interval
         return {
             "ridge": 100 * frozen.accuracy,
@@ -78,8 +76,6 @@ class Runs:
             "reported_frozen": 100 * report.frozen_accuracy,
             "interval": [100 * low, 100 * high],
             "interval_holds": low <= whole.accuracy <= high + 1e-9,
-            "accepted": len(right),
-            "accepted_right": sum(right),
             "outcome": report.training.outcome,
             "augmentations": report.training.augmentations,
             "seconds": report.seconds + report.images * pass_seconds(),

@@ -22,6 +22,7 @@ from diki.errors import listed
 from diki.model.examples import LEAST_TO_HOLD_OUT, Examples, example_id, round_robin
 from diki.model.novelty import Novelty
 from diki.model.patches import Patches, Sighting, Survey
+from diki.model.ridge import column_scales
 
 FALSE_ALARMS = 0.05
 CONFIDENCE = 0.9  # of a promised miss rate
@@ -30,6 +31,7 @@ _HALF_WEIGHT = 2  # groups of defects at which a taught sign counts half as much
 _LEAST_SPREAD = 0.02  # of a sign among good frames
 _OUTLIER = 3.0  # standard deviations, beyond which a frame has no further pull on an estimate
 _DOUBTFUL = 2.5  # a good frame with this novelty may be mislabelled
+_MOST_PICTURES = 256  # that the novelty of the whole picture is fitted to
 _PATCH_SIGNS = [0, 2]  # among the four
 
 
@@ -149,12 +151,8 @@ def survey(examples: Examples, shares: Shares) -> Surveyed | None:
     found = Survey(frames.reader, frames.whole.patches, groups[good])
     patches, sightings = found.taught(frames.suspects.patches, groups[defective])
 
-    rows, is_good = torch.cat([good, defective]), examples.targets == frames.good
-    anchors = is_good.nonzero()[:, 0]
-    anchors = anchors[round_robin(groups[anchors])]
-    novelty, variances = Novelty.spanning(
-        replace(examples, groups=groups), shares, anchors, rows, among=is_good
-    )
+    rows = torch.cat([good, defective])
+    novelty, variances = _whole_pictures(replace(examples, groups=groups), shares, rows)
     usual, far = _usual_and_far(variances[: len(good)], 1e-3)
     spots = {
         part: torch.full((len(examples), values.shape[1]), torch.nan).index_copy(0, rows, values)
@@ -174,12 +172,34 @@ def survey(examples: Examples, shares: Shares) -> Surveyed | None:
     return Surveyed(
         replace(examples, features=Features({**examples.features.parts, **spots})),
         patches,
-        replace(novelty, usual=usual, far=far),
+        novelty.scaled(usual, far),
         rows,
         torch.stack([each.signs for each in sightings]),
         variances,
         tuple(warnings),
     )
+
+
+def _whole_pictures(examples: Examples, shares: Shares, rows: Tensor) -> tuple[Novelty, Tensor]:
+    """Fit novelty to the good pictures, and give the variance of `rows` without their groups.
+
+    Each is a fit of its own. `Novelty.fit` would keep a frame in the mean and the scale, which
+    among 16 makes it look more usual than a new one, by a third of their spread.
+    """
+    assert examples.frames
+    features, groups = examples.features.only(shares), examples.groups
+    anchors = (examples.targets == examples.frames.good).nonzero()[:, 0]
+    anchors = anchors[round_robin(groups[anchors])[:_MOST_PICTURES]]
+
+    def fitted(to: Tensor) -> Novelty:
+        return Novelty.spanning(features[to], shares, column_scales(features[to], shares))[0]
+
+    novelty = fitted(anchors)
+    variances = novelty.variance(features[rows])
+    for group in groups[rows][torch.isin(groups[rows], groups[anchors])].unique():
+        own = groups[rows] == group
+        variances[own] = fitted(anchors[groups[anchors] != group]).variance(features[rows[own]])
+    return novelty, variances
 
 
 def fit_inspection(surveyed: Surveyed, scores: Tensor) -> tuple[Inspection, Tensor]:

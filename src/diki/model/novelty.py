@@ -17,7 +17,6 @@ from diki.model.head import MOST_LEFT_OUT, Head, LeftOut
 from diki.model.ridge import PENALTY, RidgeMember, column_scales
 
 MOST_DIRECTIONS = 2048  # the fit is cubic in them
-_ALL = slice(None)
 _BEYOND = 0.05
 _LEAST_SPREAD = 1e-3
 _OTHER_ASPECT = 2  # a square and a frame of 16 : 9 still count as alike
@@ -51,41 +50,16 @@ class Novelty:
         rows: Tensor,
         scores: Tensor | None = None,
     ) -> "Novelty":
-        """Span the basis by the `anchors`, and scale it by `rows` and their left-out `scores`."""
-        novelty, values = cls.spanning(examples, shares, anchors, rows)
-        if scores is not None:
-            values -= scores.amax(1)
-        # Of n examples, the highest is passed by one new image in n + 1.
-        level = min((1 - _BEYOND) * (len(values) + 1) / len(values), 1)
-        usual, far = values.quantile(torch.tensor([0.5, level])).tolist()
-        far = max(far, usual + _LEAST_SPREAD)
-        return replace(novelty, less_best_score=scores is not None, usual=usual, far=far)
+        """Span the basis by the `anchors`, and set the scale by `rows` and their left-out `scores`.
 
-    @classmethod
-    def spanning(
-        cls,
-        examples: Examples,
-        shares: Shares,
-        anchors: Tensor,
-        rows: Tensor,
-        among: Tensor | slice = _ALL,
-    ) -> tuple["Novelty", Tensor]:
-        """Span the basis by the `anchors`, and give the variance of `rows` without their groups.
-
-        The columns are standardised `among` those examples.
         With A = (K + λI)⁻¹ = L⁻ᵀL⁻¹ over the anchors, the basis is L⁻¹X. Without the anchors of a
         group g, the variance at x would be higher by aᵀ(A_gg)⁻¹a, where a = (Ak)_g.
         """
         features, anchors = examples.features, anchors[:MOST_DIRECTIONS]
-        mean = features[anchors].matrix(shares).mean(0)
-        novelty = cls(shares, mean, column_scales(features[among], shares), torch.empty(0))
-        x, identity = novelty.inputs(features[anchors]), torch.eye(len(anchors))
-        factor = torch.linalg.cholesky((x @ x.T + PENALTY * identity).double())
-        inverse = torch.linalg.solve_triangular(factor, identity.double(), upper=False).float()
-        basis = inverse @ x
+        novelty, inverse = cls.spanning(features[anchors], shares, column_scales(features, shares))
 
         own = novelty.inputs(features[rows])
-        projected = own @ basis.T
+        projected = own @ novelty.basis.T
         values = own.square().sum(1) - projected.square().sum(1)
         pulls, precision = projected @ inverse, inverse.T @ inverse
         anchor_groups, own_groups = examples.groups[anchors], examples.groups[rows]
@@ -93,7 +67,25 @@ class Novelty:
             g, members = (anchor_groups == group).nonzero()[:, 0], own_groups == group
             a = pulls[members][:, g]
             values[members] += (a * torch.linalg.solve(precision[g][:, g], a.T).T).sum(1)
-        return replace(novelty, basis=basis.half()), values
+        if scores is not None:
+            values -= scores.amax(1)
+        # Of n examples, the highest is passed by one new image in n + 1.
+        level = min((1 - _BEYOND) * (len(values) + 1) / len(values), 1)
+        usual, far = values.quantile(torch.tensor([0.5, level])).tolist()
+        far = max(far, usual + _LEAST_SPREAD)
+        return replace(novelty.scaled(usual, far), less_best_score=scores is not None)
+
+    @classmethod
+    def spanning(cls, anchors: Features, shares: Shares, scale: Tensor) -> tuple["Novelty", Tensor]:
+        """Make one that has no scale yet, and whose basis is still in fp32. Also give L⁻¹."""
+        novelty = cls(shares, anchors.matrix(shares).mean(0), scale, torch.empty(0))
+        x, identity = novelty.inputs(anchors), torch.eye(len(anchors))
+        factor = torch.linalg.cholesky((x @ x.T + PENALTY * identity).double())
+        inverse = torch.linalg.solve_triangular(factor, identity.double(), upper=False).float()
+        return replace(novelty, basis=inverse @ x), inverse
+
+    def scaled(self, usual: float, far: float) -> "Novelty":
+        return replace(self, basis=self.basis.half(), usual=usual, far=far)
 
     def __call__(self, features: Features, scores: Tensor) -> Tensor:
         """`scores` are those of the task's first member."""

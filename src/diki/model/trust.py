@@ -21,8 +21,9 @@ from diki.results import Recall, TagResult, TagScores
 
 # Of each threshold's bound. Taking the lowest of many that pass leaves 90% for the one taken.
 _CONFIDENCE = 0.93
-# Of a label's own bound, where the answers of all labels together already keep the promise.
-_CONFIDENCE_AMONG_ALL = 0.75
+# Of a label's own bound, where the answers of all labels together already keep the promise. On
+# images held back from five training sets, fewer than one label in ten then fell short of it.
+_CONFIDENCE_AMONG_ALL = 0.6
 _FACTORS = 1.1 ** np.arange(1, 100)  # by which a task's examples might grow
 _TRIED = 8  # labels, for that estimate
 _SHARED_FITS = 1.5  # answers left out in turn err together, which raises the variance so much
