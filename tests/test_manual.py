@@ -82,6 +82,20 @@ def test_the_guides_commands_run(cli):
     assert all(Path(file).exists() for file in ("check.html", "why.png", "sorted", "weeds.onnx"))
 
 
+def test_the_inspection_page_runs(cli, capsys):
+    tiny.write_folders(Path("frames"), tiny.parts(kinds=()))
+    tiny.write_folders(Path("defects"), [it for it in tiny.parts(0, 14) if it[1] != "good"])
+    test = [(tiny.part(seed), "good") for seed in range(30, 40)] + [
+        (tiny.part(9, "paint"), "paint")
+    ]
+    tiny.write_folders(Path("test"), test)
+    for name, (image, _) in zip(("a.jpg", "b.jpg", "part.jpg"), test[-3:], strict=True):
+        image.save(name, "PNG")
+    assert "Caught: 'paint' 100.0%" in run_commands(cli, "docs/inspection.md")
+    exec(*blocks("docs/inspection.md", "python"), {})
+    assert re.fullmatch(r"pass\nlook at \(.*\)\n", capsys.readouterr().out)
+
+
 PAGES = ["python", "updating", "trust", "labelling", "tags"]
 
 

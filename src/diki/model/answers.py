@@ -56,6 +56,7 @@ def answer(question: Question, views: Views, patches: PatchesOf | None = None) -
             by_class, novelties[rows] = task.answer(features, margins)
         found[rows], own[rows] = _over_labels(question, name, its, by_class, embeddings[rows])
 
+    is_known = [bool(route.accepting) for route in routes]
     routes = [_after_inspection(question, it, inspected.get(row)) for row, it in enumerate(routes)]
     labels = found.argmax(1)
     names = [_winner(question, *each) for each in zip(routes, labels.tolist(), strict=True)]
@@ -84,7 +85,7 @@ def answer(question: Question, views: Views, patches: PatchesOf | None = None) -
             view=view,
             features=views(view).frozen[row : row + 1],
             embedding=embeddings[row],
-            familiar=not rejected and (name in route.accepting if name else bool(route.accepting)),
+            familiar=not rejected and (name in route.accepting if name else is_known[row]),
             rejected=rejected,
             novelty=float(novelties[row]) if name else None,
             confidence=0.0 if rejected else float(confidences[row]),

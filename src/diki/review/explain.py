@@ -105,7 +105,8 @@ def draw(explanations: Iterable[Explanation], question: Question) -> bytes:
             answered = f"unknown (best guess: {found.label})"
         if found.region and found.novelty is not None:
             answered += f", novelty {found.novelty:z.1f}"
-        panels = [Panel(each.picture, "Image", Path(found.image or "").name)]
+        when = "" if found.time is None else f" at {found.time:g} s"
+        panels = [Panel(each.picture, "Image", Path(found.image or "").name + when)]
         if frozen and each.frozen_map is not None:
             guessed = f"{frozen.label}: {frozen.score:.2f}" if len(found.top) > 1 else frozen.label
             panels.append(Panel(overlay(each.picture, each.frozen_map), "Frozen model", guessed))

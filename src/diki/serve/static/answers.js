@@ -131,7 +131,10 @@ export class Answers {
       h(
         "figure",
         view("img.map", map, "The map"),
-        h("figcaption", answer && (answer.region ? "The strangest place" : "Roughly what spoke for it")),
+        h(
+          "figcaption",
+          answer && (answer.region ? "The strangest place" : "Roughly what spoke for it"),
+        ),
       ),
     );
     if (error) {
@@ -167,18 +170,16 @@ function verdict(answer) {
       h(isUnknown ? "h2.label.warn" : "h2.label", isUnknown ? "Unknown" : label),
       h("p.detail.note", [...detail.flat(), source].join(" · ")),
     ),
-    answer.novelty !== null && novelty(answer.novelty),
+    answer.novelty !== null && novelty(answer.novelty, answer.region),
     answer.warning && h("p.note.warn", answer.warning),
   ];
 }
 
-function novelty(value) {
-  const words =
-    value > 1
-      ? "Unlike the examples: maybe something new"
-      : value > 0.5
-        ? "A little unusual"
-        : "Much like the examples";
+function novelty(value, inspects) {
+  const [unlike, like] = inspects
+    ? ["Unlike the good frames", "Much like the good frames"]
+    : ["Unlike the examples: maybe something new", "Much like the examples"];
+  const words = value > 1 ? unlike : value > 0.5 ? "A little unusual" : like;
   const meaning = "0 is a typical example, and only 1 example in 20 is above 1.";
   return h(
     "p.row.novelty",
