@@ -138,6 +138,32 @@ def test_the_patches_that_are_kept_are_bounded(empty_bank, monkeypatch, tmp_path
     assert len(kept(empty_bank, "whole")) == 12  # others took their places, from their files
 
 
+def test_a_file_that_now_holds_another_picture_costs_no_kept_frame(
+    empty_bank, monkeypatch, tmp_path
+):
+    folder = tiny.write_folders(tmp_path / "part", parts(kinds=()))
+    empty_bank.learn(folder, good=False)
+    files = sorted(folder.glob("*/*"))
+    for file in files[10:]:
+        file.unlink()
+    monkeypatch.setattr(frames, "MOST_GOOD", 10)
+    empty_bank.update("part", good="good")
+    before = kept(empty_bank, "whole")
+    for file in files:
+        GOOD[0].save(file)
+    empty_bank.update("part", rename={"good": "fine"})
+    assert kept(empty_bank, "whole") == before and len(before) == 10
+
+
+@pytest.mark.parametrize("good", [1, 2])
+def test_very_few_frames_make_a_task_that_can_grow(empty_bank, good):
+    report = empty_bank.learn(parts(good, 1), task="part", good="good")
+    assert (report.good is None) == (good == 1) == ("not looked for" in report.warnings[0])
+    assert np.isfinite(novelties(empty_bank, GOOD[:2])).all()
+    empty_bank.update("part", [(image, "good") for image in GOOD[:16]])
+    assert not any(each.label == "good" for each in empty_bank.predict(defective("paint")))
+
+
 def test_the_good_class_follows_a_rename_and_can_be_changed(cli, empty_bank, tmp_path):
     empty_bank.learn(folder := tiny.write_folders(tmp_path / "part", parts()), method="ridge")
     assert empty_bank.predict(GOOD[0])[0].region is None

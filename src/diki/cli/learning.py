@@ -23,10 +23,10 @@ Size = Annotated[
     int | None,
     Option(min=1, metavar="PIXELS", help="What the branch of diki-plus sees. [default: 98]"),
 ]
-_FRAME_SIZE = "With a good class, what frames are read at [default: 448]. Else the branch's [98]."
+_FRAME_SIZE = "What the branch sees or, with a good class, a frame. [default: 98, or 448]"
 Good = Annotated[
     str | None,
-    Option(metavar="CLASS", help="Look for defects against this class. A new task's lone one is."),
+    Option(metavar="CLASS", help="Look for defects against this class. By default, a lone one."),
 ]
 NoGood = Annotated[bool, Option("--no-good", help="Do not look for defects: no class is good.")]
 LearningRate = Annotated[

@@ -104,9 +104,8 @@ class _Answering(nn.Module):
             (probabilities, novelties), familiar = task.answer(features, margins), margins >= 0
         answers = [probabilities[0], familiar[0], novelties[0], *where]
         if self.thresholds:
-            chosen, confidence = (
-                its(probabilities)[0] for its in (task.classes.chosen, task.classes.confidence)
-            )
+            chosen = task.classes.chosen(probabilities)[0]
+            confidence = task.classes.confidence(probabilities)[0]
             answers.append(familiar[0] & self.thresholds(chosen, confidence, novelties[0]))
         return *answers, *inner
 

@@ -12,7 +12,7 @@ from diki.data.labels import label_key
 from diki.errors import UsageError, listed
 from diki.model.answers import Answer
 from diki.model.frames import MOST_DEFECTIVE
-from diki.model.inspection import CONFIDENCE
+from diki.model.inspection import CONFIDENCE, Inspection
 from diki.model.question import Question
 from diki.model.task import Task
 from diki.model.trust import with_no_tag
@@ -65,11 +65,8 @@ class Promise:
         """With `max_miss` alone, only the good class can be accepted."""
         count = len(task.classes) + task.classes.multi_label
         is_good = torch.arange(count) == (task.inspection.good if task.inspection else -1)
-        confidences, novelties, warnings = (
-            torch.where(is_good, 0, math.inf),
-            torch.full((count,), math.inf),
-            [],
-        )
+        confidences, novelties = torch.where(is_good, 0, math.inf), torch.full((count,), math.inf)
+        warnings = []
         if self.min_accuracy:
             confidences, warning = _for_accuracy(name, task, self.min_accuracy)
             warnings.append(warning)
@@ -77,9 +74,7 @@ class Promise:
             level = task.inspection.threshold(self.max_miss)
             novelties[is_good] = -math.inf if level is None else level
             if level is None:
-                warnings.append(
-                    _no_miss_rate(name, task.inspection.shortfall(self.max_miss), self.max_miss)
-                )
+                warnings.append(_no_miss_rate(name, task.inspection, self.max_miss))
         return Thresholds(confidences, novelties, " ".join(filter(None, warnings)) or None)
 
 
@@ -124,9 +119,8 @@ def _for_accuracy(name: str, task: Task, wanted: float) -> tuple[Tensor, str | N
     elif task.classes.only_one:
         remedy = "It has seen no other class. Add examples of what it must tell apart."
     else:
-        found = record.thresholds(wanted)[: len(found)].clamp(
-            min=1e-9
-        )  # an answer without backing has 0
+        # An answer that the record does not speak for has a confidence of 0.
+        found = record.thresholds(wanted)[: len(found)].clamp(min=1e-9)
         found[: len(names)][~record.judged] = math.inf
         lacking = [it for it, least in zip(names, found, strict=False) if least.isinf()]
         if len(lacking) < len(names):
@@ -139,12 +133,12 @@ def _for_accuracy(name: str, task: Task, wanted: float) -> tuple[Tensor, str | N
                 f"It would take at least {more:,} more distinct examples, and its most confident "
                 "answers must be right more often than now. `diki audit` looks for wrong labels."
             )
-    return torch.full_like(
-        found, math.inf
-    ), f"{cannot}, so none of its answers is accepted. {remedy}"
+    warning = f"{cannot}, so none of its answers is accepted. {remedy}"
+    return torch.full_like(found, math.inf), warning
 
 
-def _no_miss_rate(name: str, more: int, wanted: float) -> str:
+def _no_miss_rate(name: str, inspection: Inspection, wanted: float) -> str:
+    more = inspection.shortfall(wanted)
     remedy = f"It would take {more:,} more defective examples, each of another part."
     if (1 - wanted) ** MOST_DEFECTIVE > 1 - CONFIDENCE:
         remedy = f"No task can, since it keeps at most {MOST_DEFECTIVE:,} defective frames."

@@ -173,6 +173,11 @@ class Examples:
             found[each] = tuple(dict.fromkeys((*found.get(each, ()), *its)))
         return found
 
+    def shown(self) -> list[str]:
+        """Name each picture for a message: by its latest path, or else by its id."""
+        names = self.origins_by_digest().items()
+        return [its[0].path if its else example_id(each) for each, its in names]
+
     def has_head_parts(self, depth: int) -> bool:
         """A migrated task may have kept only the parts of its gate."""
         return head_shares(depth).keys() <= self.features.parts.keys()

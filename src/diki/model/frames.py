@@ -7,6 +7,7 @@ number. They go by their example's digest, and leave with it.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from diki.backbone.frames import PatchReader
 from diki.data.labels import label_key
 from diki.errors import MissingPicturesError, UsageError, listed
-from diki.model.examples import Examples, example_id, round_robin
+from diki.model.examples import Examples, round_robin
 from diki.model.patches import SUSPECTS, Survey, count_of, spread_first
 from diki.model.pictures import Pictures
 
@@ -51,9 +52,8 @@ class Frames:
 
     def rows_in(self, examples: Examples) -> tuple[Tensor, Tensor]:
         """Find the example that each good frame is, and each defective one."""
-        pairs = zip(
-            examples.digests.tolist(), (examples.targets == self.good).tolist(), strict=True
-        )
+        are_good = (examples.targets == self.good).tolist()
+        pairs = zip(examples.digests.tolist(), are_good, strict=True)
         rows = {pair: row for row, pair in enumerate(pairs)}
         good, defective = (
             torch.tensor([rows[each, is_good] for each in kept.digests.tolist()], dtype=torch.long)
@@ -91,12 +91,8 @@ def inspecting(
     kept = (Kept.none(each, width) for each in (reader.count, count_of(SUSPECTS, reader.count)))
     examples = with_frames(replace(examples, frames=Frames(position, reader, *kept)), pictures)
     if examples.frames and not len(examples.frames.whole.digests):
-        names = examples.take(own).origins_by_digest().items()
-        raise MissingPicturesError(
-            "Inspecting needs the pictures of the good class.",
-            [its[0].path if its else example_id(each) for each, its in names],
-            "Give them as DATA.",
-        )
+        cause = "Inspecting needs the pictures of the good class."
+        raise MissingPicturesError(cause, examples.take(own).shown(), "Give them as DATA.")
     return examples
 
 
@@ -106,39 +102,42 @@ def with_frames(examples: Examples, pictures: Pictures) -> Examples:
         return examples
     is_good = examples.targets == frames.good
     is_defective = ~torch.isin(examples.digests, examples.digests[is_good])
-    whole = frames.whole.by_digest
+    good, defective = (_in_turn(examples, mask) for mask in (is_good, is_defective))
 
-    def gathered(
-        mask: Tensor, most: int, known: dict[int, Tensor], reduced: Callable[[Tensor], Tensor]
+    def filled(
+        rows: Tensor, most: int, known: dict[int, Tensor], reduced: Callable[[Tensor], Tensor]
     ) -> dict[int, Tensor]:
-        rows = _in_turn(examples, mask)
+        """Take the first of those rows that have patches, or whose pictures give them."""
+        order = dict(zip(examples.digests[rows].tolist(), rows.tolist(), strict=True))
         at_hand = (
-            row
-            for row, each in zip(rows.tolist(), examples.digests[rows].tolist(), strict=True)
+            (each, row)
+            for each, row in order.items()
             if each in known or pictures.has_source(each, examples.origins[row])
         )
-        chosen = examples.take(torch.tensor([*islice(at_hand, most)], dtype=torch.long))
-        is_new = ~torch.isin(chosen.digests, torch.tensor([*known], dtype=torch.long))
-        found = {each: known[each] for each in chosen.digests[~is_new].tolist()}
-        read = pictures.patches(chosen.take(is_new), frames.reader)
-        return found | {each: reduced(patches) for each, patches in read}
+        new = [row for each, row in islice(at_hand, most) if each not in known]
+        read = pictures.patches(examples.take(torch.tensor(new, dtype=torch.long)), frames.reader)
+        known = known | {each: reduced(patches) for each, patches in read}
+        return {each: known[each] for each in islice(filter(known.__contains__, order), most)}
 
-    good = frames.whole.holding(gathered(is_good, MOST_GOOD, whole, spread_first))
-    surveys: list[Survey] = []
+    before = frames.whole.by_digest
+    whole = frames.whole.holding(filled(good, MOST_GOOD, before, spread_first))
+    suspects = _suspects_among(whole.patches, frames.reader)
+    relabelled = before.keys() & set(examples.digests[defective].tolist())
+    known = frames.suspects.by_digest | {each: suspects(before[each]) for each in relabelled}
+    kept = frames.suspects.holding(filled(defective, MOST_DEFECTIVE, known, suspects))
+    return replace(examples, frames=replace(frames, whole=whole, suspects=kept))
 
-    def suspects(patches: Tensor) -> Tensor:
-        if not surveys:
-            twice = good.patches.expand(max(len(good.digests), 2), -1, -1)
-            surveys.append(Survey(frames.reader, twice, torch.arange(len(twice))))
-        return surveys[0].suspects(patches)
 
-    known = frames.suspects.by_digest
-    if len(good.digests):
-        relabelled = whole.keys() & set(examples.digests[is_defective].tolist())
-        known |= {each: suspects(whole[each]) for each in relabelled}
-        known = gathered(is_defective, MOST_DEFECTIVE, known, suspects)
-    kept = frames.suspects.holding(known if len(good.digests) else {})
-    return replace(examples, frames=replace(frames, whole=good, suspects=kept))
+def _suspects_among(good: Tensor, reader: PatchReader) -> Callable[[Tensor], Tensor]:
+    """Give the function that picks a frame's strangest patches. It is fitted when first called."""
+
+    @cache
+    def survey() -> Survey:
+        frames = good if len(good) else good.new_zeros(1, *good.shape[1:])
+        frames = frames.expand(max(len(frames), 2), -1, -1)  # each is compared with the others
+        return Survey(reader, frames, torch.arange(len(frames)))
+
+    return lambda patches: survey().suspects(patches)
 
 
 def _in_turn(examples: Examples, mask: Tensor) -> Tensor:

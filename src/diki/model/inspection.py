@@ -19,7 +19,8 @@ from torch import Tensor
 
 from diki.backbone.encoder import Features, Shares
 from diki.errors import listed
-from diki.model.examples import LEAST_TO_HOLD_OUT, Examples, example_id, round_robin
+from diki.model.examples import LEAST_TO_HOLD_OUT, Examples, round_robin
+from diki.model.head import Head, LeftOut, LeftOutAnswers
 from diki.model.novelty import Novelty
 from diki.model.patches import Patches, Sighting, Survey
 from diki.model.ridge import column_scales
@@ -202,7 +203,24 @@ def _whole_pictures(examples: Examples, shares: Shares, rows: Tensor) -> tuple[N
     return novelty, variances
 
 
-def fit_inspection(surveyed: Surveyed, scores: Tensor) -> tuple[Inspection, Tensor]:
+def fit_inspection(
+    surveyed: Surveyed, head: Head, left_out: LeftOut
+) -> tuple[Inspection, LeftOutAnswers, Tensor, tuple[str, ...]]:
+    """Finish the fit. Also give the left-out answers, their novelties, and any warnings."""
+    examples, rows = surveyed.examples, surveyed.rows
+    scores = torch.full((len(examples), len(examples.classes)), torch.nan)
+    if not examples.classes.only_one:
+        scores[left_out.rows] = left_out.scores(head.weights)
+    inspection, novelties = _calibrated(surveyed, scores)
+    everyone = torch.ones(len(rows), dtype=torch.bool)
+    found, _ = inspection.judged(novelties, head.calibrated(scores[rows]), everyone)
+    partial = torch.isin(rows, left_out.rows[left_out.partial])
+    answers, is_known = LeftOutAnswers(rows, found, everyone, partial), ~found.isnan().any(1)
+    warnings = (*surveyed.warnings, *_report_doubtful(surveyed, inspection.good, novelties))
+    return inspection, answers.only(is_known), novelties[is_known], warnings
+
+
+def _calibrated(surveyed: Surveyed, scores: Tensor) -> tuple[Inspection, Tensor]:
     """Set the threshold, and give the left-out novelty of `surveyed.rows`.
 
     `scores` are the head's left-out ones for every example, or NaN where it has none.
@@ -244,13 +262,11 @@ def alarm_level(values: Tensor) -> float:
     return min(max(float(level) ** 2, falling[most + 1]), falling[fewest])
 
 
-def report_doubtful(examples: Examples, rows: Tensor, novelties: Tensor) -> tuple[str, ...]:
+def _report_doubtful(surveyed: Surveyed, good: int, novelties: Tensor) -> tuple[str, ...]:
     """Name the good frames that look defective, since their patches would hide such defects."""
-    assert examples.frames
-    is_doubtful = (examples.targets[rows] == examples.frames.good) & (novelties > _DOUBTFUL)
-    doubtful = examples.take(rows[is_doubtful][novelties[is_doubtful].argsort(descending=True)])
-    names = doubtful.origins_by_digest().items()
-    shown = [its[0].path if its else example_id(each) for each, its in names]
+    falling, order = novelties.sort(descending=True)
+    far = surveyed.examples.take(surveyed.rows[order[falling > _DOUBTFUL]])
+    shown = far.take(far.targets == good).shown()
     warning = (
         f"These good frames are far from the others: {listed(shown, 5)}. If one has a defect, "
         "give it its class, or take it out with `diki update --forget`."

@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from diki.data.labelled import LabelledSet
 from diki.data.video import is_on_disk
 from diki.errors import MissingPicturesError
@@ -120,11 +122,8 @@ class Retraining:
             pictures.decode(files, range(len(files)), view)
 
         examples = with_digests(examples, pictures, pictures.features_like)
-        missing = [
-            its[0].path if its else example_id(each)
-            for each, its in examples.origins_by_digest().items()
-            if each not in pictures
-        ]
+        is_missing = torch.tensor([each not in pictures for each in examples.digests.tolist()])
+        missing = examples.take(is_missing).shown()
         if missing:
             raise MissingPicturesError(
                 "Training needs the picture of every example.",

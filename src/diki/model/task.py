@@ -25,7 +25,6 @@ from diki.model.gate import GaussianGate, Match, NeighbourGate, draw_anchors
 from diki.model.groups import Grouping, count_by_class, find_groups
 from diki.model.head import (
     Head,
-    LeftOut,
     LeftOutAnswers,
     OneClassHead,
     fit_head,
@@ -35,10 +34,8 @@ from diki.model.head import (
 from diki.model.inspection import (
     Inspected,
     Inspection,
-    Surveyed,
     detection_of,
     fit_inspection,
-    report_doubtful,
     survey,
 )
 from diki.model.member import TextMember
@@ -241,18 +238,16 @@ def fit_task(examples: Examples, backbone: Backbone, grouping: Grouping | None =
     surveyed = survey(distinct, examples.head_shares(backbone.depth))
     head, left_out = fit_head(surveyed.examples if surveyed else distinct, backbone)
     anchors = draw_anchors(distinct, gate_shares(backbone.depth))
-    answers, notes, inspection, novelties = (
-        head.left_out_answers(left_out),
-        grouping.warnings,
-        None,
-        None,
-    )
+    inspection: Inspection | None
+    novelties: Tensor | None
     if surveyed:
-        inspection, answers, novelties, doubts = _inspected(surveyed, head, left_out)
-        novelty, notes = surveyed.novelty, (*notes, *surveyed.warnings, *doubts)
+        inspection, answers, novelties, notes = fit_inspection(surveyed, head, left_out)
+        novelty = surveyed.novelty
     else:
+        inspection, answers, novelties = None, head.left_out_answers(left_out), None
         novelty = fit_novelty(distinct, head, anchors, left_out.only(left_out.sampled))
-        notes += (_TOO_FEW_FRAMES,) if examples.frames else ()
+        notes = (_TOO_FEW_FRAMES,) if examples.frames else ()
+    notes = (*grouping.warnings, *notes)
     trained = [examples.tuning.digests] if examples.tuning else []
     digests = torch.cat([examples.digests, examples.other_digests, *trained])
     task = Task(
@@ -285,25 +280,6 @@ def fit_task(examples: Examples, backbone: Backbone, grouping: Grouping | None =
                 f"since each lies in one group: {listed(lone)}.",
             )
     return Fitted(task, examples, accuracy, notes, answers, anchors, frozen, novelties=novelties)
-
-
-def _inspected(
-    surveyed: Surveyed, head: Head, left_out: LeftOut
-) -> tuple[Inspection, LeftOutAnswers, Tensor, tuple[str, ...]]:
-    """Fit the inspection, and give its left-out answers, novelties and warnings."""
-    examples, rows = surveyed.examples, surveyed.rows
-    scores = torch.full((len(examples), len(examples.classes)), torch.nan)
-    if not examples.classes.only_one:
-        scores[left_out.rows] = left_out.scores(head.weights)
-    inspection, novelties = fit_inspection(surveyed, scores)
-    everyone = torch.ones(len(rows), dtype=torch.bool)
-    found, _ = inspection.judged(novelties, head.calibrated(scores[rows]), everyone)
-    answers = LeftOutAnswers(
-        rows, found, everyone, torch.isin(rows, left_out.rows[left_out.partial])
-    )
-    is_known = ~found.isnan().any(1)
-    doubts = report_doubtful(examples, rows, novelties)
-    return inspection, answers.only(is_known), novelties[is_known], doubts
 
 
 def _why_unmeasured(most_pictures: int) -> str:

@@ -151,12 +151,12 @@ class Update:
         )
         if isinstance(self._good, str):
             after = inspecting(after, self._good, pictures)
-        else:
-            after = (
-                replace(after, frames=None) if self._good is False else with_frames(after, pictures)
-            )
-            if before.frames and not after.frames and self._good is None:
-                notes.append("The good class is gone, so the task no longer looks for defects.")
+        elif self._good is False:
+            after = replace(after, frames=None)
+        elif after.frames:
+            after = with_frames(after, pictures)
+        elif before.frames:
+            notes.append("The good class is gone, so the task no longer looks for defects.")
         empty = report_empty(data.classes if data else (), before.classes, new.classes)
         classes, warnings = after.classes, [*warnings, *empty, *notes]
         described = classes.described
