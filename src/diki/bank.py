@@ -563,7 +563,7 @@ class Bank:
             warnings=said.adding(written.warnings),
             changes=written.changes,
             training=written.training,
-            good=task.classes.names[task.inspection.good] if task.inspection else None,
+            good=task.good_name if task.inspection else None,
             **written.detection,
         )
         if accuracy is None:

@@ -270,4 +270,4 @@ class Explanation:
     frozen_map: "ndarray | None"
     bank_map: "ndarray"
     neighbours: tuple[Neighbour, ...] = ()  # the nearest examples of the task that answered
-    marked: "Image | None" = None  # the picture under `bank_map`, with the region if there is one
+    marked: "Image" = field(kw_only=True)  # the picture under `bank_map`, with any region

@@ -86,7 +86,7 @@ def export(
         "levels": task.preprocessing.levels,
         "task": name,
         "version": task.version,
-        "good": task.classes.names[task.inspection.good] if task.inspection else None,
+        "good": task.good_name if task.inspection else None,
         **asdict(promise),
     }
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
@@ -158,13 +158,12 @@ class Exported:
     def labels(self, data: LabelledSet, verdicts: list[Verdict], progress: Progress) -> list[str]:
         """Label each image that the bank gave a verdict on, in the same words as the bank."""
         classes, labels = self._task.classes, []
-        good = None if self._task.good is None else classes.names[self._task.good]
         for verdict in verdicts:
             # Decode at full size, as a caller would. The bank reduces a large JPEG as it decodes.
             source, scaler = data.images[verdict.row], self._task.preprocessing.scaler()
             found = self._run(read_picture(source, at_least=MAX_SIDE, scaler=scaler))
             label, _ = answered(found.probabilities, found.familiar, classes.names, classes)
-            labels.append(as_counted(label, verdict.truth, good))
+            labels.append(as_counted(label, verdict.truth, self._task.good_name))
             progress("Running the export", len(labels), len(verdicts))
         return labels
 

@@ -142,8 +142,8 @@ def _suspects_among(good: Tensor, reader: PatchReader) -> Callable[[Tensor], Ten
 
 def _in_turn(examples: Examples, mask: Tensor) -> Tensor:
     """Order those pictures by their digests, from each class and each given group in turn."""
-    firsts = dict(zip(examples.digests[mask].tolist(), mask.nonzero()[:, 0].tolist(), strict=True))
-    rows = torch.tensor([firsts[each] for each in sorted(firsts)], dtype=torch.long)
+    row_of = dict(zip(examples.digests[mask].tolist(), mask.nonzero()[:, 0].tolist(), strict=True))
+    rows = torch.tensor([row_of[each] for each in sorted(row_of)], dtype=torch.long)
     given = examples.given_groups[rows]
     rows = rows[round_robin(given.where(given > 0, -rows))]
     return rows[round_robin(examples.targets[rows])]

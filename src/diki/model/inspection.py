@@ -71,22 +71,21 @@ class Inspection:
         scales, reader = (self.weights / self.spreads)[_PATCH_SIGNS], self.patches.reader
         found = (seen.by_patch - self.centres[_PATCH_SIGNS]) @ scales
         found = found.view(reader.rows, reader.columns) / (self.far - self.usual)
-        probabilities, familiar = self.judged(novelty, by_class, is_in)
+        familiar = novelty <= 1
+        if by_class.shape[1] > 1:  # or else the gate and the head take it for a known defect
+            familiar = familiar | (is_in & (by_class.argmax(1) != self.good))
+        probabilities = self.probabilities(novelty, by_class)
         return Inspected(probabilities, novelty, familiar, found, region_of(found))
 
-    def judged(self, novelty: Tensor, by_class: Tensor, is_in: Tensor) -> tuple[Tensor, Tensor]:
-        """Give probabilities in which the good class leads up to a novelty of 1, and no further.
-
-        A flagged frame is familiar only if the gate and the head take it for a known defect.
-        """
+    def probabilities(self, novelty: Tensor, by_class: Tensor) -> Tensor:
+        """Let the good class lead up to a novelty of 1, and no further."""
         odds = (_STEEPNESS * (1 - novelty[:, None])).clamp(-20, 20).exp()
         if by_class.shape[1] == 1:
-            return odds / (1 + odds), novelty <= 1
+            return odds / (1 + odds)
         is_good = torch.arange(by_class.shape[1]) == self.good
         kinds = by_class.clamp(min=1e-12) * ~is_good
         joined = kinds / kinds.amax(1, keepdim=True) + odds * is_good
-        is_named = is_in & (by_class.argmax(1) != self.good)
-        return joined / joined.sum(1, keepdim=True), (novelty <= 1) | is_named
+        return joined / joined.sum(1, keepdim=True)
 
     def threshold(self, max_miss: float) -> float | None:
         """Find the novelty below which at most that share of defects lies, if the examples can.
@@ -213,7 +212,7 @@ def fit_inspection(
         scores[left_out.rows] = left_out.scores(head.weights)
     inspection, novelties = _calibrated(surveyed, scores)
     everyone = torch.ones(len(rows), dtype=torch.bool)
-    found, _ = inspection.judged(novelties, head.calibrated(scores[rows]), everyone)
+    found = inspection.probabilities(novelties, head.calibrated(scores[rows]))
     partial = torch.isin(rows, left_out.rows[left_out.partial])
     answers, is_known = LeftOutAnswers(rows, found, everyone, partial), ~found.isnan().any(1)
     warnings = (*surveyed.warnings, *_report_doubtful(surveyed, inspection.good, novelties))

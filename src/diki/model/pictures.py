@@ -77,9 +77,10 @@ class Pictures:
         found = dict(sorted(pair for its in parallel.gather(found) for pair in its.items()))
         count = parallel.count()
         for row, it in found.items():
-            if it.digest:
-                self._sources[it.digest] = images, row
-            if it.digest and self._owners.setdefault(it.digest, row % count) != parallel.rank():
+            if not it.digest:
+                continue
+            self._sources[it.digest] = images, row
+            if self._owners.setdefault(it.digest, row % count) != parallel.rank():
                 self.offer(it.digest, partial(_decode_row, images, row, preprocessing))
         return found
 

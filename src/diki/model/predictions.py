@@ -25,7 +25,7 @@ Answers = Iterator[tuple[Decoded, Answer | None]]  # None for an image that cann
 def answer_stream(
     encoder: Encoder,
     question: Question,
-    sources: Iterable[ImageSource],
+    sources: Iterable[ImageSource | Decoded],
     warn: Callable[[str], None] | None = None,
 ) -> Answers:
     return answer_runs(encoder, question, [sources], warn)
@@ -106,8 +106,9 @@ def prediction_of(
     if found.task and (classes := question.tasks[found.task].classes).multi_label:
         labels = tuple(map(spelled, positions[classes.chosen(scores)].tolist()))
     accepted, warning = acceptance(found) if acceptance else (None, None)
-    sides = torch.tensor(image.size * 2)
-    region = found.inspected and in_pixels(found.inspected.region, sides).tolist()
+    region = None
+    if found.inspected:
+        region = tuple(in_pixels(found.inspected.region, torch.tensor(image.size * 2)).tolist())
     return Prediction(
         image=path,
         task=found.task,
@@ -119,7 +120,7 @@ def prediction_of(
         accepted=accepted,
         labels=labels,
         warning=" ".join(filter(None, (warning, *found.warnings))) or None,
-        region=tuple(region) if region else None,
+        region=region,
         time=time,
     )
 

@@ -87,6 +87,10 @@ class Task:
         return self.inspection.good if self.inspection else 0 if self.classes.only_one else None
 
     @property
+    def good_name(self) -> str | None:
+        return None if self.good is None else self.classes.names[self.good]
+
+    @property
     def views(self) -> list[Preprocessing]:
         """How it sees an image: as a square and, if it inspects, as a frame."""
         frame = [self.inspection.patches.reader.view(self.preprocessing)] if self.inspection else []

@@ -6,6 +6,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -151,41 +152,48 @@ class TrackRecord:
 
         It is infinite where there is none. After the tags comes one for answers with no tag.
         """
-        return torch.tensor([self._threshold(its, accuracy, 1.0) for its in self._by_label()])
+        return torch.tensor(self._thresholds(self._by_label, accuracy, 1.0))
 
     def shortfall(self, accuracy: float) -> tuple[int, bool]:
         """Estimate how many more groups a threshold takes, and whether more like these would do."""
-        commonest = sorted(
-            self._by_label(), key=lambda its: -float(self.weights @ (its & self.right).float())
-        )
+        right = self.right.numpy() * self.weights.numpy()
+        commonest = sorted(self._by_label, key=lambda rows: -right[rows].sum())[:_TRIED]
         for factor in _FACTORS:
-            if any(self._threshold(its, accuracy, factor) < math.inf for its in commonest[:_TRIED]):
+            if min(self._thresholds(commonest, accuracy, factor)) < math.inf:
                 return math.ceil((factor - 1) * float(self.weights.sum())), True
         return math.ceil(math.log(1 - _CONFIDENCE) / math.log(accuracy)), not len(self.right)
 
-    def _by_label(self) -> Tensor:
-        """Mark the answers that give each label: (labels, answers)."""
+    @cached_property
+    def _rising(self) -> np.ndarray:
+        return self.confidences.argsort().numpy()
+
+    @cached_property
+    def _by_label(self) -> list[np.ndarray]:
+        """The rows of the answers that give each label, by rising confidence."""
         if self.answers.ndim == 1:
-            return self.answers == torch.arange(len(self.judged))[:, None]
-        return with_no_tag(self.answers).T
+            gives = self.answers == torch.arange(len(self.judged))[:, None]
+        else:
+            gives = with_no_tag(self.answers).T
+        return [self._rising[its] for its in gives.numpy()[:, self._rising]]
 
-    def _threshold(self, own: Tensor, accuracy: float, factor: float) -> float:
+    def _thresholds(self, labels: list[np.ndarray], accuracy: float, factor: float) -> list[float]:
         """With a `factor`, each answer counts so many times."""
-        levels = self.confidences[own].unique()
+        confidences, right = self.confidences.numpy(), self.right.numpy()
+        weights = factor * self.weights.double().numpy()
 
-        def keeps_promise(among: Tensor, confidence: ArrayLike) -> np.ndarray:
-            rising, order = self.confidences[among].sort()
-            weights = factor * self.weights[among][order].double()
-            below = torch.searchsorted(rising, levels)
-            right, counts = (
-                its.flip(0).cumsum(0).flip(0)[below].numpy()
-                for its in (weights * self.right[among][order], weights)
+        def keeps_promise(rows: np.ndarray, confidence: ArrayLike) -> np.ndarray:
+            """Judge each of those answers with all of them that are at least as confident."""
+            first = np.searchsorted(confidences[rows], confidences[rows])
+            hits, counts = (
+                its[::-1].cumsum()[::-1][first]
+                for its in (weights[rows] * right[rows], weights[rows])
             )
-            return _lower_bound(right, counts, confidence) >= accuracy
+            return _lower_bound(hits, counts, confidence) >= accuracy
 
-        together = keeps_promise(torch.ones_like(own), _CONFIDENCE)
-        passed = keeps_promise(own, np.where(together, _CONFIDENCE_AMONG_ALL, _CONFIDENCE))
-        return float(levels.numpy()[passed].min(initial=math.inf))
+        needed = np.full(len(confidences), _CONFIDENCE)
+        needed[self._rising[keeps_promise(self._rising, _CONFIDENCE)]] = _CONFIDENCE_AMONG_ALL
+        passed = (rows[keeps_promise(rows, needed[rows])] for rows in labels)
+        return [float(confidences[rows].min(initial=math.inf)) for rows in passed]
 
 
 def with_no_tag(tags: Tensor) -> Tensor:

@@ -117,7 +117,7 @@ def judge(
     positions = {label_key(label): at for at, label in enumerate(labels)}
     moved = [positions.get(label_key(name)) for name in data.classes]
     truths = [[at for label in its if (at := moved[label]) is not None] for its in data.labels]
-    good = None if (at := tasks[meant].good) is None else classes.names[at]
+    good = tasks[meant].good_name
     if not any(truths) and not (good and len(tasks) == 1):
         raise DikiError(
             f"No class of {data.source} ({listed(data.classes, 3)}) was taught "

@@ -13,7 +13,7 @@ from diki.data.images import Decoded, ImageSource, decode_all, digest
 from diki.defaults import TOP
 from diki.errors import UnreadableImageError, UsageError
 from diki.model.examples import Examples
-from diki.model.predictions import answer_runs, prediction_of
+from diki.model.predictions import answer_stream, prediction_of
 from diki.model.question import Question
 from diki.model.ridge import PENALTY, Solve
 from diki.model.task import Task
@@ -57,7 +57,7 @@ def suggest(
     features = encoder.as_parts(torch.stack([each.features for each in shortlist]))
     chosen = [shortlist[row] for row in choose(task, examples, features, top)]
     images = (c.image.path or c.image for c in chosen)
-    answers = answer_runs(encoder, question, [images])
+    answers = answer_stream(encoder, question, images)
     return [
         Suggestion(**vars(prediction_of(question, *answer, TOP)), index=each.place)
         for each, answer in zip(chosen, answers, strict=True)

@@ -153,7 +153,7 @@ def _explained(bank: Bank, hint: Hint, image: Decoded) -> dict[str, Any]:
     )
     return found.prediction.to_dict() | {
         "picture": inline_picture(found.picture),
-        "map": inline_picture(found.marked or found.picture),
+        "map": inline_picture(found.marked),
     }
 
 

@@ -11,7 +11,7 @@ from diki.data.images import decode, digest
 from diki.defaults import TOP
 from diki.errors import NotFoundError, UsageError
 from diki.model.examples import example_digest, example_id
-from diki.model.predictions import answer_runs, prediction_of
+from diki.model.predictions import answer_stream, prediction_of
 from diki.model.question import Question
 from diki.results import Suspect
 from diki.review.audit import neighbours_of
@@ -101,7 +101,7 @@ class TaskViews:
             raise UsageError("This task has learned nothing yet. Add pictures to a class first.")
         question = Question(self._backbone, {name: task}, named=True)
         image = decode(content, *task.views, max_pixels=max_pixels)
-        ((_, found),) = answer_runs(self._encoder, question, [[image]], lambda warning: None)
+        ((_, found),) = answer_stream(self._encoder, question, [image], lambda warning: None)
         prediction = prediction_of(question, image, found, TOP)
         if found is None or image.pixels is None:
             return prediction.to_dict()
