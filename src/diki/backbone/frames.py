@@ -14,7 +14,6 @@ from diki.data.images import Preprocessing
 
 _DETAIL = 2  # times the side that the model usually reads
 _LEAST_GRID = 2
-_STEPS = 8  # to a standard deviation, when a token is rounded to bytes
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ class PatchReader:
     rows: int
     columns: int
     patch: int  # the side of one, in pixels
+    steps: int = 8  # to a standard deviation, when a token is rounded to bytes
 
     @classmethod
     def of(cls, backbone: Backbone, aspect: float, size: int | None) -> "PatchReader":
@@ -53,4 +53,4 @@ class PatchReader:
         for block in self.blocks:
             x, reached = tower.run(x, start=reached, stop=block), block
             found.append(F.layer_norm(tower.patches_of(x).float(), x.shape[-1:]))
-        return (_STEPS * torch.stack(found).mean(0)).round().clamp(-127, 127)
+        return (self.steps * torch.stack(found).mean(0)).round().clamp(-127, 127)

@@ -17,7 +17,7 @@ from diki.backbone.frames import PatchReader
 from diki.data.labels import label_key
 from diki.errors import MissingPicturesError, UsageError, listed
 from diki.model.examples import Examples, round_robin
-from diki.model.patches import SUSPECTS, Survey, count_of, spread_first
+from diki.model.patches import Patches, Survey, count_of, spread_first
 from diki.model.pictures import Pictures
 
 MOST_GOOD = 64
@@ -88,7 +88,8 @@ def inspecting(
     widths, heights = examples.sizes[own].clamp(min=1).T
     reader = PatchReader.of(pictures.backbone, float((widths / heights).median()), size)
     width = pictures.backbone.named(reader.model).image.shape.width
-    kept = (Kept.none(each, width) for each in (reader.count, count_of(SUSPECTS, reader.count)))
+    counts = reader.count, count_of(Patches.suspect_share, reader.count)
+    kept = (Kept.none(each, width) for each in counts)
     examples = with_frames(replace(examples, frames=Frames(position, reader, *kept)), pictures)
     if examples.frames and not len(examples.frames.whole.digests):
         cause = "Inspecting needs the pictures of the good class."

@@ -20,14 +20,13 @@ from torch import Tensor
 from diki.backbone.encoder import Features, Shares
 from diki.errors import listed
 from diki.model.examples import LEAST_TO_HOLD_OUT, Examples, round_robin
-from diki.model.head import Head, LeftOut, LeftOutAnswers
+from diki.model.head import Head, LeftOut, LeftOutAnswers, OneClassHead
 from diki.model.novelty import Novelty
 from diki.model.patches import Patches, Sighting, Survey
 from diki.model.ridge import column_scales
 
 FALSE_ALARMS = 0.05
 CONFIDENCE = 0.9  # of a promised miss rate
-_STEEPNESS = 3.0  # gives the median good frame odds of 20 to 1
 _HALF_WEIGHT = 2  # groups of defects at which a taught sign counts half as much as the others
 _LEAST_SPREAD = 0.02  # of a sign among good frames
 _OUTLIER = 3.0  # standard deviations, beyond which a frame has no further pull on an estimate
@@ -56,6 +55,7 @@ class Inspection:
     usual: float
     far: float
     defects: Tensor  # the least left-out novelty in each group of defective examples, rising
+    steepness: float = OneClassHead.steepness
 
     def novelty(self, signs: Tensor) -> Tensor:
         """A sign that is not known counts as usual, and a low one does not make up for a high."""
@@ -79,7 +79,7 @@ class Inspection:
 
     def probabilities(self, novelty: Tensor, by_class: Tensor) -> Tensor:
         """Let the good class lead up to a novelty of 1, and no further."""
-        odds = (_STEEPNESS * (1 - novelty[:, None])).clamp(-20, 20).exp()
+        odds = (self.steepness * (1 - novelty[:, None])).clamp(-20, 20).exp()
         if by_class.shape[1] == 1:
             return odds / (1 + odds)
         is_good = torch.arange(by_class.shape[1]) == self.good

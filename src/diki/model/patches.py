@@ -30,15 +30,9 @@ from diki.model.examples import Examples
 from diki.model.member import LeaveOut, Member
 from diki.model.ridge import Ridge, Solve
 
-# Shares of a frame's patches, the strangest first.
-SUSPECTS = 0.04  # can be like a defect, and are what is kept of a defective frame
-_SPOT = 0.003  # give the frame its signs, and are the defect that it teaches
-
 _MEMORY = 8  # frames' worth of patches
-_NEIGHBOURS = 6
 _SHRINKAGE = 0.1  # of its mean variance is added to the diagonal of R and of C
 _DEFECT_WEIGHT = 0.05  # γ
-_SHARPNESS = 4.0  # with which the strangest suspects outweigh the others in naming the class
 _CHUNK = 128  # patches whose distances fit the processor's cache
 _NO_GROUP = -1
 _HAS_BYTE_PRODUCTS = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
@@ -55,6 +49,7 @@ class Memory:
     """Patches of good frames. They are whole numbers, so distances are exact on any hardware."""
 
     patches: Annotated[Tensor, "memory width"]  # in int8
+    neighbours: int = 6
 
     @classmethod
     def of(cls, frames: Tensor) -> "Memory":
@@ -67,7 +62,7 @@ class Memory:
 
         One counts by how much nearer it is than the last, so a change of places changes little.
         """
-        count = min(_NEIGHBOURS, len(self.patches))
+        count = min(self.neighbours, len(self.patches))
         found = []
         for some in x.split(_CHUNK):
             gaps = some[:, None] - self._wide[self._nearness(some).topk(count).indices]
@@ -119,22 +114,25 @@ class Patches:
     whitening: Annotated[Tensor, "width width"]  # L⁻ᵀ, where R = L·Lᵀ
     mean: Annotated[Tensor, "width"]  # of the good patches
     direction: Annotated[Tensor, "width"]  # w; zeros if no defect was taught
+    # These two are shares of a frame's patches, the strangest first.
+    suspect_share: float = 0.04  # can be like a defect, and are what is kept of a defective frame
+    spot_share: float = 0.003  # give the frame its signs, and are the defect that it teaches
+    sharpness: float = 4.0  # with which the strangest suspects outweigh the rest in naming a class
 
     def __call__(self, x: Tensor) -> Sighting:
         """Look at the patches of one frame, (patches, width)."""
-        whitened = self.memory.residuals(x) @ self.whitening
-        return _sighting(x - self.mean, whitened, self.direction, self.reader)
+        return self.sighting(x, self.memory.residuals(x) @ self.whitening, self.direction)
 
-
-def _sighting(x: Tensor, whitened: Tensor, direction: Tensor, reader: PatchReader) -> Sighting:
-    by_patch = torch.stack([(whitened.square().sum(1) + 1).log(), x @ direction], dim=1)
-    suspects = by_patch[:, 0].topk(count_of(SUSPECTS, reader.count)).indices
-    highest = by_patch[suspects].topk(count_of(_SPOT, reader.count), dim=0).values
-    signs = torch.stack([highest[:, 0].exp().mean().log(), highest[:, 1].mean()])
-    weights = (_SHARPNESS * by_patch[suspects, :1]).softmax(0).T
-    parts = {SPOT: x[suspects], SPOT_RESIDUAL: whitened[suspects]}
-    means = {part: F.normalize(weights @ values) for part, values in parts.items()}
-    return Sighting(by_patch, signs, suspects, Features(means))
+    def sighting(self, x: Tensor, whitened: Tensor, direction: Tensor) -> Sighting:
+        x, count = x - self.mean, self.reader.count
+        by_patch = torch.stack([(whitened.square().sum(1) + 1).log(), x @ direction], dim=1)
+        suspects = by_patch[:, 0].topk(count_of(self.suspect_share, count)).indices
+        highest = by_patch[suspects].topk(count_of(self.spot_share, count), dim=0).values
+        signs = torch.stack([highest[:, 0].exp().mean().log(), highest[:, 1].mean()])
+        weights = (self.sharpness * by_patch[suspects, :1]).softmax(0).T
+        parts = {SPOT: x[suspects], SPOT_RESIDUAL: whitened[suspects]}
+        means = {part: F.normalize(weights @ values) for part, values in parts.items()}
+        return Sighting(by_patch, signs, suspects, Features(means))
 
 
 class Survey:
@@ -162,14 +160,14 @@ class Survey:
             for x, group in zip(defective, groups[len(self._good) :].tolist(), strict=True)
         ]
         whitened = [r @ self._whitening(g) for r, g in zip(residuals, groups.tolist(), strict=True)]
-        spot = count_of(_SPOT, self._reader.count)
+        spot = count_of(self._untaught.spot_share, self._reader.count)
         spots = [
             x[its.norm(dim=1).topk(spot).indices] - self._mean
             for x, its in zip(defective, whitened[len(self._good) :], strict=True)
         ]
         directions = _Directions((x - self._mean for x in self._good), spots, groups)
         sightings = [
-            _sighting(x - self._mean, its, directions.without(group), self._reader)
+            self._untaught.sighting(x, its, directions.without(group))
             for x, its, group in zip(frames, whitened, groups.tolist(), strict=True)
         ]
         direction = directions.without(_NO_GROUP).nan_to_num()
