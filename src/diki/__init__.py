@@ -6,6 +6,7 @@ from diki.errors import DikiError
 from diki.results import (
     Changes,
     ClassResult,
+    DataReport,
     Evaluation,
     Explanation,
     ExportReport,
@@ -20,11 +21,13 @@ from diki.results import (
 
 if TYPE_CHECKING:
     from diki.bank import Bank
+    from diki.review.inspect import inspect
 
 __all__ = [
     "Bank",
     "Changes",
     "ClassResult",
+    "DataReport",
     "DikiError",
     "Evaluation",
     "Explanation",
@@ -36,14 +39,19 @@ __all__ = [
     "Suspect",
     "TaskInfo",
     "Training",
+    "inspect",
 ]
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    """`Bank` loads on first use, so that `diki --help` does not wait for torch."""
+    """These load on first use, so that `diki --help` does not wait for torch."""
     if name == "Bank":
         from diki.bank import Bank
 
         return Bank
+    if name == "inspect":
+        from diki.review.inspect import inspect
+
+        return inspect
     raise AttributeError(f"module 'diki' has no attribute {name!r}")

@@ -18,11 +18,12 @@ from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
 from diki.backbone.record import BackboneRecord
 from diki.data.descriptions import describe
-from diki.data.folders import as_many, at_hand, each_frame, each_image
 from diki.data.images import ImageSource, Preprocessing, decode_all, from_bgr
-from diki.data.labelled import LabelledSet, ReadOptions
+from diki.data.labelled import LabelledSet
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
-from diki.data.sources import Data, SplitReader, default_name, read_labelled, with_groups
+from diki.data.reading import NO_COLUMN, ReadOptions
+from diki.data.sources import Data, SplitReader, default_name, read_labelled
+from diki.data.unlabelled import as_many, at_hand, each_frame, each_image
 from diki.data.video import check_every
 from diki.defaults import BACKBONE, METHOD, NEIGHBOURS, SUGGESTIONS, TOP
 from diki.errors import DikiError, UsageError, listed, needs_extra
@@ -64,8 +65,6 @@ from diki.store.writer import Writer, Written
 
 PathLike = str | os.PathLike[str]
 Images = ImageSource | Iterable[ImageSource]
-# A table's columns of images, labels and groups, and the folder of its images.
-Columns = tuple[str | None, str | None, str | None, PathLike | None]
 
 
 class Bank:
@@ -165,8 +164,10 @@ class Bank:
         every: float | None = None,
         multi_label: bool = False,
         keep_pictures: bool = False,
+        data_format: str | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
+        split_column: str | None = None,
         group_column: str | None = None,
         image_folder: PathLike | None = None,
         replace: bool = False,
@@ -200,13 +201,13 @@ class Bank:
         name = checked_name(task)
         self._folder.check_free(name, replace=replace)
         parallel.once(self._folder.check_writable)
-        said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
-        reading = ReadOptions(multi_label, *columns, frozenset(), said.add, name, self._bgr, every)
-        parts = SplitReader(data, reading)
-        train = with_groups(parts.first("train"), reading)
-        held_out = (
-            parts.get("val") if val is None else SplitReader(val, reading).first("val", "test")
-        )
+        said, columns = Warnings(), (image_column, label_column, split_column, group_column)
+        options = ReadOptions(data_format, *columns, image_folder, every, multi_label)
+        parts = SplitReader(data, self._reading(options, said, name))
+        train, held_out = parts.first("train"), parts.get("val")
+        if val is not None:
+            options = self._reading(options.for_second_set(), said, name, train.classes)
+            held_out = read_labelled(val, "val", "test", options=options)
         train = train if descriptions is None else describe(train, descriptions)
         train = train if shots is None else train.sample(shots, seed)
 
@@ -231,8 +232,10 @@ class Bank:
         branch: str | None = None,
         good: str | bool | None = None,
         every: float | None = None,
+        data_format: str | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
+        split_column: str | None = None,
         group_column: str | None = None,
         image_folder: PathLike | None = None,
         skip_unreadable: bool = False,
@@ -250,11 +253,12 @@ class Bank:
         started = time.perf_counter()
         if branch not in (None, *BRANCH_CHOICES):
             raise UsageError(f"Unknown choice {branch!r} for the branch. Use drop or keep.")
-        said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
+        said, columns = Warnings(), (image_column, label_column, split_column, group_column)
+        options = ReadOptions(data_format, *columns, image_folder, every)
         pictures = Pictures(self._encoder, progress)
         update = Update(
             pictures,
-            self._more_for(task, data, columns, said, every),
+            self._more_for(task, data, options, said),
             renaming=Renaming(rename, drop),
             forget=() if forget is None else map(self._in_rgb, as_many(forget)),
             descriptions=descriptions,
@@ -281,8 +285,10 @@ class Bank:
         size: int | None = None,
         learning_rate: float | None = None,
         images_per_step: int | None = None,
+        data_format: str | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
+        split_column: str | None = None,
         image_folder: PathLike | None = None,
         progress: Progress = silent,
     ) -> LearnReport:
@@ -292,8 +298,9 @@ class Bank:
         were learned from. If any is missing, nothing changes.
         """
         started, effort = time.perf_counter(), Effort(epochs, size, learning_rate, images_per_step)
-        said, columns = Warnings(), (image_column, label_column, None, image_folder)
-        given = self._more_for(task, data, columns, said)
+        said, columns = Warnings(), (image_column, label_column, split_column, NO_COLUMN)
+        options = ReadOptions(data_format, *columns, image_folder)
+        given = self._more_for(task, data, options, said)
         pictures = Pictures(self._encoder, progress)
         retraining = Retraining(pictures, self._picture_folders(task), effort, given)
         written = self._writer.revise(task, retraining.applied, pictures)
@@ -374,8 +381,10 @@ class Bank:
         task: str | None = None,
         report: PathLike | None = None,
         every: float | None = None,
+        data_format: str | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
+        split_column: str | None = None,
         group_column: str | None = None,
         image_folder: PathLike | None = None,
         skip_unreadable: bool = False,
@@ -387,8 +396,9 @@ class Bank:
         """
         report = None if report is None else _output(report, ".html", ".htm")
         question = self._ask(task, None, None)
-        said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
-        test = self._test_set(data, question, columns, said, every)
+        said, columns = Warnings(), (image_column, label_column, split_column, group_column)
+        options = ReadOptions(data_format, *columns, image_folder, every)
+        test = self._test_set(data, question, options, said)
         judged = judge(
             self._encoder,
             question,
@@ -474,8 +484,10 @@ class Bank:
         check: Data | None = None,
         min_accuracy: float | None = None,
         max_miss: float | None = None,
+        data_format: str | None = None,
         image_column: str | None = None,
         label_column: str | None = None,
+        split_column: str | None = None,
         group_column: str | None = None,
         image_folder: PathLike | None = None,
         skip_unreadable: bool = False,
@@ -495,7 +507,8 @@ class Bank:
             import onnxscript  # noqa: F401 (torch exports through it)
 
             from diki.export.export import export
-        said, columns = Warnings(), (image_column, label_column, group_column, image_folder)
+        said, columns = Warnings(), (image_column, label_column, split_column, group_column)
+        options = ReadOptions(data_format, *columns, image_folder)
         report = export(
             self._encoder,
             question,
@@ -503,7 +516,7 @@ class Bank:
             self._stored,
             int8=int8,
             promise=promise,
-            data=None if check is None else self._test_set(check, question, columns, said),
+            data=None if check is None else self._test_set(check, question, options, said),
             skip_unreadable=skip_unreadable,
             progress=progress,
         )
@@ -532,21 +545,20 @@ class Bank:
         return [kept, self._folder.pictures / kept.name]
 
     def _more_for(
-        self,
-        task: str,
-        data: Data | None,
-        columns: Columns,
-        said: Warnings,
-        every: float | None = None,
+        self, task: str, data: Data | None, options: ReadOptions, said: Warnings
     ) -> LabelledSet | None:
         """Read a labelled set that goes with a stored task, once it is clear that it can change."""
         classes = self._tasks.one(task).classes
         self._folder.check_writable()
-        taught = frozenset(classes.positions)
-        reading = ReadOptions(
-            classes.multi_label, *columns, taught, said.add, task, self._bgr, every
-        )
-        return None if data is None else read_labelled(data, "train", reading=reading)
+        options = replace(options, multi_label=classes.multi_label)
+        options = self._reading(options, said, task, classes.names)
+        return None if data is None else read_labelled(data, "train", options=options)
+
+    def _reading(
+        self, options: ReadOptions, said: Warnings, task: str | None, taught: Iterable[str] = ()
+    ) -> ReadOptions:
+        keys = frozenset(map(label_key, taught))
+        return replace(options, taught=keys, task=task, bgr=self._bgr, warn=said.add)
 
     def _report(self, name: str, written: Written, said: Warnings, started: float) -> LearnReport:
         task, accuracy = written.task, written.accuracy
@@ -588,19 +600,12 @@ class Bank:
         return from_bgr(image) if self._bgr else image
 
     def _test_set(
-        self,
-        data: Data,
-        question: Question,
-        columns: Columns,
-        said: Warnings,
-        every: float | None = None,
+        self, data: Data, question: Question, options: ReadOptions, said: Warnings
     ) -> LabelledSet:
-        taught = frozenset(map(label_key, question.labels))
         task = next(iter(question.tasks)) if question.named else None
-        reading = ReadOptions(
-            question.multi_label, *columns, taught, said.add, task, self._bgr, every
-        )
-        return read_labelled(data, "test", "val", reading=reading)
+        options = replace(options, multi_label=question.multi_label)
+        options = self._reading(options, said, task, question.labels)
+        return read_labelled(data, "test", "val", options=options)
 
     def _ask(
         self, task: str | None, labels: Sequence[str] | None, template: str | None

@@ -101,6 +101,32 @@ class TaskInfo(_Result):
 
 
 @dataclass(frozen=True)
+class TableReport:
+    file: str
+    columns: dict[str, str]  # which gave the images, the labels, the splits and the groups
+    unread: list[str]  # the other columns
+
+
+@dataclass(frozen=True)
+class SplitReport:
+    images: int
+    classes: dict[str, int]  # how many images each has
+    groups: int  # those that the data names; near-copies are found only in learning
+
+
+@dataclass(frozen=True)
+class DataReport(_Result):
+    """How a labelled set is read."""
+
+    format: str
+    tables: list[TableReport]
+    splits: dict[str, SplitReport]  # train, val and test, or else the one key "all"
+    left_out: dict[str, list[str]]  # files, by the reason
+    missing: list[str]  # listed, but not on disk
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
 class Changes:
     """What an update did. The first three fields count images."""
 

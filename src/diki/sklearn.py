@@ -18,7 +18,7 @@ from diki.backbone.record import BackboneRecord
 from diki.data.images import ImageSource, from_bgr
 from diki.data.labelled import LabelledSet
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
-from diki.data.pairs import group_text
+from diki.data.tables import as_seen
 from diki.defaults import BACKBONE
 from diki.errors import UsageError, listed
 from diki.model.learn import learn_task
@@ -159,7 +159,7 @@ def _labelled(images: list[ImageSource], y: Any, groups: Any) -> tuple[LabelledS
         raise UsageError(
             f"X has {len(images)} images and y has {len(labels)} labels. Give one each."
         )
-    given = [] if groups is None else list(map(group_text, column_or_1d(groups)))
+    given = [] if groups is None else list(map(as_seen, column_or_1d(groups)))
     if given and len(given) != len(images):
         raise UsageError(f"X has {len(images)} images and {len(given)} groups. Give one each.")
     data = LabelledSet.of("X", images, [[_name(label)] for label in labels], groups=given)

@@ -15,7 +15,7 @@ import tiny
 
 from diki import DikiError
 from diki.backbone import encoder
-from diki.data import manifests
+from diki.data import formats
 from diki.store import folder
 
 posix = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX's files or signals")
@@ -72,7 +72,7 @@ def test_lack_of_memory_anywhere_is_one_sentence(cli, bank, data, tmp_path, monk
     def exhausted(*_):
         raise MemoryError
 
-    monkeypatch.setattr(manifests, "read_delimited", exhausted)
+    monkeypatch.setattr(formats, "read_delimited", exhausted)
     (tmp_path / "a.csv").touch()
     run = cli("learn", bank.path, tmp_path / "a.csv")
     assert run.code == 1 and "not enough memory to read" in run.err and "a.csv" in run.err

@@ -3,9 +3,12 @@
 import json
 import unicodedata
 
+import numpy as np
 import pandas as pd
 import pytest
 import tiny
+import torch
+from PIL import Image
 
 from diki import DikiError
 from diki.data.descriptions import describe
@@ -135,6 +138,8 @@ def test_a_hugging_face_dataset_gives_the_task_of_its_pairs(empty_bank):
         ("d.csv", "Label;Description\nn01;a beagle\n"),
         ("d.tsv", "N01\ta beagle\n"),
         ("d.json", '{"n01": "a beagle"}'),
+        ("d.json", '{" N01": "a\\u00a0 beagle "}'),
+        ("d.json", '[{"label": "n01", "description": "a beagle"}]'),
     ],
 )
 def test_descriptions_feed_the_prompts(tmp_path, name, text):
@@ -182,22 +187,33 @@ def test_decoded_images_spill_to_disk_and_come_back(empty_bank, monkeypatch):
     assert one.read_bytes() == other.read_bytes()
 
 
+def test_an_image_beside_the_class_folders_is_named(tmp_path, caplog):
+    assert len(read_labelled(put(tmp_path, "cat/1.png", "dog/1.png", "stray.png"))) == 2
+    assert "('stray.png'): they lie in no class folder" in caplog.text
+
+
 @pytest.mark.parametrize(
-    ("files", "warning"),
+    ("text", "message"),
     [
-        (["train/cat/1.png", "train/dog/1.png", "unsorted/1.png"], "train is read as one class"),
-        (["cat/1.png", "dog/1.png", "stray.png"], "left out: 'stray.png'"),
+        ('{"n01": ""}', "entry 1: the text is missing"),
+        ('{"n01": null}', "entry 1: the text is missing"),
+        ('{"n01": ["a", "b"]}', "Give a text"),
+        ('{"n01": "a cat", "n01": "a dog"}', "entry 2: 'n01' is described twice"),
+        ('{"n01": "a cat", "N01 ": "a dog"}', "described twice"),
+        ('{" ": "a cat"}', "the label is missing"),
+        ("[1, 2]", "one called 'label'"),
     ],
 )
-def test_a_doubtful_layout_is_warned_of(tmp_path, caplog, files, warning):
-    assert len(read_labelled(put(tmp_path, *files), "train").classes) == 2
-    assert warning in caplog.text
+def test_descriptions_in_json_get_the_checks_of_a_table(tmp_path, text, message):
+    (tmp_path / "d.json").write_text(text)
+    with pytest.raises(DikiError, match=message):
+        describe(read_labelled([(PICTURE, "n01")]), tmp_path / "d.json")
 
 
 def test_a_mistyped_label_among_descriptions_is_warned_of(tmp_path, caplog):
     data = read_labelled(put(tmp_path, "n01/1.png", "n02/1.png"), "train")
     describe(data, {"n01": "cat", "no2": "dog"})
-    assert "leave out 'n02'" in caplog.text
+    assert "leaves out 'n02'" in caplog.text
 
 
 def test_a_blank_split_is_named_by_its_line(tmp_path):
@@ -246,3 +262,18 @@ def test_a_dataframe_of_pictures_and_numbers_is_learned_and_updated(empty_bank):
 def test_a_dataframe_that_cannot_be_read_says_why(columns, message):
     with pytest.raises(DikiError, match=message):
         read_labelled(pd.DataFrame(columns))
+
+
+def test_predict_takes_a_dataframe_and_tensors_with_channels_first(bank, data):
+    files = sorted((data / "warm/test").glob("*/000.png")) + sorted(data.glob("cold/test/*/*"))[:2]
+    expected = [(it.label, pytest.approx(it.score, abs=1e-4)) for it in bank.predict(files)]
+    batch = torch.stack([torch.tensor(np.array(Image.open(it))).permute(2, 0, 1) for it in files])
+    frames = [
+        pd.DataFrame({"id": range(len(files)), name: [*map(str, files)]}) for name in ("path", "x")
+    ]
+    for given in (*frames, batch, batch / 255, [*batch], batch.permute(0, 2, 3, 1)):
+        assert [(it.label, it.score) for it in bank.predict(given)] == expected
+    assert [(it.label, it.score) for it in bank.iter_predict(batch[0])] == expected[:1]
+    assert "before it is normalised" in bank.predict(batch[0] / 127 - 1)[0].error
+    with pytest.raises(DikiError, match="Pass the column of the images"):
+        bank.predict(pd.DataFrame({"a": [1], "b": [2]}))

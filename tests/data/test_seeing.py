@@ -295,3 +295,29 @@ def test_the_scale_holds_a_frame_that_is_only_warmer_than_the_rest(empty_bank):
     warmer = tiny.thermal("spot", 0, background=29_760)
     report = empty_bank.learn([(warmer, "spot"), *tiny.thermal_pairs(20)], task="t", method="ridge")
     assert report.images == 41 and seen(empty_bank, warmer).max() < 255
+
+
+def palette(entries):
+    colours = np.zeros((3, entries), np.uint16)
+    colours[:, entries - 9] = np.array([200, 60, 40]) * 257
+    values = np.full((16, 16), entries - 9, np.uint8 if entries == 256 else np.uint16)
+    return values, {"photometric": "palette", "colormap": colours}
+
+
+@pytest.mark.parametrize("form", [{}, {"bigtiff": True}, {"bigtiff": True, "byteorder": ">"}])
+@pytest.mark.parametrize(
+    ("values", "options", "colour"),
+    [
+        (*palette(256), (200, 60, 40)),
+        (*palette(65536), (200, 60, 40)),
+        (np.ones((16, 16), bool), {"photometric": "minisblack"}, (255, 255, 255)),
+        (np.ones((16, 16), bool), {"photometric": "miniswhite"}, (0, 0, 0)),
+        (np.full((16, 16, 3), (200, 60, 40), np.uint8), {"compression": "jpeg"}, (200, 60, 40)),
+        (np.full((16, 16, 3), (100, 94, 200), np.uint8), {"photometric": "ycbcr"}, (200, 60, 40)),
+        (np.full((16, 16, 3), (120, 55, 44), np.uint8), {"photometric": "cielab"}, (200, 60, 40)),
+    ],
+)
+def test_a_tiff_of_coded_colours_is_read_in_any_byte_order(tmp_path, form, values, options, colour):
+    tifffile.imwrite(tmp_path / "a.tif", values, **options, **form)
+    found = read_picture(tmp_path / "a.tif", at_least=16).getpixel((3, 3))
+    assert found == pytest.approx(colour, abs=2)

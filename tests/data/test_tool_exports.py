@@ -13,7 +13,7 @@ import tiny
 
 from diki import DikiError
 from diki.data import archives, tables
-from diki.data.labelled import ReadOptions
+from diki.data.reading import ReadOptions
 from diki.data.sources import SplitReader, read_labelled
 
 PICTURE = tiny.picture((1, 2, 3), 0)
@@ -32,7 +32,7 @@ def lay_out(root, *images, **texts):
 
 
 def labels(data, split="train", root=None, **options):
-    read = read_labelled(data, split, reading=ReadOptions(**options))
+    read = read_labelled(data, split, options=ReadOptions(**options))
     root = root or (data if data.is_dir() else data.parent)
     return {
         image.relative_to(root).as_posix(): ";".join(read.classes[at] for at in its)
@@ -67,7 +67,10 @@ def test_splits_are_known_under_any_decoration(tmp_path, train, test):
 def test_eval_is_a_validation_split_and_other_folders_are_named(tmp_path, caplog):
     lay_out(tmp_path, *below("train"), *below("eval"), *below("train_old"), "pred/3.png")
     assert (labels(tmp_path), labels(tmp_path, "val")) == (below("train"), below("eval"))
-    assert "left out: 'pred', 'train_old'" in caplog.text
+    assert (
+        "('pred/3.png', 'train_old/cat/1.png', 'train_old/dog/2.png'): they lie in no"
+        in caplog.text
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,7 +87,7 @@ def test_eval_is_a_validation_split_and_other_folders_are_named(tmp_path, caplog
 def test_classes_that_only_sound_like_something_else_stay_classes(tmp_path, names, caplog):
     lay_out(tmp_path, *(f"{name}/1.png" for name in names), notes_csv="day,weather\n1,wet\n")
     assert read_labelled(tmp_path, "train").classes == names
-    assert len(caplog.records) == ("photos" in names)  # which may be no class, so notes are named
+    assert not caplog.records
 
 
 def test_splits_without_labels_are_never_classes(tmp_path):
@@ -94,8 +97,9 @@ def test_splits_without_labels_are_never_classes(tmp_path):
 
 
 def test_folders_that_all_hold_the_same_folders_are_warned_of(tmp_path, caplog):
-    labels(lay_out(tmp_path, *below("fold1"), *below("fold2")))
-    assert "each holds the folders 'cat', 'dog'" in caplog.text
+    found = labels(lay_out(tmp_path, *below("indoor"), *below("outdoor")))
+    assert set(found.values()) == {"indoor", "outdoor"}
+    assert "holds the folders 'cat', 'dog'" in caplog.text
 
 
 @pytest.mark.parametrize("trash", ["#recycle", "@Recycle", "#snapshot", "lost+found"])
@@ -175,12 +179,12 @@ def test_tables_named_for_splits_are_splits(tmp_path, caplog):
         {"images/1.png": "a"},
         {"images/2.png": "a"},
     )
-    assert "left out: 'images/3.png'" in caplog.text
+    assert "('images/3.png'): no table labels them" in caplog.text
 
 
 def test_two_tables_that_differ_are_not_chosen_between(tmp_path):
     lay_out(tmp_path, "images/1.png", old_csv="id,label\n1,a\n", new_csv="id,label\n1,b\n")
-    with pytest.raises(DikiError, match=r"'new.csv', 'old.csv'.*Give the one"):
+    with pytest.raises(DikiError, match=r"(?s)Give \S+new.csv in its place.*Give \S+old.csv"):
         labels(tmp_path)
 
 
@@ -189,12 +193,10 @@ def test_two_tables_that_differ_are_not_chosen_between(tmp_path):
     [
         {"metadata_csv": "file_name,text\ncat/1.png,a pet\n"},
         {"metadata_jsonl": '{"file_name": "cat/1.png", "text": "a pet"}'},
-        {"predictions_csv": "image,label\ncat/1.png,dog\n"},
     ],
 )
-def test_class_folders_count_before_captions_or_notes(tmp_path, table, caplog):
+def test_captions_leave_the_class_folders_as_they_are(tmp_path, table):
     assert labels(lay_out(tmp_path, *ANIMALS, **table)) == ANIMALS
-    assert "taken from its folders, not from" in caplog.text
 
 
 def test_unknown_columns_are_listed_and_can_be_named(cli, bank, tmp_path):
@@ -210,7 +212,8 @@ def test_unknown_columns_are_listed_and_can_be_named(cli, bank, tmp_path):
     assert (report["classes"], report["groups"]) == (["orange", "pink", "red"], 6)
     assert cli("update", bank.path, "ham", table, *named).json["images"] == 12
     assert cli("evaluate", bank.path, table, "--task", "ham", *named).json["accuracy"] == 1
-    assert "names no 'age'" in cli("evaluate", bank.path, table, "--label-column", "age").err
+    run = cli("evaluate", bank.path, table, *named, "--label-column", "age")
+    assert "names no 'age'" in run.err
 
 
 def test_a_dataframe_takes_the_same_options(tmp_path):
@@ -270,7 +273,7 @@ def annotated(image, *choices, cancelled=False):
 def test_the_json_of_fiftyone_and_label_studio_is_read(tmp_path, export, caplog):
     lay_out(tmp_path, "data/1.png", "data/2.png", "data/3.png", labels_json=export)
     assert labels(tmp_path) == {"data/1.png": "cat", "data/2.png": "dog"}
-    assert "left out: 'data/3.png'" in caplog.text
+    assert "1 file in" in caplog.text and "('data/3.png')" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -291,7 +294,7 @@ def test_several_choices_are_tags(tmp_path, export):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("coco.json", '{"images": [], "annotations": []}', "no JSON form"),
+        ("coco.json", '{"images": [], "annotations": []}', "is empty"),
         ("a.json", '{"labels": {"1": [{"label": "a", "bounding_box": []}]}}', "Boxes"),
         ("a.json", "<html>", "not valid JSON"),
         ("a.xlsx", "PK", "CSV UTF-8"),
@@ -386,23 +389,23 @@ def test_a_validation_folder_without_classes_does_not_stop_learning(empty_bank, 
     root = tmp_path / "set"
     tiny.write_folders(root / "train", tiny.pairs("warm", 4))
     report = empty_bank.learn(lay_out(root, "test/red/1.png", f"{stray}/1.png"), method="ridge")
-    assert report.held_out == 12 and "val part is not used" in report.warnings[0]
+    assert report.held_out == 12 and f"('{stray}/1.png'): they have no label" in report.warnings[0]
 
 
-def test_a_table_that_does_not_fit_the_folder_is_named(tmp_path, caplog):
-    labels(lay_out(tmp_path, "old/1.jpg", labels_csv="image,label\n1.png,cat\n"))
-    assert "None of the images that" in caplog.text
+def test_a_table_that_does_not_fit_the_folder_is_named(tmp_path):
+    with pytest.raises(DikiError, match="None of the images that"):
+        labels(lay_out(tmp_path, "old/1.jpg", labels_csv="image,label\n1.png,cat\n"))
 
 
 def test_metadata_that_overrides_class_folders_says_so(tmp_path, caplog):
-    lay_out(tmp_path, *ANIMALS, metadata_csv="file_name,tags\ncat/1.png,cute\n")
-    assert labels(tmp_path) == {"cat/1.png": "cute"} and "not its folders" in caplog.text
+    lay_out(tmp_path, *ANIMALS, metadata_csv="file_name,tags\ncat/1.png,shy\ndog/2.png,shy\n")
+    assert labels(tmp_path) == dict.fromkeys(ANIMALS, "shy") and "not its folders" in caplog.text
 
 
 def test_skipped_rows_and_a_test_table_without_labels_are_left_out(tmp_path, caplog):
     table = "image,choice\n1.png,cat\n2.png,\n"
     lay_out(tmp_path, "1.png", "2.png", train_csv=table, test_csv="image,label\n2.png,\n")
-    assert labels(tmp_path) == {"1.png": "cat"} and "1 rows of" in caplog.text
+    assert labels(tmp_path) == {"1.png": "cat"} and "('2.png'): they have no label" in caplog.text
 
 
 def test_notes_beside_columns_of_marks_are_passed_over(tmp_path, caplog):
@@ -417,6 +420,7 @@ def test_a_zip_may_have_backslashes(tmp_path):
     assert read_labelled(tmp_path / "a.zip").classes == ("cat", "dog")
 
 
-def test_a_tools_folder_for_unlabelled_images_is_warned_of(bank):
-    report = bank.update("warm", [(tiny.images("plants")[0], "_unlabeled")])
-    assert "is learned as a class" in report.warnings[0]
+def test_a_tools_label_for_unlabelled_images_makes_no_class(bank):
+    first, second = tiny.images("plants")[:2]
+    report = bank.update("warm", [(first, "_unlabeled"), (second, "lime")])
+    assert report.changes.new_classes == ["lime"] and "have no label" in report.warnings[0]

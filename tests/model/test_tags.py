@@ -13,7 +13,7 @@ from PIL import ImageDraw
 from sklearn.metrics import average_precision_score, f1_score
 
 from diki import DikiError
-from diki.data.labelled import ReadOptions
+from diki.data.reading import ReadOptions
 from diki.data.sources import read_labelled
 
 MARKS = {"bare soil": (200, 30, 30), "grass": (30, 200, 30), "water": (30, 30, 200)}
@@ -45,7 +45,7 @@ def table(folder, tagged):
 def listing(data):
     for name in TAGGED if isinstance(data, Path) else ():
         tiny.picture((1, 2, 3), 0).save((data.parent if data.is_file() else data) / name)
-    read = read_labelled(data, "train", reading=ReadOptions(multi_label=True))
+    read = read_labelled(data, "train", options=ReadOptions(multi_label=True))
     rows = zip(read.images, read.labels, strict=True)
     return {str(image)[-5:]: [read.classes[at] for at in labels] for image, labels in rows}
 
@@ -94,7 +94,7 @@ def test_lists_and_columns_in_python_read_like_a_table(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("image,grass\na.png,1\nb.png,-1\nc.png,0\n", "line 3 has '-1' under 'grass'"),
+        ("image,grass\na.png,1\nb.png,-1\nc.png,0\n", "'grass' .1, such as '-1' in line 3"),
         ("image,note\na.png,dim\n", "no tags in its columns"),
         ('image,labels\na.png,"[0, 1, 1]"\n', "name no tag"),
         ('image,labels\na.png,"[0.0, 1.0]"\n', "name no tag"),

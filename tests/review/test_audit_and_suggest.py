@@ -130,7 +130,7 @@ def test_a_sorted_and_corrected_folder_goes_into_an_update(cli, bank, data, tmp_
     (out / "unknown/000.png").rename(out / "lime/000.png")
     run = cli("update", bank.path, "cold", out, "--json")
     assert (run.json["changes"]["added"], run.json["changes"]["new_classes"]) == (6, ["lime"])
-    assert "4 images are left out" in run.err
+    assert "4 files" in run.err and "'unknown' is no class" in run.err
 
 
 def test_what_is_not_accepted_goes_to_review(cli, bank, data, tmp_path):

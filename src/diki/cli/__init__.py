@@ -21,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
+    reviewing.inspect,
     learning.learn,
     learning.update,
     learning.train,

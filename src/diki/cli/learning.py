@@ -10,7 +10,7 @@ from diki.cli import options
 from diki.cli.options import import_torch, open_bank
 from diki.cli.reports import show_report
 from diki.cli.terminal import printable, progress_display, show_device, show_json, show_table
-from diki.data.formats import has_image_suffix
+from diki.data.file_kinds import has_image_suffix
 from diki.data.labels import DEFAULT_TEMPLATE, label_key
 from diki.errors import UsageError, listed
 from diki.results import LearnReport
@@ -59,14 +59,14 @@ def learn(
     no_good: NoGood = False,
     every: options.Every = None,
     seed: Annotated[int, Option(min=0, help="The same seed gives the same result.")] = 0,
-    multi_label: Annotated[
-        bool, Option("--multi-label", help="An image has any number of tags.")
-    ] = False,
+    multi_label: options.MultiLabel = False,
     keep_pictures: Annotated[
         bool, Option("--keep-pictures", help="Keep small copies in the bank, for `diki train`.")
     ] = False,
+    data_format: options.DataFormat = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
+    split_column: options.SplitColumn = None,
     group_column: options.GroupColumn = None,
     image_folder: options.ImageFolder = None,
     replace: Annotated[bool, Option("--replace", help="Replace a task of that name.")] = False,
@@ -105,8 +105,10 @@ def learn(
             every=every,
             multi_label=multi_label,
             keep_pictures=keep_pictures,
+            data_format=data_format,
             image_column=image_column,
             label_column=label_column,
+            split_column=split_column,
             group_column=group_column,
             image_folder=image_folder,
             replace=replace,
@@ -180,8 +182,10 @@ def update(
         list[str] | None,
         Option(metavar="TAG", help="No earlier image shows this new tag. Repeat it."),
     ] = None,
+    data_format: options.DataFormat = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
+    split_column: options.SplitColumn = None,
     group_column: options.GroupColumn = None,
     image_folder: options.ImageFolder = None,
     skip_unreadable: options.SkipUnreadable = False,
@@ -209,8 +213,10 @@ def update(
             every=every,
             descriptions=descriptions,
             absent_before=absent_before,
+            data_format=data_format,
             image_column=image_column,
             label_column=label_column,
+            split_column=split_column,
             group_column=group_column,
             image_folder=image_folder,
             skip_unreadable=skip_unreadable,
@@ -230,8 +236,10 @@ def train(
     size: Size = None,
     learning_rate: LearningRate = None,
     images_per_step: ImagesPerStep = None,
+    data_format: options.DataFormat = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
+    split_column: options.SplitColumn = None,
     image_folder: options.ImageFolder = None,
     json: options.Json = False,
     device: options.Device = None,
@@ -249,8 +257,10 @@ def train(
             size=size,
             learning_rate=learning_rate,
             images_per_step=images_per_step,
+            data_format=data_format,
             image_column=image_column,
             label_column=label_column,
+            split_column=split_column,
             image_folder=image_folder,
             progress=progress,
         )

@@ -58,6 +58,18 @@ Descriptions = Annotated[
         help="A table of label and description, for opaque class names.",
     ),
 ]
+DataFormat = Annotated[
+    str | None,
+    Option("--data-format", metavar="NAME", help="Pick one of the readings that a refusal lists."),
+]
+SplitColumn = Annotated[
+    str | None,
+    Option(
+        "--split-column",
+        metavar="NAME[=VALUE]",
+        help="A table's column of splits, or the value in it to hold out; or none.",
+    ),
+]
 ImageColumn = Annotated[
     str | None, Option("--image-column", metavar="NAME", help="A table's column of paths or ids.")
 ]
@@ -66,11 +78,16 @@ LabelColumn = Annotated[
 ]
 GroupColumn = Annotated[
     str | None,
-    Option("--group-column", metavar="NAME", help="A table's column of patients, parts or videos."),
+    Option(
+        "--group-column",
+        metavar="NAME",
+        help="A table's column of patients, parts or videos; or none.",
+    ),
 ]
 ImageFolder = Annotated[
     Path | None, Option("--image-folder", metavar="FOLDER", help="Where a table's images lie.")
 ]
+MultiLabel = Annotated[bool, Option("--multi-label", help="An image has any number of tags.")]
 Cache = Annotated[
     Path | None,
     Option("--cache", metavar="FOLDER", help="Keep features here, to use them again."),

@@ -4,9 +4,33 @@ from collections.abc import Iterator
 
 from diki.cli.terminal import percent, printable, show_table
 from diki.errors import listed
-from diki.results import Changes, Evaluation, LearnReport, TagScores
+from diki.results import Changes, DataReport, Evaluation, LearnReport, TagScores
 
 _RECALLS = 12
+
+
+def show_data(report: DataReport) -> None:
+    print(f"Format: {report.format}")
+    for table in report.tables:
+        used = ", ".join(f"{part} from {name!r}" for part, name in table.columns.items())
+        unread = f" Not read: {listed(table.unread)}." * bool(table.unread)
+        print(printable(f"{table.file}: {used}.{unread}"))
+    parts = report.splits.values()
+    names = dict.fromkeys(name for part in parts for name in part.classes)
+    rows: list[list[object]] = [[it, *(part.classes.get(it, 0) for part in parts)] for it in names]
+    rows.append(["(images)", *(part.images for part in parts)])
+    rows.append(["(groups)", *(part.groups or "none" for part in parts)])
+    print()
+    show_table(["class", *report.splits], rows)
+    print()
+    for reason, files in report.left_out.items():
+        print(printable(f"Left out {len(files)} ({listed(files, 3)}): {reason}."))
+    if not report.left_out:
+        print("Nothing is left out.")
+    if report.missing:
+        print(printable(f"Listed but not on disk: {listed(report.missing, 3)}."))
+    for warning in report.warnings:
+        print(printable(warning))
 
 
 def show_report(report: LearnReport, verb: str) -> None:

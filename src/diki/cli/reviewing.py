@@ -1,4 +1,4 @@
-"""The commands that check a task and report on it: evaluate, audit and export."""
+"""The commands that check data or a task and report on it: inspect, evaluate, audit and export."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from diki.cli import options
 from diki.cli.options import Format, open_bank
-from diki.cli.reports import show_evaluation
+from diki.cli.reports import show_data, show_evaluation
 from diki.cli.terminal import (
     percent,
     printable,
@@ -20,6 +20,38 @@ from diki.cli.terminal import (
 from diki.results import Suspect
 
 
+def inspect(
+    data: options.DataPath,
+    multi_label: options.MultiLabel = False,
+    every: options.Every = None,
+    data_format: options.DataFormat = None,
+    image_column: options.ImageColumn = None,
+    label_column: options.LabelColumn = None,
+    split_column: options.SplitColumn = None,
+    group_column: options.GroupColumn = None,
+    image_folder: options.ImageFolder = None,
+    json: options.Json = False,
+) -> None:
+    """Show how labelled images are read, and what is left out. It loads no model."""
+    from diki.review.inspect import inspect
+
+    report = inspect(
+        data,
+        multi_label=multi_label,
+        every=every,
+        data_format=data_format,
+        image_column=image_column,
+        label_column=label_column,
+        split_column=split_column,
+        group_column=group_column,
+        image_folder=image_folder,
+    )
+    if json:
+        show_json(report.to_dict())
+    else:
+        show_data(report)
+
+
 def evaluate(
     bank: options.BankPath,
     data: options.DataPath,
@@ -29,8 +61,10 @@ def evaluate(
         Option(metavar="FILE.html", help="Write a page with the confusions and worst mistakes."),
     ] = None,
     every: options.Every = None,
+    data_format: options.DataFormat = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
+    split_column: options.SplitColumn = None,
     group_column: options.GroupColumn = None,
     image_folder: options.ImageFolder = None,
     skip_unreadable: options.SkipUnreadable = False,
@@ -48,8 +82,10 @@ def evaluate(
             task=task,
             report=report,
             every=every,
+            data_format=data_format,
             image_column=image_column,
             label_column=label_column,
+            split_column=split_column,
             group_column=group_column,
             image_folder=image_folder,
             skip_unreadable=skip_unreadable,
@@ -107,8 +143,10 @@ def export(
     ] = None,
     min_accuracy: options.MinAccuracy = None,
     max_miss: options.MaxMiss = None,
+    data_format: options.DataFormat = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
+    split_column: options.SplitColumn = None,
     group_column: options.GroupColumn = None,
     image_folder: options.ImageFolder = None,
     skip_unreadable: options.SkipUnreadable = False,
@@ -128,8 +166,10 @@ def export(
             check=check,
             min_accuracy=min_accuracy,
             max_miss=max_miss,
+            data_format=data_format,
             image_column=image_column,
             label_column=label_column,
+            split_column=split_column,
             group_column=group_column,
             image_folder=image_folder,
             skip_unreadable=skip_unreadable,

@@ -11,19 +11,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import TypeVar
 
 from diki.data.folders import is_clutter
+from diki.data.formats import LABEL_SUFFIXES
 from diki.data.images import Unpacked
-from diki.data.labelled import LabelledSet, ReadOptions
-from diki.data.layouts import Readers, folder_readers
-from diki.data.manifests import SUFFIXES
+from diki.data.reading import Reading
 from diki.errors import DikiError
 
-T = TypeVar("T")
 MAX_BYTES = 4 * 10**9  # unpacked
 MAX_FILES = 200_000
 _PREFIX, _LOCK = "diki-zip-", "in-use"
@@ -33,14 +29,7 @@ _DRIVE = re.compile(r"^[A-Za-z]:/")
 _NOT_IN_NAMES = re.compile(rb"[^\x00-\xa8\xe1\xe6\xf1\xf8\xfd]")
 
 
-def zip_readers(file: Path, reading: ReadOptions) -> Readers:
-    copy = _UnpackedZip(file)
-    inside = replace(reading, warn=lambda warning: reading.warn(copy.named(warning)))
-    readers = copy.reporting(partial(folder_readers, copy.root, inside))
-    return {split: partial(copy.read, reader) for split, reader in readers.items()}
-
-
-class _UnpackedZip:
+class UnpackedZip:
     """A zip file's temporary folder, which is deleted once nothing refers to its images."""
 
     def __init__(self, file: Path):
@@ -68,20 +57,28 @@ class _UnpackedZip:
                 f"Cannot read the zip archive {file} ({error}). Unpack it, and give the folder."
             ) from error
 
-    def named(self, text: str) -> str:
-        return text.replace(str(self.root), str(self._file))
-
-    def reporting(self, work: Callable[[], T]) -> T:
+    def read(self, reader: Callable[[Path], Reading]) -> Reading:
+        """Read the folder, and make all that names a path in it name the zip instead."""
         try:
-            return work()
+            reading = reader(self.root)
         except DikiError as error:
-            error.args = (self.named(str(error)),)
-            raise
+            message = str(error).replace(f"Give {self.root}", f"Unpack it and give {self.root}")
+            raise DikiError(self._named(message)) from None
+        for listing in reading.listings:
+            listing.name, listing.lacking = self._named(listing.name), self._named(listing.lacking)
+        return replace(
+            reading,
+            entries=[it._replace(image=self._unpacked(it.image)) for it in reading.entries],
+            notes=[*map(self._named, reading.notes)],
+            folders={split: self._named(name) for split, name in reading.folders.items()},
+            left_out={why: [*map(self._named, its)] for why, its in reading.left_out.items()},
+        )
 
-    def read(self, reader: Callable[[], LabelledSet]) -> LabelledSet:
-        data = self.reporting(reader)
-        images = [Unpacked(Path(str(it)), self.named(str(it)), self) for it in data.images]
-        return replace(data, source=self.named(data.source), images=images)
+    def _unpacked(self, image: Path | bytes) -> Unpacked | bytes:
+        return Unpacked(image, self._named(image), self) if isinstance(image, Path) else image
+
+    def _named(self, text: str | Path) -> str:
+        return str(text).replace(str(self.root), str(self._file))
 
 
 def _scratch_folder(owner: object) -> Path:
@@ -125,7 +122,7 @@ def _unpack(archive: zipfile.ZipFile, root: Path) -> None:
         for member, target in repeated
         if not any(map(is_clutter, target.relative_to(root).parts))
     ]
-    if repeated and any(file.suffix.lower() in SUFFIXES for file in contents):
+    if repeated and any(file.suffix.lower() in LABEL_SUFFIXES for file in contents):
         name = repeated[0][1].relative_to(root).as_posix()
         raise ValueError(f"it holds several files {name!r}, and a table cannot tell them apart")
     for member, target in repeated:

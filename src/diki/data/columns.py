@@ -1,181 +1,165 @@
-"""Read each image's path, labels, group and split from the columns of a table or a DataFrame."""
+"""Find a table's columns of images and labels, and read its rows as entries."""
 
-from collections import defaultdict
-from dataclasses import replace
-from typing import Any, NamedTuple
+import re
+from collections.abc import Sequence
+from typing import Any
 
-from diki.data.formats import has_image_suffix
-from diki.data.labelled import ReadOptions
-from diki.data.labels import MULTI_LABEL_HINT
-from diki.data.tables import Columns, Table, UnfitTableError, as_seen
-from diki.data.tags import are_marks, labels_of, marked_tags
+from diki.data.file_kinds import has_image_suffix
+from diki.data.labels import MULTI_LABEL_HINT, label_key, without_fraction
+from diki.data.partitions import is_flag, read_groups, read_splits
+from diki.data.reading import Entry, Listing, ReadOptions
+from diki.data.tables import BOX, GAPS, NUMBER, WAITING, Headers, Table, as_seen, plain
+from diki.data.tags import are_marks, is_marked, labels_of, marked_tags
 from diki.errors import DikiError, listed
 
 LABEL_HEADERS = ["label", "class", "class_name", "category", "label_name", "labels", "target"]
 _PATHS = ["path", "file_path", "image_path", "file_name", "file", "image", "image_file", "img"]
 _IDS = ["image_name", "image_id", "image_url", "file_paths", "fname", "id_code", "id"]
-_OPTIONS = {"path": "--image-column", "label": "--label-column", "group": "--group-column"}
+Labels = Sequence[tuple[str, ...] | None]
 
 
-class Listing(NamedTuple):
-    """The contents of a table. Each list has one value for each row."""
-
-    images: list[Any]
-    labels: list[list[str]]
-    groups: list[str]
-    splits: list[str]  # empty, if the table has none
-
-    def rows_by_split(self) -> dict[str, list[int]]:
-        rows = defaultdict(list)
-        for row, split in enumerate(self.splits):
-            rows[split].append(row)
-        return rows or {"": []}
-
-
-def headers_for(reading: ReadOptions, *, pictures_first: bool = False) -> Columns:
-    """List the headers that may name each column, the likeliest first."""
-    tags = ["labels", "tags"] if reading.multi_label else []
-    known = {
-        "path": [*["image"] * pictures_first, *_PATHS, *_IDS],
-        "label": [*tags, *LABEL_HEADERS, "tags", "tag", "choice"],
-        "split": ["split"],
-        "group": ["group", "group_id"],
+def headers_for(options: ReadOptions, *, pictures_first: bool = False) -> Headers:
+    """List the headers that may name the images and the labels, the likeliest first."""
+    given = [options.image_column, options.label_column, options.split_column, options.group_column]
+    paths = [*["image"] * pictures_first, *_PATHS, *_IDS]
+    labels = [*["labels", "tags"] * options.multi_label, *LABEL_HEADERS, "tags", "tag", "choice"]
+    return {
+        part: [own] if own else [header for header in usual if header not in given]
+        for part, own, usual in (("path", given[0], paths), ("label", given[1], labels))
     }
-    named = _named(reading)
-    others = {name: [h for h in its if h not in named.values()] for name, its in known.items()}
-    return others | {name: [header] for name, header in named.items()}
 
 
-def read_columns(table: Table, headers: Columns, reading: ReadOptions) -> Listing:
-    at = _positions(table, headers, reading)
-    if absent := [name for name in _named(reading) if name not in at]:
-        header, option = _named(reading)[absent[0]], _OPTIONS[absent[0]]
-        message = table.lacking([repr(header)], f"Give {option} one of them.")
-        raise UnfitTableError(message, lists_images="path" in at)
-    if "path" not in at:
-        raise _missing_columns_error(table, ["path"] if "label" in at else ["path", "label"])
-    if _has_column_for_each_label(table, at, reading):
-        for name in at.keys() - {"path", *_named(reading)}:
-            if are_marks(_texts(table, at[name])):  # a class or tag that happens to have that name
-                del at[name]
-    images = table.filled(at["path"], "path")
-    labels = _labels(table, at["label"], reading) if "label" in at else _marks(table, at, reading)
-    groups, splits = (
-        _texts(table, at[name]) if name in at else [""] * len(images) for name in ("group", "split")
-    )
-    if any(splits) and "" in splits:
-        place = table.place(splits.index(""))
-        raise DikiError(f"{place}: the split is missing. Give train, val or test.")
-    return Listing(images, labels, groups, splits)
+def image_column(table: Table, options: ReadOptions, *, pictures_first: bool = False) -> int:
+    """Find the images. A column of file names beats an id, which may just number the rows."""
+    found = table.positions(headers_for(options, pictures_first=pictures_first))
+    at, rows, columns = found.get("path"), table.rows[:100], range(len(table.header))
+    if not options.image_column and (at is None or plain(table.header[at]) in map(plain, _IDS)):
+        names = [[row[i] for row in rows if isinstance(row[i], str)] for i in columns]
+        files = [i for i in columns if 2 * sum(map(has_image_suffix, names[i])) > len(rows)]
+        if files and at not in files:
+            at = files[0] if len(files) == 1 else None
+        elif table.format == "list":
+            at = max(columns, key=lambda i: len(set(table.texts(i))), default=None)
+    if at is None:
+        given = {"path": options.image_column, "label": options.label_column}
+        missing = [repr(own) if own else part for part, own in given.items() if part not in found]
+        flags = "--image-column" + " and --label-column" * ("label" not in found)
+        raise DikiError(table.lacking(missing or ["path"], f"Say which is meant with {flags}."))
+    return at
 
 
-def without_unlabelled(table: Table, headers: Columns, reading: ReadOptions) -> Table:
-    """Drop the skipped images from a Label Studio export, since no one can fill those rows in."""
-    at = table.positions(headers)
-    if (
-        reading.multi_label
-        or "label" not in at
-        or not {"annotation_id", "choice"} & {*table.header}
-    ):
-        return table
-    kept = [row for row, label in enumerate(_texts(table, at["label"])) if label]
-    if len(kept) in (0, len(table.rows)):
-        return table
-    reading.warn(
-        f"{len(table.rows) - len(kept)} rows of {table.name} have no label, and are left out."
-    )
-    rows = [table.rows[row] for row in kept]
-    return replace(table, rows=rows, place=lambda row: table.place(kept[row]))
+def read_columns(table: Table, at: int, options: ReadOptions) -> Listing:
+    """Read a table whose images are in the column `at`. It may have no labels."""
+    images, label = table.filled(at, "path"), table.positions(headers_for(options)).get("label")
+    rest = {name: table.texts(i) for i, name in enumerate(table.header) if name and i != at}
+    listing = Listing(table.format, name=table.name, columns={"images": table.header[at]})
+    named = [] if label is None or label == at else [table.header[label]]
+    if not options.label_column and _is_one_hot(rest):
+        named, reserved = [], [*rest]
+    elif options.multi_label and all(are_marks(rest[name]) for name in named):
+        # A column of marks is a tag, even if it is called `target` or `group`.
+        named, reserved = [], [it for it in rest if are_marks(rest[it]) and not is_flag(it)]
+    else:
+        reserved = named
+    listing.unread = rest
+    splits = read_splits(table, listing, reserved, options.split_column)
+    groups = read_groups(table, listing, reserved, options.group_column)
+    if label is None and options.label_column:
+        labels = _no_labels(table, listing, repr(options.label_column))
+    elif named or table.format == "list":
+        labels = _labels(table, named or _unnamed_labels(listing, options), listing, options)
+    else:
+        labels = _marks(table, listing, options)
+    listing.entries = list(map(Entry, images, labels, splits, groups))
+    return listing
 
 
-def _positions(table: Table, headers: Columns, reading: ReadOptions) -> dict[str, int]:
-    """Find each column. One of file names beats an id column, which may just number the rows."""
-    at = table.positions(headers)
-    if reading.image_column or table.positions({"path": _PATHS}) or not table.rows:
-        return at
-    others = set(range(len(table.header))) - {at[name] for name in at if name != "path"}
-    first = table.rows[0]
-    files = [i for i in others if isinstance(first[i], str) and has_image_suffix(first[i])]
-    if not files or at.get("path") in files:
-        return at
-    at.pop("path", None)
-    return at | {"path": files[0]} if len(files) == 1 else at
+def corresponds(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    """Say whether two columns part their rows alike, whatever they call the parts."""
+    return len(set(one)) == len(set(other)) == len(set(zip(one, other, strict=True)))
 
 
-def _has_column_for_each_label(table: Table, at: dict[str, int], reading: ReadOptions) -> bool:
-    if reading.multi_label:
-        return "label" not in at or are_marks(_texts(table, at["label"]))
-    others = [i for i, name in enumerate(table.header) if name and i != at["path"]]
-    if (
-        reading.label_column
-        or len(others) < 2
-        or not all(are_marks(_texts(table, i)) for i in others)
-    ):
-        return False
-    marked, _ = marked_tags({str(i): _texts(table, i) for i in others}, table.place)
-    return all(len(its) == 1 for its in marked)
+def _is_one_hot(columns: dict[str, list[str]]) -> bool:
+    rows = zip(*columns.values(), strict=True)
+    are_all_marks = len(columns) > 1 and all(map(are_marks, columns.values()))
+    return are_all_marks and all(sum(map(is_marked, row)) == 1 for row in rows)
 
 
-def _named(reading: ReadOptions) -> dict[str, str]:
-    given = (reading.image_column, reading.label_column, reading.group_column)
-    return {name: header for name, header in zip(_OPTIONS, given, strict=True) if header}
+def _unnamed_labels(listing: Listing, options: ReadOptions) -> list[str]:
+    """Find the labels of a list among its boxes, its rows' numbers and its classes' numbers."""
+    rest = listing.unread = {name: cells for name, cells in listing.unread.items() if any(cells)}
+    numbers = [name for name, cells in rest.items() if all(map(NUMBER.fullmatch, cells))]
+    texts = [name for name in rest if name not in numbers]
+    is_box = len(numbers) >= BOX and not all(are_marks(rest[name]) for name in numbers)
+    for name in numbers if len(rest) > 1 else ():
+        is_index = len(set(rest[name])) == len(rest[name]) > 2 and not texts
+        if is_box or is_index or any(corresponds(rest[name], rest[text]) for text in texts):
+            del rest[name]
+    return [*rest] if len(rest) == 1 or (options.multi_label and [*rest] == texts) else []
 
 
-def _texts(table: Table, at: int) -> list[str]:
-    return list(map(as_seen, table.column(at)))
-
-
-def _labels(table: Table, at: int, reading: ReadOptions) -> list[list[str]]:
-    multi_label = reading.multi_label
-    if not multi_label and table.rows and not any(_texts(table, at)):
-        raise UnfitTableError(
-            f"{table.name} has no label in its column {table.header[at]!r}. Fill it in, or name "
-            "another with --label-column.",
-            lists_images=True,
+def _labels(table: Table, names: list[str], listing: Listing, options: ReadOptions) -> Labels:
+    """Read labels that are written out. A list may have a column for each of an image's tags."""
+    columns = [table.header.index(name) for name in names]
+    texts = {text for at in columns for text in table.texts(at)}
+    listing.unread = {name: cells for name, cells in listing.unread.items() if name not in names}
+    if not names or (texts == {""} and not options.multi_label):
+        return _no_labels(table, listing, "label" + f" under {listed(names)}" * bool(names))
+    listing.columns["labels"] = ", ".join(names)
+    listing.may_part = len(names) == 1 and not any(re.search(r"[;|,\[]", text) for text in texts)
+    # Two words for a gap are a class instead, where the other classes are written like them.
+    gaps = GAPS | {"None" for text in texts - GAPS if not text[0].isupper()}
+    gaps |= {"NA" for text in texts - GAPS if not text.isupper()}
+    gaps = {gap for gap in gaps if label_key(gap) not in options.taught}
+    is_whole = all(without_fraction(text).lstrip("-").isdigit() for text in texts - gaps)
+    labels: list[tuple[str, ...] | None] = []
+    for row, cells in enumerate(zip(*map(table.column, columns), strict=True)):
+        seen = [as_seen(cell) if isinstance(cell, str | float) else cell for cell in cells]
+        its = tuple(
+            without_fraction(label) if is_whole else as_seen(label)
+            for cell in seen
+            if cell is not WAITING and not (isinstance(cell, str) and cell in gaps)
+            for label in labels_of(cell, table.place(row), multi_label=options.multi_label)
         )
-    cells = table.column(at) if multi_label else table.filled(at, "label")
-    labels = []
-    for row, cell in enumerate(cells):
-        seen = as_seen(cell) if isinstance(cell, str) else cell
-        labels.append([*map(as_seen, labels_of(seen, table.place(row), multi_label=multi_label))])
-        if not labels[-1] and not multi_label:
-            raise DikiError(f"{table.place(row)}: the label is missing. Fill it in.")
-    return labels
-
-
-def _marks(table: Table, at: dict[str, int], reading: ReadOptions) -> list[list[str]]:
-    """Read the labels from a table that has a column of 0 and 1 for each tag or class."""
-    others = {
-        name: _texts(table, position)
-        for position, name in enumerate(table.header)
-        if name and position not in at.values()
-    }
-    kept = [cells for cells in others.values() if are_marks(cells) or all(cells)]  # skips notes
-    if not reading.multi_label and not (len(kept) > 1 and all(map(are_marks, kept))):
-        raise _missing_columns_error(table, ["label"])
-    labels, unread = marked_tags(others, table.place)
-    if len(unread) == len(others):
-        remedy = (
-            "It has no tags in its columns. Name the one that holds them, joined by semicolons, "
-            "with --label-column, or give it a column of 0 and 1 for each tag."
-        )
-        raise UnfitTableError(table.lacking(["label"], remedy), lists_images=True)
-    if unread:
-        reading.warn(f"These columns of {table.name} are not read as labels: {listed(unread)}.")
-    for row, its in enumerate(labels):
-        if len(its) != 1 and not reading.multi_label:
-            raise UnfitTableError(
-                f"{table.place(row)} is marked in {len(its)} of the columns {listed([*others])}. "
-                "Mark one class in each row, or pick a column with --label-column. "
-                f"{MULTI_LABEL_HINT}",
-                lists_images=True,
+        is_waiting = seen[0] is WAITING or (not its and table.is_export)
+        if not (its or is_waiting or options.multi_label):
+            gap = as_seen(seen[0])
+            raise DikiError(
+                f"{table.place(row)}: the label is missing. Fill it in or remove the row."
+                + f" {gap!r} is what programs write for a gap; a class needs another name."
+                * bool(gap)
             )
+        labels.append(None if is_waiting else its)
     return labels
 
 
-def _missing_columns_error(table: Table, missing: list[str]) -> UnfitTableError:
-    options = " and ".join(_OPTIONS[name] for name in missing)
-    remedy = f"Say which is meant with {options}, or call it {' and '.join(map(repr, missing))}."
-    if sum(are_marks(_texts(table, at)) for at in range(len(table.header))) > 1:
-        remedy += f" If columns of 0 and 1 are the classes, delete the others. {MULTI_LABEL_HINT}"
-    return UnfitTableError(table.lacking(missing, remedy), lists_images="path" not in missing)
+def _marks(table: Table, listing: Listing, options: ReadOptions) -> Labels:
+    """Read the labels from a table that has a column of 0 and 1 for each tag or class."""
+    filled = [cells for cells in listing.unread.values() if are_marks(cells) or all(cells)]
+    if not options.multi_label and not (len(filled) > 1 and all(map(are_marks, filled))):
+        return _no_labels(table, listing, "label")
+    if not (marked := marked_tags(listing.unread, table.name, table.place)):
+        return _no_labels(table, listing, "label, and has no tags in its columns")
+    rows = zip(*marked.values(), strict=True)
+    labels = [tuple(name for name, on in zip(marked, row, strict=True) if on) for row in rows]
+    for row, its in enumerate(labels):
+        if len(its) != 1 and not options.multi_label:
+            listing.lacking = (
+                f"{table.place(row)} is marked in {len(its)} of the columns {listed([*marked])}. "
+                "Mark one class in each row, or pick a column with --label-column. "
+                + MULTI_LABEL_HINT
+            )
+            return [None] * len(labels)
+    listing.columns["labels"] = ", ".join(marked)
+    listing.unread = {name: cells for name, cells in listing.unread.items() if name not in marked}
+    if unread := listed([*listing.unread]):
+        listing.notes.append(f"These columns of {table.name} are not read as labels: {unread}.")
+    return labels
+
+
+def _no_labels(table: Table, listing: Listing, what: str) -> Labels:
+    listing.lacking = table.lacking([what], "Say which holds the labels with --label-column.")
+    if sum(map(are_marks, listing.unread.values())) > 1:
+        hint = f" If columns of 0 and 1 are the classes, delete the others. {MULTI_LABEL_HINT}"
+        listing.lacking += hint
+    return [None] * len(table.rows)

@@ -9,13 +9,15 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from diki.data.colours import Scaler, picture_of_bands, scaled_by_extremes
-from diki.data.formats import RAW
+from diki.data.file_kinds import RAW
 from diki.errors import UnreadableImageError
 
 if TYPE_CHECKING:
     from tifffile import TiffFile, TiffPage
 
-_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB, _CMYK = 0, 1, 2, 5  # the tag PhotometricInterpretation
+_MIN_IS_WHITE, _MIN_IS_BLACK, _RGB, _PALETTE, _CMYK = 0, 1, 2, 3, 5  # PhotometricInterpretation
+_CODED_MODES = {6: "YCbCr", 8: "LAB"}
+_JPEG = (6, 7)  # these compressions decode to RGB
 _PREMULTIPLIED, _ALPHA = 1, 2  # the tag ExtraSamples
 _RAW_TAGS = (50706, 50752)  # DNG's version, and Canon's slices
 _NO_DATA = 42113  # GDAL's tag for the value that fills the margin of a map
@@ -57,8 +59,13 @@ def open_tiff(stream: IO[bytes], scaler: Scaler) -> ImageHeader | int:
         return _open_stack(tiff, page, axes, scaler)
     is_common = page.compression in _COMMON_COMPRESSIONS and not tiff.is_bigtiff
     is_plain = bands == colours and page.dtype == np.uint8 and is_common
+    size = page.imagewidth, page.imagelength
     if colours is None or page.dtype == np.bool_ or is_plain:
-        return pages.index(page)
+        # Pillow opens no big-endian BigTIFF, and no palette of over 256 colours.
+        is_deep_palette = page.photometric == _PALETTE and page.bitspersample > 8
+        if not is_deep_palette and not (tiff.is_bigtiff and tiff.byteorder == ">"):
+            return pages.index(page)
+        return ImageHeader(size, math.prod(size), lambda: (_read_coded(page), None))
     if bands > colours + 1 and not (colours == 3 or bands in (3, 4)):
         raise UnreadableImageError(
             f"a TIFF with {bands} bands does not say which to show; save one, or three as RGB"
@@ -69,7 +76,6 @@ def open_tiff(stream: IO[bytes], scaler: Scaler) -> ImageHeader | int:
     pixels = max(math.prod(page.shaped[1:4]), page.nbytes // 4)
     has_channels = bands == 2 and {_PREMULTIPLIED, _ALPHA}.isdisjoint(page.extrasamples)
     colours = 2 if has_channels and not scaler.verbatim else colours
-    size = page.imagewidth, page.imagelength
     return ImageHeader(size, pixels, lambda: _read_page(page, colours, scaler), has_channels)
 
 
@@ -121,9 +127,33 @@ def open_deep_png(stream: IO[bytes], header: Image.Image, scaler: Scaler) -> Ima
     return ImageHeader(header.size, 2 * header.width * header.height, read)
 
 
-def _read_page(page: "TiffPage", colours: int, scaler: Scaler) -> tuple[Image.Image, str | None]:
+def _bands(page: "TiffPage") -> np.ndarray:
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, height, width, bands)
-    values = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1)
+    return np.asarray(planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1))
+
+
+def _read_coded(page: "TiffPage") -> Image.Image:
+    """Read a page whose values are no brightness: a palette's indices, bits, YCbCr or Lab."""
+    values, mode = _bands(page), ""
+    if page.photometric == _PALETTE and page.colormap is not None:
+        values = (page.colormap.T >> 8).astype(np.uint8)[values[..., 0].astype(np.uint16)]
+    elif page.dtype == np.bool_:
+        values = (values != (page.photometric == _MIN_IS_WHITE)) * np.uint8(255)
+    elif page.dtype != np.uint8 or page.photometric not in _CODED_MODES:
+        raise UnreadableImageError("its kind of TIFF colour is not supported; save it as PNG")
+    elif page.compression not in _JPEG:
+        mode = _CODED_MODES[page.photometric]
+    return _with_tags(picture_of_bands(values, None, mode), page)
+
+
+def _with_tags(picture: Image.Image, page: "TiffPage") -> Image.Image:
+    picture.info["icc_profile"] = page.iccprofile
+    picture.getexif()[ExifTags.Base.Orientation] = int(page.tags.valueof("Orientation", 1))
+    return picture
+
+
+def _read_page(page: "TiffPage", colours: int, scaler: Scaler) -> tuple[Image.Image, str | None]:
+    values = _bands(page)
     if no_data := page.dtype != np.uint8 and page.tags.valueof(_NO_DATA):
         for row in values:  # the tag's text may have fewer digits than the value
             row[np.isclose(row, np.float64(no_data), rtol=1e-6, atol=0)] = 0
@@ -142,6 +172,4 @@ def _read_page(page: "TiffPage", colours: int, scaler: Scaler) -> tuple[Image.Im
     picture = picture_of_bands(_three_bands(colour), alpha, mode)
     if mode == "RGBa":
         picture = picture.convert("RGBA")
-    picture.info["icc_profile"] = page.iccprofile
-    picture.getexif()[ExifTags.Base.Orientation] = int(page.tags.valueof("Orientation", 1))
-    return picture, warning
+    return _with_tags(picture, page), warning

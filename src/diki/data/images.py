@@ -23,7 +23,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from diki.data.colours import Extent, Levels, Scaler, as_rgb, shrunk, transform_of
 from diki.data.deep import ImageHeader, open_deep_png, open_tiff
-from diki.data.formats import (
+from diki.data.file_kinds import (
     HEADER_BYTES,
     RAW,
     is_deep_colour_png,
@@ -207,7 +207,7 @@ def _unread(source: ImageSource, scaler: Scaler, at_least: int) -> Iterator[Imag
     video, time = file_and_time(path_of(source) or "")
     if time is not None:
         source = frame_at(video, time)
-    if isinstance(source, Image.Image | np.ndarray):
+    if isinstance(source, Image.Image) or is_array(source):
         picture = source if isinstance(source, Image.Image) else _from_array(source)
 
         def copy() -> tuple[Image.Image, None]:
@@ -220,13 +220,13 @@ def _unread(source: ImageSource, scaler: Scaler, at_least: int) -> Iterator[Imag
         yield _open(stream, path_of(source) or "", scaler, at_least)
 
 
-def _stream(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
+def _stream(source: object) -> IO[bytes]:
     if isinstance(source, bytes | bytearray):
         return io.BytesIO(source)
     if not isinstance(source, str | os.PathLike):
         raise UnreadableImageError(
-            f"a {type(source).__name__} is no image; pass a path, bytes, a uint8 array "
-            "or a PIL image"
+            f"a {type(source).__name__} is no image; pass a path, bytes, a uint8 array, "
+            "a tensor or a PIL image"
         )
     if Path(source).is_dir():
         raise UnreadableImageError("this folder has no images, or not all of it can be listed")
@@ -266,7 +266,26 @@ def _open(stream: IO[bytes], name: str, scaler: Scaler, at_least: int) -> ImageH
     return ImageHeader(size, math.prod(decoded), load)
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
+def is_array(source: object) -> bool:
+    return isinstance(source, np.ndarray) or hasattr(source, "is_floating_point")  # as torch's has
+
+
+def _from_tensor(tensor: Any) -> np.ndarray:
+    """Read a tensor as torchvision makes it: channels first, in uint8 or in floats from 0 to 1."""
+    tensor = tensor.detach().cpu()
+    if tensor.ndim == 3 and tensor.shape[0] in (1, 3, 4):
+        tensor = tensor.permute(1, 2, 0)
+    if tensor.is_floating_point():
+        if not bool(((tensor - 0.5).abs() < 0.55).all()):  # scaling overshoots a little
+            raise UnreadableImageError(
+                "a tensor of floats must lie from 0 to 1; pass it before it is normalised"
+            )
+        tensor = (tensor.float().clamp(0, 1) * 255).round().byte()
+    return np.asarray(tensor.numpy())
+
+
+def _from_array(given: Any) -> Image.Image:
+    array = given if isinstance(given, np.ndarray) else _from_tensor(given)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[:, :, 0]
     shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))

@@ -1,6 +1,5 @@
 """A labelled set: images with their class names, wherever they came from."""
 
-import os
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,19 +9,13 @@ from typing import Any
 
 from diki.data.images import ImageSource
 from diki.data.labels import distinct_labels, label_key, prompt, tidy_label
-from diki.data.video import check_every
 from diki.errors import DikiError, UsageError
-from diki.reporting import Warnings
-
-
-class UnlabelledError(DikiError):
-    """No image of a folder or a split has a class."""
 
 
 class LazyImages(Sequence[ImageSource]):
     """Images that are fetched one at a time, when they are asked for."""
 
-    def __init__(self, fetch: Callable[[int], ImageSource], rows: Sequence[int]):
+    def __init__(self, fetch: Callable[[Any], ImageSource], rows: Sequence[Any]):
         self._fetch = fetch
         self._rows = rows
 
@@ -116,26 +109,3 @@ class LabelledSet:
         labels = [tuple(moved[at] for at in its if moved[at] >= 0) for its in self.labels]
         rows = [row for row, its in enumerate(labels) if its or self.multi_label]
         return replace(self, labels=labels, classes=tuple(classes)).take(rows)
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """The options with which one call reads its labelled sets."""
-
-    multi_label: bool = False
-    image_column: str | None = None
-    label_column: str | None = None
-    group_column: str | None = None
-    image_folder: str | os.PathLike[str] | None = None
-    taught: frozenset[str] = frozenset()  # the `label_key` of each class that is known already
-    warn: Callable[[str], None] = field(default_factory=lambda: Warnings().add)
-    task: str | None = None  # the stored task that the set is meant for
-    bgr: bool = False  # arrays are in OpenCV's order of colours
-    every: float | None = None  # seconds between a video's frames; None passes videos over
-
-    def __post_init__(self) -> None:
-        check_every(self.every)
-
-    @property
-    def expects_table(self) -> bool:
-        return any((self.image_column, self.label_column, self.group_column, self.image_folder))

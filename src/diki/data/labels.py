@@ -13,12 +13,22 @@ MAX_LABEL_LENGTH = 500
 MULTI_LABEL_HINT = "For several labels an image, learn with --multi-label (multi_label=True)."
 TAG_SEPARATORS = re.compile(r"[;|,]")
 _NUMBER = re.compile(r"(class|label|category|type|[a-z])?[\W_]*\d[\W\d_]*", re.IGNORECASE)
+_WHOLE = re.compile(r"(-?\d+)(?:\.0+(?:e\+0+)?|,00?)")  # as pandas, NumPy and Excel write one
 
 
 def label_key(label: str) -> str:
     """Make the key by which labels match. Case counts only in a lone letter: `A` is not `a`."""
     plain = unicodedata.normalize("NFKC", label).strip()
     return plain if len(plain) == 1 else folded(label)
+
+
+def number_key(label: str) -> str:
+    """Make a key under which a whole number matches however it is written, as 1 and 1.0 do."""
+    return label_key(without_fraction(label))
+
+
+def without_fraction(text: str) -> str:
+    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
 
 
 def folded(name: str) -> str:
@@ -86,27 +96,15 @@ def _report_numbers(descriptions: Sequence[str], template: str) -> list[str]:
     ]
 
 
-def report_odd_classes(classes: Sequence[str]) -> list[str]:
-    return [*_report_joined_tags(classes), *_report_unlabelled_class(classes)]
-
-
-def _report_unlabelled_class(classes: Sequence[str]) -> list[str]:
-    """Warn of a class named "unlabeled", where Roboflow and FiftyOne put images without a label."""
-    names = [name for name in classes if name.lower().strip("_") in ("unlabeled", "unlabelled")]
-    return [
-        f"{name!r} is learned as a class. If it is none, remove it with `diki update --drop`."
-        for name in names
-    ]
-
-
-def _report_joined_tags(classes: Sequence[str]) -> list[str]:
+def report_joined_tags(classes: Sequence[str]) -> list[str]:
     """Warn of names that look like joined tags. A comma counts only if classes share a part."""
     parts = {name: {part.strip() for part in TAG_SEPARATORS.split(name)} for name in classes}
     counts = Counter(part for each in parts.values() for part in each)
     joined = [
         name
         for name, each in parts.items()
-        if len(each) > 1 and ("," not in name or max(counts[part] for part in each) > 1)
+        if (len(each) > 1 and ("," not in name or max(counts[part] for part in each) > 1))
+        or (" " in name and parts.keys() >= {*name.split()})
     ]
     return [
         f"Each of these is learned as one class: {listed(joined, 3)}. {MULTI_LABEL_HINT}"

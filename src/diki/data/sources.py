@@ -1,99 +1,229 @@
 """Read any supported form of labelled set as its training, validation and test parts."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from diki.data.archives import zip_readers
-from diki.data.formats import kind_of_file
+from diki.data.accounting import read_folder
+from diki.data.archives import UnpackedZip
+from diki.data.file_kinds import kind_of_file
+from diki.data.folders import report_left_out
+from diki.data.formats import FORMATS
+from diki.data.formats.python import read_object
 from diki.data.images import from_bgr, path_of
-from diki.data.labelled import LabelledSet, LazyImages, ReadOptions, UnlabelledError
-from diki.data.layouts import Readers, folder_readers, ready
-from diki.data.manifests import read_manifest
+from diki.data.label_files import read_file
+from diki.data.labelled import LabelledSet, LazyImages
+from diki.data.labels import label_key, number_key
+from diki.data.names import split_of, unlabelled_among
 from diki.data.origins import absolute
-from diki.data.pairs import is_dataset, is_frame, read_dataset, read_frame, read_pairs
-from diki.data.split_names import PLAIN_SPLIT_NAMES, by_split
+from diki.data.reading import NO_COLUMN, Entry, Reading, ReadOptions
+from diki.data.tags import spaces_part_tags
 from diki.data.video import frame_names, group_of, is_video
-from diki.errors import DikiError, UsageError
+from diki.errors import DikiError, UsageError, listed
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any] | LabelledSet
 
 _FORMS = "Give a folder of class folders, a zip of one, or a CSV file."
+_NO_NAMES = {
+    "train",
+    "training",
+    "val",
+    "valid",
+    "validation",
+    "dev",
+    "test",
+    "testing",
+    "metadata",
+}
 
 
 class SplitReader:
-    """The splits of some data. Each is read when it is asked for."""
+    """The splits of some data. Whatever is left out of them is named in a warning."""
 
-    def __init__(self, data: Data, reading: ReadOptions | None = None):
-        self._name = os.fspath(data) if isinstance(data, str | os.PathLike) else "The dataset"
-        self._reading = reading or ReadOptions()
-        self._folder: str | None = None
-        self._readers = self._readers_of(data)
+    def __init__(self, data: Data, options: ReadOptions | None = None):
+        self._options = options = options or ReadOptions()
+        self.name, self.reading, self.sets = "The dataset", Reading(""), dict[str, LabelledSet]()
+        if options.data_format not in (None, *FORMATS):
+            raise UsageError(f"Unknown format {options.data_format!r}. Use {', '.join(FORMATS)}.")
+        if isinstance(data, LabelledSet):
+            self.sets[""] = data
+        elif isinstance(data, Mapping):
+            if len({split_of(str(key)) for key in data} - {""}) < len(data):
+                raise DikiError(
+                    f"The dataset has the splits {list(data)}. Call them train, val and test, once "
+                    "each. Give classes as (image, label) pairs."
+                )
+            for key, part in data.items():
+                split, whole = split_of(str(key)), replace(options, split_column=NO_COLUMN)
+                sets = SplitReader(part, whole.for_second_set() if self.sets else whole).sets
+                if found := sets.get(split) or sets.get(""):
+                    self.sets[split] = found
+        else:
+            self._read(data, options)
 
     def first(self, *splits: str) -> LabelledSet:
-        """Read the first of `splits` that the data has, or all the data if it is not split."""
-        if present := [split for split in ("", *splits) if split in self._readers]:
-            found = filter(None, map(self.get, present[:-1]))
-            return next(found, None) or self._read(present[-1])
+        """Give the first of `splits` that the data has, or all the data if it is not split."""
+        for found in filter(None, map(self.get, ("", *splits))):
+            return found
+        for lacking in filter(None, (listing.lacking for listing in self.reading.listings)):
+            raise DikiError(lacking)
+        if self.sets:
+            raise DikiError(
+                f"{self.name} has labels for {', '.join(self.sets)}, and no labelled "
+                f"{next(iter(splits), 'unsplit')} part. Give the part that you mean."
+            )
+        remedy = "Put each class's images in a folder of its own, or list them in a CSV file."
+        said = [*report_left_out(self.name, self.reading.left_out), *self.reading.notes]
         raise DikiError(
-            f"{self._name} is split into {', '.join(self._readers)} and has no "
-            f"{next(iter(splits), 'unsplit')} part. Give the part that you mean."
+            " ".join([f"No images with a class were found in {self.name}.", remedy, *said])
         )
 
     def get(self, split: str) -> LabelledSet | None:
-        """Read exactly that split. Return None if it is missing or has no labels."""
-        try:
-            return self._read(split) if split in self._readers else None
-        except UnlabelledError as error:
-            self._reading.warn(f"The {split} part is not used. {error}")
+        """Give exactly that split, or None if it is missing or has no labels."""
+        if not (data := self.sets.get(split)):
             return None
-
-    def _read(self, split: str) -> LabelledSet:
-        if not len(data := self._readers[split]()):
-            raise UnlabelledError(
-                f"No images were found in {data.source}. Put each class's images in a folder of "
-                "its own, or list them in a CSV file with the columns path and label."
-            )
-        if self._reading.every:
-            data = _with_frames(data, self._reading.every)
-        if self._reading.bgr:
+        if self._options.every:
+            data = _with_frames(data, self._options.every)
+        if self._options.bgr:
             given = data.images
             data = replace(data, images=LazyImages(lambda r: from_bgr(given[r]), range(len(data))))
-        return replace(data, folder=self._folder) if data.folder is None else data
+        return data
 
-    def _readers_of(self, data: Data) -> Readers:
-        reading = self._reading
-        if isinstance(data, LabelledSet):
-            return {"": lambda: data}
+    def _read(self, data: Any, options: ReadOptions) -> None:
+        folder = None
         if isinstance(data, str | os.PathLike):
-            return self._readers_at(Path(data).expanduser())
-        if is_frame(data):
-            return ready(by_split(self._name, read_frame(data, reading)))
-        if is_dataset(data):
-            return {"": partial(read_dataset, data, reading)}
-        if isinstance(data, Mapping):
-            inner = replace(reading, bgr=False)  # or the colours would be swapped twice
-            parts = {key: partial(_read_whole, it, inner) for key, it in data.items()}
-            return by_split(self._name, parts, " Give classes as (image, label) pairs.")
-        return {"": partial(read_pairs, data, reading.multi_label)}
-
-    def _readers_at(self, path: Path) -> Readers:
-        if not os.path.exists(path):  # noqa: PTH110 (false for impossible names too)
-            raise DikiError(f"{path} does not exist. {_FORMS}")
-        is_table = path.is_file() and path.suffix.lower() != ".zip"
-        self._folder = absolute(path.parent if is_table else path)
-        if path.is_dir():
-            return folder_readers(path, self._reading)
-        if path.suffix.lower() == ".zip":
-            return zip_readers(path, self._reading)
-        if kind := kind_of_file(path):
-            raise DikiError(
-                f"{path} is one image. {_FORMS}" if kind is True else f"{path}: {kind.reason}."
+            path = Path(data).expanduser()
+            self.name, reading = str(path), _read_path(path, options)
+            is_whole = path.is_dir() or path.suffix.lower() == ".zip"
+            folder = absolute(path if is_whole else path.parent)
+        else:
+            self.name, reading = read_object(data, options)
+        self.reading = reading
+        _check_columns(reading, self.name, options)
+        is_elsewhere = folder and any(listing.is_elsewhere for listing in reading.listings)
+        for split, entries in _by_split(reading, self.name, options).items():
+            images, labels, _, groups = zip(*entries, strict=True)
+            part = LabelledSet.of(
+                reading.folders.get(split, self.name),
+                LazyImages(reading.fetch, images) if reading.fetch else list(images),
+                labels,
+                empty=reading.empty.get(split, ()),
+                groups=groups,
+                multi_label=options.multi_label,
             )
-        return ready(by_split(self._name, read_manifest(path, self._reading)))
+            if folder and not reading.folders:  # sorting a sheet must not change what is learned
+                paths = [Path(path_of(image) or "") for image in images]
+                part = part.take(
+                    sorted(
+                        range(len(part)), key=[*zip(part.labels, paths, strict=True)].__getitem__
+                    )
+                )
+            self.sets[split] = replace(part, folder="" if is_elsewhere else folder)
+        inside = os.path.join(self.name if folder and is_whole else Path(self.name).parent, "")  # noqa: PTH118
+        for reason, names in reading.left_out.items():
+            reading.left_out[reason] = [name.removeprefix(inside) for name in dict.fromkeys(names)]
+        if self.sets:
+            for warning in (*reading.notes, *report_left_out(self.name, reading.left_out)):
+                options.warn(warning)
+
+
+def read_labelled(data: Data, *splits: str, options: ReadOptions | None = None) -> LabelledSet:
+    return SplitReader(data, options).first(*splits)
+
+
+def default_name(data: Data) -> str | None:
+    """Name a task after its folder or table, or the folder above one with a name like `train`."""
+    if not isinstance(data, str | os.PathLike):
+        return None
+    path = Path(absolute(data))
+    names = [path.stem if path.is_file() else path.name, *(above.name for above in path.parents)]
+    return next((name for name in names if name.lower() not in _NO_NAMES), None)
+
+
+def _read_path(path: Path, options: ReadOptions) -> Reading:
+    if not os.path.exists(path):  # noqa: PTH110 (false for impossible names too)
+        raise DikiError(f"{path} does not exist. {_FORMS}")
+    if options.is_second and options.data_format:
+        with suppress(DikiError):  # it needs the first set's format only if it is in doubt too
+            return _read_path(path, replace(options, data_format=None))
+    if path.is_dir():
+        return read_folder(path, options)
+    if path.suffix.lower() == ".zip":
+        return UnpackedZip(path).read(lambda root: read_folder(root, options))
+    if kind := kind_of_file(path):
+        raise DikiError(
+            f"{path} is one image. {_FORMS}" if kind is True else f"{path}: {kind.reason}."
+        )
+    listing = read_file(path, options)
+    if options.data_format not in (None, listing.format):
+        raise DikiError(f"{path} is in the format {listing.format!r}. Leave --data-format out.")
+    return Reading.of(listing)
+
+
+def _check_columns(reading: Reading, source: str, options: ReadOptions) -> None:
+    """Refuse a column that was named and is not there, since the figures would rest on it."""
+    has_splits = any("splits" in listing.columns for listing in reading.listings)
+    for part, name, is_there in (
+        ("split", options.split_column, has_splits),
+        ("group", options.group_column, any(entry.group for entry in reading.entries)),
+    ):
+        if name not in (None, NO_COLUMN) and not is_there and not options.is_second:
+            others = listed([name for listing in reading.listings for name in listing.unread], 20)
+            raise UsageError(
+                f"There are no {part}s in a column {name!r} of {source}. Give a table or a dataset "
+                "with that column filled in"
+                + ", or (image, label, group) triples" * (part == "group")
+                + "."
+                + f" Its other columns are {others}." * bool(others)
+            )
+    if options.expects_table and reading.folders and not options.is_second:
+        reading.notes.append(
+            f"{source} has no table for the options, so its folders are the classes."
+        )
+
+
+def _by_split(reading: Reading, source: str, options: ReadOptions) -> dict[str, list[Entry]]:
+    """Sort the entries into splits, and set aside those that have no label or no split."""
+    spell, splits = _speller(reading, source, options), {it.split for it in reading.labelled}
+    waiting = {
+        it for it in unlabelled_among(reading.classes) if label_key(it) not in options.taught
+    }
+    # Beside a list of test images, the others are for training.
+    unsplit = "" if splits == {""} else None if "train" in splits else "train"
+    found = defaultdict(list)
+    for row, entry in enumerate(reading.entries):
+        if entry.labels is None or not waiting.isdisjoint(entry.labels):
+            reason = "they have no label"
+        elif (split := entry.split or unsplit) is None:
+            reason = "they are in no split"
+        else:
+            labels = tuple(label for written in entry.labels for label in spell(written))
+            found[split].append(entry._replace(labels=labels))
+            continue
+        reading.left_out.setdefault(reason, []).append(path_of(entry.image) or f"image {row}")
+    return found
+
+
+def _speller(reading: Reading, source: str, options: ReadOptions) -> Callable[[str], list[str]]:
+    """Settle for all splits at once whether spaces part tags, and how each number is written."""
+    tables = [listing for listing in reading.listings if not listing.lacking]
+    may_part = options.multi_label and not reading.folders and all(it.may_part for it in tables)
+    parts = may_part and tables and spaces_part_tags(reading.classes, options.taught, source)
+    names = reversed([*sorted(options.taught), *reading.classes])
+    numbers = {key: name for name in names if (key := number_key(name)).lstrip("-").isdigit()}
+
+    @cache
+    def spell(written: str) -> list[str]:
+        if label_key(written) in options.taught:
+            return [written]
+        return [numbers.get(number_key(it), it) for it in (written.split() if parts else [written])]
+
+    return spell
 
 
 def _with_frames(data: LabelledSet, every: float) -> LabelledSet:
@@ -109,32 +239,3 @@ def _with_frames(data: LabelledSet, every: float) -> LabelledSet:
         groups += [group] * max(len(frames), 1)
     images = LazyImages(lambda at: names.get(at) or data.images[rows[at]], range(len(rows)))
     return replace(data.take(rows), images=images, groups=groups)
-
-
-def read_labelled(data: Data, *splits: str, reading: ReadOptions | None = None) -> LabelledSet:
-    return with_groups(SplitReader(data, reading).first(*splits), reading or ReadOptions())
-
-
-def with_groups(data: LabelledSet, reading: ReadOptions) -> LabelledSet:
-    """Return the set, or raise an error if a group column was named and it has no groups."""
-    if reading.group_column and not any(data.groups):
-        raise UsageError(
-            f"There are no groups in a column {reading.group_column!r} of {data.source}. Give a "
-            "table or a dataset with that column filled in, or (image, label, group) triples."
-        )
-    return data
-
-
-def _read_whole(data: Data, reading: ReadOptions) -> LabelledSet:
-    return SplitReader(data, reading).first()
-
-
-def default_name(data: Data) -> str | None:
-    """Name a task after its folder or table, or the folder above one with a name like `train`."""
-    if not isinstance(data, str | os.PathLike):
-        return None
-    path = Path(absolute(data))
-    names = [path.stem if path.is_file() else path.name, *(above.name for above in path.parents)]
-    return next(
-        (name for name in names if name.lower() not in (*PLAIN_SPLIT_NAMES, "metadata")), None
-    )

@@ -1,11 +1,8 @@
-"""Read the rows of a CSV or TSV file, as spreadsheets and people save them."""
+"""Cells under a header: the shape that every label file, DataFrame and dataset is brought to."""
 
-import csv
-import io
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,45 +10,56 @@ from charset_normalizer import from_bytes
 
 from diki.errors import DikiError, listed
 
-Columns = Mapping[str, Sequence[str]]  # our name for a column, and the headers that mean it
+Headers = Mapping[str, Sequence[str]]  # the part that a column plays, and the names that mean it
+Record = Mapping[str, Any]
 MAX_BYTES = 100_000_000
-_DELIMITERS = "\t;,|"
-_LINES_ABOVE_HEADER = 30
-_HEADER_WITHIN = 2**20  # characters
-
-
-class UnfitTableError(DikiError):
-    """A table that cannot be opened, lacks a needed column, or whose images are not there."""
-
-    def __init__(self, message: str, *, lists_images: bool = False):
-        super().__init__(message)
-        self.lists_images = lists_images
+GAPS = {"", "nan", "NaN", "NAN", "Nan", "null", "NULL", "N/A", "n/a", "#N/A", "<NA>", "\\N", "?"}
+NUMBER = re.compile(r"(-?[\d.]+(e[-+]?\d+)?)?")  # or a gap
+BOX = 4  # so many numbers in a row of a list are a box
+WAITING = object()  # in place of a label that a tool has yet to be given
 
 
 @dataclass(frozen=True)
 class Table:
     name: str
-    header: list[str]
-    rows: Sequence[Sequence[Any]]  # a gap is empty text
+    header: list[str]  # the columns of a `list` have none, and go by their numbers
+    rows: Sequence[Sequence[Any]]
     place: Callable[[int], str]  # how messages refer to a row
+    format: str = "table"
+
+    @classmethod
+    def of(cls, name: str, records: Sequence[Record], format: str = "table") -> "Table":
+        header = list(dict.fromkeys(key for record in records for key in record))
+        rows = [[record.get(key) for key in header] for record in records]
+        return cls(name, header, rows, lambda row: f"{name}, entry {row + 1}", format)
+
+    @property
+    def is_export(self) -> bool:
+        """Say whether a labelling tool wrote it, so that a row with no label is just not done."""
+        is_cloud = any(str(cell).startswith("gs://") for row in self.rows[:1] for cell in row)
+        is_tools = self.format not in ("table", "list") or (self.format == "list" and is_cloud)
+        return is_tools or not {"annotation_id", "choice"}.isdisjoint(self.header)
 
     def column(self, at: int) -> list[Any]:
         return [row[at] for row in self.rows]
 
+    def texts(self, at: int) -> list[str]:
+        return list(map(as_seen, self.column(at)))
+
     def filled(self, at: int, name: str) -> list[Any]:
         cells = self.column(at)
         for row, cell in enumerate(cells):
-            if isinstance(cell, str) and not cell.strip():
+            if cell is None or (isinstance(cell, str) and not cell.strip()):
                 raise DikiError(
                     f"{self.place(row)}: the {name} is missing. Fill it in or delete the row."
                 )
         return cells
 
-    def positions(self, columns: Columns) -> dict[str, int]:
-        """Find the position of each of `columns` that the table has."""
-        found, plain = positions_of(self.header, columns), list(map(_plain, self.header))
+    def positions(self, headers: Headers) -> dict[str, int]:
+        """Find the position of each of `headers` that the table has."""
+        found, names = positions_of(self.header, headers), list(map(plain, self.header))
         for at in found.values():
-            if plain.count(plain[at]) > 1:
+            if names.count(names[at]) > 1:
                 raise DikiError(
                     f"{self.name} has two columns named {self.header[at]!r}. Rename one."
                 )
@@ -63,98 +71,48 @@ class Table:
         return f"{self.name} names no {' and '.join(names)}. It has the columns {found}. {remedy}"
 
 
-def read_delimited(
-    file: Path, columns: Columns, is_first_row: Callable[[list[str]], bool]
-) -> Table:
-    """Read a CSV or TSV file, and find its delimiter and its header.
-
-    The header is the first line that names the first two of `columns`, or else the likeliest line.
-    A table of just those two needs no header if `is_first_row` recognises its first row as data.
-    """
-    text = read_text(file)
-    try:
-        delimiter, start, header = _find_header(text[:_HEADER_WITHIN], columns, is_first_row)
-        lines, rows = [], []
-        for line, cells in _lines(text, delimiter):
-            if line <= start or (start and cells == header):  # pasted tables repeat the header
-                continue
-            if any(cells[len(header) :]):
-                raise DikiError(
-                    f"{file}, line {line}: {len(cells)} cells under {len(header)} columns. "
-                    "Put quotes around any cell that holds the separator."
-                )
-            lines.append(line)
-            rows.append((*cells, *[""] * (len(header) - len(cells))))
-    except csv.Error as error:
-        raise DikiError(f"{file} is not a valid table ({error}). Check its quotes.") from error
-    return Table(str(file), header, rows, lambda row: f"{file}, line {lines[row]}")
-
-
-def read_text(file: Path) -> str:
+def read_bytes(file: Path) -> bytes:
     try:
         with file.open("rb") as stream:
-            content = stream.read(MAX_BYTES + 1) if file.stat().st_size <= MAX_BYTES else None
+            check_size(file, file.stat().st_size)
+            check_size(file, len(content := stream.read(MAX_BYTES + 1)))  # a pipe has no size
     except OSError as error:
         raise DikiError(f"Cannot read {file} ({error.strerror}). Check the path.") from error
-    if content is None or len(content) > MAX_BYTES:
-        raise UnfitTableError(
+    return content
+
+
+def check_size(file: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise DikiError(
             f"{file} is over the limit of {MAX_BYTES // 10**6} MB for a table. Keep only the "
             "columns and rows that you need."
         )
-    text = from_bytes(content, cp_isolation=["utf_8", "utf_16"], threshold=9).best()
+
+
+def read_text(file: Path) -> str:
+    text = from_bytes(read_bytes(file), cp_isolation=["utf_8", "utf_16"], threshold=9).best()
     if text is None:
-        raise UnfitTableError(f"{file} is not text in the UTF-8 encoding. Save it as “CSV UTF-8”.")
+        raise DikiError(f"{file} is not text in the UTF-8 encoding. Save it as “CSV UTF-8”.")
     return str(text)
 
 
-def as_seen(cell: object) -> str:
-    """Tidy away no-break, doubled and padding spaces, which nobody sees in a spreadsheet."""
-    return " ".join(str(cell).replace("\0", " ").split())
+def as_seen(cell: Any) -> str:
+    """Write a value as a spreadsheet shows it: a gap is empty, 7.0 is 7, and spaces are single."""
+    cell = cell.item() if getattr(cell, "ndim", None) == 0 else cell
+    if isinstance(cell, float):
+        cell = None if cell != cell else int(cell) if cell.is_integer() else cell
+    return "" if cell is None else " ".join(str(cell).replace("\0", " ").split())
 
 
-def _find_header(
-    text: str, columns: Columns, is_first_row: Callable[[list[str]], bool]
-) -> tuple[str, int, list[str]]:
-    """Return the delimiter, the header's line number (0 if there is none) and the header."""
-    needed = dict(islice(columns.items(), 2))
-    candidates = []
-    for delimiter in _DELIMITERS:
-        for line, cells in islice(_lines(text, delimiter, strict=False), _LINES_ABOVE_HEADER):
-            if len(positions_of(cells, needed)) == len(needed):
-                return delimiter, line, cells
-            candidates.append((delimiter, line, cells))
-    for delimiter in _DELIMITERS:
-        _, first = next(_lines(text, delimiter, strict=False), (0, []))
-        if len(first) == 2 and is_first_row(first):
-            return delimiter, 0, [spellings[0] for spellings in needed.values()]
-    return max(
-        candidates,
-        key=lambda each: (len(positions_of(each[2], needed)), sum(map(bool, each[2])), -each[1]),
-        default=(",", 0, []),
-    )
-
-
-def _lines(text: str, delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-    stream = io.StringIO(text, newline=None)
-    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        inner = (line for cell in cells for line in cell.split("\n")[1:])
-        if strict and any(line.count(delimiter) >= max(len(cells) - 1, 1) for line in inner):
-            raise csv.Error(f"a quoted cell swallows the rows before line {reader.line_num}")
-        stripped = [" ".join(cell.strip().splitlines()) for cell in cells]
-        if any(stripped):
-            yield reader.line_num, stripped
-
-
-def positions_of(header: Sequence[str], columns: Columns) -> dict[str, int]:
-    plain = list(map(_plain, header))
+def positions_of(header: Sequence[str], headers: Headers) -> dict[str, int]:
+    names = list(map(plain, header))
     positions: dict[str, int] = {}
-    for name, spellings in columns.items():
-        found = (plain.index(each) for each in map(_plain, spellings) if each in plain)
+    for part, spellings in headers.items():
+        found = (names.index(each) for each in map(plain, spellings) if each in names)
         if free := [at for at in found if at not in positions.values()]:
-            positions[name] = free[0]
+            positions[part] = free[0]
     return positions
 
 
-def _plain(header: str) -> str:
+def plain(header: str) -> str:
     return re.sub(r"[\W_]", "", header.lower()) or header

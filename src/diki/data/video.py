@@ -17,7 +17,7 @@ from typing import Any
 import xxhash
 from PIL import Image
 
-from diki.data.formats import VIDEO, unsupported_kind
+from diki.data.file_kinds import VIDEO, unsupported_kind
 from diki.errors import UnreadableImageError, UsageError, needs_extra
 
 TIME_MARK = "#t="

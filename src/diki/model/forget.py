@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import NamedTuple
 
-from diki.data.folders import each_image
 from diki.data.images import ImageSource, Preprocessing, decode_all, digest, path_of
 from diki.data.origins import Origins, absolute
+from diki.data.unlabelled import each_image
 from diki.data.video import TIME_MARK
 from diki.errors import DikiError, listed
 from diki.model.examples import example_id

@@ -9,7 +9,7 @@ from torch import Tensor
 from diki.backbone.model import Backbone
 from diki.data.images import Preprocessing
 from diki.data.labelled import LabelledSet
-from diki.data.labels import report_odd_classes, report_prompts
+from diki.data.labels import report_joined_tags, report_prompts
 from diki.data.origins import stated_group
 from diki.errors import DikiError, UsageError
 from diki.model.examples import Classes, Examples, check_count
@@ -146,7 +146,7 @@ def read_examples(
                 "out."
             )
     notes += report_empty([*train.classes, *(val.classes if val else ())], classes)
-    notes += _report_tags(examples) if classes.multi_label else report_odd_classes(classes.names)
+    notes += _report_tags(examples) if classes.multi_label else report_joined_tags(classes.names)
     notes += report_prompts(classes.described, classes.template, are_read=backbone.has_text)
 
     def encoded(part: Examples) -> Examples:

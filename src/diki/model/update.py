@@ -21,7 +21,7 @@ from diki.data.labelled import LabelledSet
 from diki.data.labels import (
     distinct_labels,
     label_key,
-    report_odd_classes,
+    report_joined_tags,
     report_prompts,
     tidy_label,
 )
@@ -161,7 +161,7 @@ class Update:
         classes, warnings = after.classes, [*warnings, *empty, *notes]
         described = classes.described
         if added := {name: described[name] for name in changes.new_classes}:
-            warnings += [] if classes.multi_label else report_odd_classes([*added])
+            warnings += [] if classes.multi_label else report_joined_tags([*added])
             warnings += report_prompts(added, classes.template, are_read=classes.has_zero_shot)
         return Updated(after, changes, warnings, unforgotten)
 

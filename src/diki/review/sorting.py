@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 import xxhash
 
-from diki.data.folders import each_image, is_clutter
+from diki.data.folders import is_clutter
 from diki.data.images import ImageSource, path_of
 from diki.data.labels import folded
 from diki.data.sorted_index import FolderLabels, add_to_index, read_index
+from diki.data.unlabelled import each_image
 from diki.data.video import frame_at
 from diki.errors import DikiError
 from diki.results import Prediction

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from diki.bench.datasets.splits import Splits, three_ways
 from diki.bench.protocol import TaskSpec
-from diki.data.labelled import ReadOptions
-from diki.data.pairs import read_dataset
+from diki.data.reading import NO_COLUMN, ReadOptions
+from diki.data.sources import read_labelled
 from diki.errors import DikiError, needs_extra
 
 
@@ -25,9 +25,9 @@ def read_hub(name: str, spec: TaskSpec, root: Path, seed: int) -> Splits:
             f"Cannot load the dataset {name} ({type(error).__name__}). Check its id and the "
             f"connection, or put a copy at {local}."
         ) from error
-    reading = ReadOptions(image_column=spec.image_column, label_column=spec.label_column)
+    options = ReadOptions(None, spec.image_column, spec.label_column, split_column=NO_COLUMN)
     parts = {
-        split: read_dataset(part, reading)
+        split: read_labelled(part, options=options)
         for split, part in (loaded if isinstance(loaded, dict) else {"train": loaded}).items()
         if split in ("train", "validation", "val", "test")
     }

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from diki.bench.datasets.lists import lines
 from diki.bench.datasets.splits import Splits, numbered, three_ways, with_validation
-from diki.data.layouts import read_class_folders
+from diki.data.reading import ReadOptions
+from diki.data.sources import read_labelled
 
 _CALTECH_DROPPED = ("BACKGROUND_Google", "Faces_easy")
 _RENAMED = {
@@ -30,7 +31,7 @@ _RENAMED = {
 
 def read_folders(images: Path, seed: int) -> Splits:
     """Caltech101, DTD, EuroSAT and Food-101."""
-    data = read_class_folders(images)
+    data = read_labelled(images, options=ReadOptions("class-folders"))
     data = data.with_classes(sorted(name for name in data.classes if name not in _CALTECH_DROPPED))
     classes = tuple(_RENAMED.get(name, name) for name in data.classes)
     return three_ways(replace(data, classes=classes), seed)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from diki.data.colours import levels_of_set
-from diki.data.formats import RAW, has_image_suffix, is_tiff, unsupported_kind
+from diki.data.file_kinds import RAW, has_image_suffix, is_tiff, unsupported_kind
 from diki.data.images import (
     MAX_PIXELS,
     Decoded,

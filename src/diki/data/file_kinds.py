@@ -1,17 +1,17 @@
 """Tell whether a file is an image that diki reads, pictures in an unsupported form, or neither."""
 
 import io
-from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from PIL import Image
 
-from diki.errors import UnreadableImageError, listed
+from diki.errors import UnreadableImageError
 
 HEADER_BYTES = 132
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "PPM", "GIF", "JPEG2000")
 _SUFFIXES = "jpg jpeg jfif png webp avif heic heif tif tiff bmp ppm pgm pbm gif jp2"
+IMAGE_SUFFIXES = _SUFFIXES.split()
 _TIFF_SIGNS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF_BRANDS = (b"hei", b"hev", b"mif1", b"msf1")  # AVIF, which Pillow reads, has the last two too
 
@@ -46,7 +46,7 @@ _UNSUPPORTED = (
     ),
 )
 _BY_SUFFIX = {f".{each}": kind for kind in _UNSUPPORTED for each in kind.suffixes.split()}
-_IMAGE_SUFFIXES = tuple(f".{each}" for each in _SUFFIXES.split())
+_IMAGE_SUFFIXES = tuple(f".{each}" for each in IMAGE_SUFFIXES)
 
 
 def open_image(stream: IO[bytes], header: bytes) -> Image.Image:
@@ -105,18 +105,6 @@ def kind_of_file(path: Path) -> bool | Unsupported:
     except Exception:
         return unsupported_kind(path.name, header) or False
     return True
-
-
-def report_unsupported(folder: Path, files: Iterable[tuple[Path, Unsupported]]) -> list[str]:
-    """Write one warning for each kind of unsupported file."""
-    by_kind: dict[Unsupported, list[str]] = {}
-    for path, kind in files:
-        by_kind.setdefault(kind, []).append(path.relative_to(folder).as_posix())
-    return [
-        f"Passed over {len(names)} {'file' if len(names) == 1 else 'files'} in {folder} "
-        f"({listed(names, 3)}): {kind.reason}."
-        for kind, names in by_kind.items()
-    ]
 
 
 def _is_heic(header: bytes) -> bool:

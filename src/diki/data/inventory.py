@@ -1,0 +1,97 @@
+"""Everything below a folder that a reading must account for."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from diki.data.file_kinds import VIDEO, kind_of_file
+from diki.data.folders import files_below
+from diki.data.images import read_picture
+from diki.data.names import says_mask
+from diki.errors import DikiError
+
+_SAMPLE = 5  # so many files of a folder are looked at, to see whether they are masks
+_MASK_COLOURS = 32
+
+
+class Inventory:
+    def __init__(self, root: Path, *, videos: bool):
+        self.root = root
+        self.images: list[Path] = []
+        self.other_files: list[Path] = []
+        self.unusable: dict[Path, str] = {}  # pictures that no reading takes, with the reason
+        for file in files_below(root, twice=True):
+            if (kind := kind_of_file(file)) is True or (videos and kind is VIDEO):
+                self.images.append(file)
+                continue
+            self.other_files.append(file)
+            if kind:
+                self.unusable[file] = kind.reason
+        self.unusable |= dict.fromkeys(_masks_among(self.images), "they are masks of other images")
+        self.images = [image for image in self.images if image not in self.unusable]
+        self.folder_names = {part for it in self.images for part in folders_between(root, it)}
+
+    def mentioned_in(self, content: bytes) -> int:
+        """Count the images that a file names, whatever its format and encoding."""
+        tokens = _tokens(content.replace(b"\0", b"").decode("latin-1"))
+        return sum(token in self._ends for token in tokens)
+
+    @cached_property
+    def _ends(self) -> set[str]:
+        """The last word of each image's name. Without its suffix, it has a letter and a digit."""
+        stems = {image.stem for image in self.images} - self.folder_names
+        ids = {it for stem in stems for it in _tokens(stem)[-1:] if re.search(r"\d", it)}
+        names = {it for image in self.images for it in _tokens(image.name)[-1:]}
+        return {it for it in ids | names if re.search("[A-Za-z]", it)}
+
+
+def folders_between(root: Path, file: Path) -> tuple[str, ...]:
+    is_inside = file.parts[: len(root.parts)] == root.parts
+    return file.parts[len(root.parts) : -1] if is_inside else ()
+
+
+def _tokens(text: str) -> list[str]:
+    return re.findall(r"[\w.-]+", text, re.ASCII)
+
+
+def _masks_among(images: Sequence[Path]) -> list[Path]:
+    """Find the masks: their path says so, and they are flatter than the other images.
+
+    A name alone would catch a class of face masks, and flatness alone a class of drawings.
+    """
+    by_folder: dict[Path, list[Path]] = defaultdict(list)
+    for image in images:
+        by_folder[image.parent].append(image)
+    shared = set.intersection(*({*folder.parts} for folder in by_folder)) if images else set()
+    suspects, others = [], []
+    for folder, files in by_folder.items():
+        named = [file for file in files if says_mask(file.stem)]
+        rest = sorted({*files} - {*named})
+        in_masks = any(says_mask(part) for part in {*folder.parts} - shared)
+        suspects += [named, rest] if in_masks else [named]
+        others += [] if in_masks else rest
+    if not (judged := [(_flatness(files), files) for files in suspects if files]):
+        return []
+    usual = _flatness(others) if others else min(judged)[0]
+    return [file for flatness, files in judged if flatness > usual for file in files]
+
+
+def _flatness(files: Sequence[Path]) -> float:
+    """Give 2 for black and white, 1 for a few colours on black, and 0 for any other pictures."""
+    found = []
+    for file in files[:: len(files) // _SAMPLE + 1]:
+        try:
+            picture = read_picture(file, at_least=256)
+        except DikiError:
+            continue
+        pixels, is_few = np.asarray(picture, np.int16), bool(picture.getcolors(_MASK_COLOURS))
+        is_grey = np.ptp(pixels, axis=2).max() < 8
+        is_stark = np.mean((pixels < 24) | (pixels > 231)) > 0.75  # JPEG blurs a mask's edges
+        has_black = pixels.max(axis=2).min() < 24 or pixels.min() == 255
+        found.append(has_black * (2 if is_grey and (is_few or is_stark) else is_few))
+    return median(found or [0])

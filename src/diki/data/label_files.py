@@ -1,0 +1,164 @@
+"""Read what a label file says of the images on disk, and find such files in a folder."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from diki.data.columns import headers_for, image_column, read_columns
+from diki.data.file_kinds import has_image_suffix
+from diki.data.formats import LABEL_SUFFIXES, PROSE, read_table
+from diki.data.inventory import Inventory, folders_between
+from diki.data.labelled import LabelledSet
+from diki.data.labels import MULTI_LABEL_HINT
+from diki.data.locating import ImagesNotFoundError, Locator, on_disk
+from diki.data.names import says_labels, split_of, splits_among
+from diki.data.reading import NO_COLUMN, Entry, Listing, ReadOptions
+from diki.data.tables import Table, read_bytes
+from diki.errors import DikiError, listed
+
+_MENTIONS = 3  # a README names an image or two, and a label file more
+
+
+def read_file(file: Path, options: ReadOptions) -> Listing:
+    """Read a label file that was given by itself."""
+    table = _table(file, options)
+    listing = _listing(table, [file.parent], Locator(options.image_folder), options)
+    if not split_of(file.stem):
+        _split_as_folders_are(listing, file.parent, options)
+    return listing
+
+
+class LabelFiles:
+    """The files of a folder that speak of its images."""
+
+    def __init__(self, found: Inventory, options: ReadOptions):
+        self._found, self._options, self._locate = found, options, Locator(options.image_folder)
+        self.listings: list[Listing] = []
+        self.faults: dict[Path, DikiError] = {}  # of those that could not be read
+        self.broken_formats: set[str] = set()
+        self.strays: list[DikiError] = []  # of tables that seem to be about something else
+        self.sidecars: list[Path] = []  # each goes with one image, as captions and boxes do
+        self._names = {name for image in found.images for name in (image.stem, image.name)}
+        for file in found.other_files:
+            if file.suffix.lower() not in LABEL_SUFFIXES or "submission" in file.name.lower():
+                continue  # Kaggle's form for answers has made-up labels
+            if file.stem in self._names and not (
+                file.parent == found.root and says_labels(file.stem)
+            ):
+                self.sidecars.append(file)
+            else:
+                self._add(file)
+
+    def _add(self, file: Path) -> None:
+        """Read a file. A fault counts once it is clear that the file is about the images."""
+        is_prose, is_named, format = file.suffix.lower() in PROSE, says_labels(file.name), ""
+        counts = is_named and not is_prose
+        try:
+            table, counts = _table(file, self._options, self._names), False
+            if not self._lists_images(table):
+                raise DikiError(table.lacking(["image"], "Give it a header, with path and label."))
+            counts, format = is_named or not is_prose or len(table.rows) >= _MENTIONS, table.format
+            self.listings.append(self._read(file, table))
+        except DikiError as error:
+            if isinstance(error, ImagesNotFoundError):  # test images are often not downloaded
+                counts = counts and error.are_files and split_of(file.stem) != "test"
+            with suppress(DikiError):
+                counts = counts or self._found.mentioned_in(read_bytes(file)) >= _MENTIONS
+            if counts:
+                self.faults[file] = error
+                self.broken_formats.add(format)
+            elif not is_prose:
+                self.strays.append(error)
+
+    def _lists_images(self, table: Table) -> bool:
+        """Tell a table of images from one of classes or of epochs, whose numbers look like ids."""
+        ids = table.texts(image_column(table, self._options))
+        if any(map(has_image_suffix, ids)):
+            return True
+        columns = [set(table.texts(at)) for at in range(len(table.header))]
+        distinct = [cells for cells in columns if len(cells) == len(ids)]
+        if any(cells <= self._found.folder_names for cells in distinct):
+            return False
+        if table.format != "list":
+            return True
+        is_class_list, is_named = (
+            1 < len(distinct) == len(columns),
+            says_labels(Path(table.name).name),
+        )
+        if all(map(str.isdigit, ids)) and (is_class_list or not is_named):
+            return False
+        known = sum(name.rpartition("/")[2] in self._names for name in ids)
+        return 2 * known > len(ids) or self._options.image_folder is not None
+
+    def _read(self, file: Path, table: Table) -> Listing:
+        folders = folders_between(self._found.root, file)
+        listing = _listing(table, file.parents[: len(folders) + 1], self._locate, self._options)
+        listing.is_declared = table.is_export or says_labels(file.name)
+        is_about_classes = listing.is_declared or self._found.folder_names & {*listing.classes}
+        is_unique = len(listing.classes) in (1, len(listing.entries))
+        if table.format == "list" and is_unique and not is_about_classes:
+            # Checksums and licences are listed so.
+            cells = [";".join(entry.labels or ()) for entry in listing.entries]
+            listing.unread[listing.columns.pop("labels", "")] = cells
+            listing.entries = [entry._replace(labels=None) for entry in listing.entries]
+            listing.lacking = f"{file} has no header. If it holds the labels, give it by itself."
+        # A table's name gives its split, or else the folder that it lies in.
+        names = [] if listing.lacking else [it for it in folders if [it] != listing.classes]
+        split = split_of(file.stem) or next(iter(splits_among(names).values()), "")
+        listing.entries = [entry._replace(split=entry.split or split) for entry in listing.entries]
+        _split_as_folders_are(listing, self._found.root, self._options)
+        return listing
+
+
+def _table(file: Path, options: ReadOptions, names: Collection[str] = ()) -> Table:
+    def is_data(cell: str) -> bool:
+        is_named = has_image_suffix(cell) or cell.rpartition("/")[2] in names
+        return is_named or bool(on_disk(Path(options.image_folder or file.parent), cell))
+
+    return read_table(file, headers_for(options), is_data)
+
+
+def _listing(
+    table: Table, folders: Sequence[Path], locate: Locator, options: ReadOptions
+) -> Listing:
+    """Read a table's rows, find their images, and join the rows of each image."""
+    listing = read_columns(table, image_column(table, options), options)
+    if not options.multi_label:  # too many classes are refused before any image is sought
+        LabelledSet.of(table.name, [], [listing.classes])
+    written = [entry.image for entry in listing.entries]
+    if not any(isinstance(image, bytes) for image in written):
+        locate(listing, folders)
+    rows: dict[tuple[str, Path], Entry] = {}
+    for row, entry in enumerate(listing.entries):
+        if (first := rows.setdefault((entry.split, entry.image), entry)) is entry:
+            continue
+        labels = first.labels if entry.labels is None else (*(first.labels or ()), *entry.labels)
+        both = first._replace(labels=labels, group=first.group or entry.group)
+        if labels and len(both.keys) > 1 and not options.multi_label:
+            raise DikiError(
+                f"{table.place(row)}: {written[row]!s:.200} is labelled both {labels[0]!r} and "
+                f"{labels[-1]!r}. Keep one row. {MULTI_LABEL_HINT}"
+            )
+        rows[entry.split, entry.image] = both
+        listing.may_part &= len(both.keys) < 2
+    if not listing.lacking:  # or else its rows stay in step with its unread columns
+        listing.entries = list(rows.values())
+    return listing
+
+
+def _split_as_folders_are(listing: Listing, root: Path, options: ReadOptions) -> None:
+    """Where a table gives no splits, and its images lie in `train/` and `test/`, take those."""
+    if options.split_column or any(
+        it.split or isinstance(it.image, bytes) for it in listing.entries
+    ):
+        return
+    folders = [folders_between(root, entry.image) for entry in listing.entries]
+    named = splits_among({name for its in folders for name in its} - {*listing.classes})
+    splits = [next((named[name] for name in its if name in named), "train") for its in folders]
+    if len({*named.values()}) > 1 and not listing.lacking:
+        pairs = zip(listing.entries, splits, strict=True)
+        listing.entries = [entry._replace(split=split) for entry, split in pairs]
+        listing.notes.append(
+            f"The images of {listing.name} are split as their folders are: {listed(sorted(named))}."
+            f" To use them all, give --split-column {NO_COLUMN}."
+        )
