@@ -82,6 +82,10 @@ def test_the_guides_commands_run(cli):
     assert all(Path(file).exists() for file in ("check.html", "why.png", "sorted", "weeds.onnx"))
 
 
+def test_the_data_page_runs(cli):
+    assert "Format: split-folders" in run_commands(cli, "docs/data.md")
+
+
 def test_the_inspection_page_runs(cli, capsys):
     tiny.write_folders(Path("frames"), tiny.parts(kinds=()))
     tiny.write_folders(Path("defects"), [it for it in tiny.parts(0, 14) if it[1] != "good"])
