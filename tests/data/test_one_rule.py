@@ -206,6 +206,45 @@ READ = {
         FOLDERS | images("Masks/b#.png", "red/gt/r#.png", kind="regions"),
         {"all": BOTH},
     ),
+    "masks of the same name": (
+        images("blue/#.jpg", "red/#.jpg") | images("blue/#.png", "red/#_m.png", kind="mask"),
+        {"all": BOTH},
+    ),
+    "masks of drawings": (
+        images("blue/#.png", "red/#.png", "blue/#_mask.png", kind="mask"),
+        {"all": BOTH},
+    ),
+    "ids that masks share": (
+        images("images/#.png")
+        | images("masks/#.png", kind="mask")
+        | {"a.csv": "id,label\n0,blue\n1,red"},
+        {"all": ONE_EACH},
+    ),
+    "a list whose labels all have two words": (
+        FLAT
+        | {
+            "train.txt": "images/0.png grade 1\nimages/1.png grade 2",
+            "val.txt": "images/2.png grade 2",
+        },
+        {"train": {"grade 1": 1, "grade 2": 1}, "val": {"grade 2": 1}},
+    ),
+    "drawn masks beside one class of photos": (
+        images("helmet/#.png") | images("mask/#.png", kind="regions"),
+        {"all": {"helmet": 2, "mask": 2}},
+    ),
+    "a list of numbers and names": (
+        FLAT | {"train.txt": "images/0.png 0 blue\nimages/1.png 1 red"},
+        {"train": ONE_EACH},
+    ),
+    "numbers that lost their zeros": (
+        FLAT | {"train.csv": "id,label\n0,01\n1,02", "val.csv": "id,label\n2,1"},
+        {"train": {"01": 1, "02": 1}, "val": {"01": 1}},
+    ),
+    "test rows with no label": (
+        FLAT
+        | {"a.csv": table("path,label,split", [*LABELS[:4], "", ""], held_out("train", "test"))},
+        {"train": BOTH},
+    ),
     "masks in each class": (
         images("blue/images/#.png", "red/images/#.png")
         | images("blue/masks/#.png", "red/masks/#.png", kind="mask"),
@@ -297,6 +336,7 @@ def test_photos_of_people_in_masks_are_no_masks(tmp_path):
         ("is_valid", held_out(False, True)),
         ("isTrain", held_out(1, 0)),
         ("validation", held_out("", "x")),
+        ("set", held_out("", "val")),
     ],
 )
 def test_a_column_of_splits_is_known_by_what_it_holds(tmp_path, header, cells):
@@ -313,6 +353,8 @@ def test_a_column_of_splits_is_known_by_what_it_holds(tmp_path, header, cells):
         ("status", held_out("valid", "invalid")),
         ("covid_test", held_out(0, 1)),
         ("valid", [1] * 6),
+        ("video", held_out("yes", "no")),
+        ("phase", "112233"),
         ("age_group", held_out("child", "adult")),
     ],
 )
@@ -320,6 +362,20 @@ def test_a_column_that_only_sounds_like_a_split_or_a_group_is_neither(tmp_path, 
     write(tmp_path, FLAT | {"a.csv": table(f"path,label,{header}", LABELS, cells)})
     report = diki.inspect(tmp_path)
     assert report.tables[0].unread == [header] and report.splits["all"].groups == 0
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"), [("strat_fold", "001122"), ("folds", "AABBCC"), ("valid", "111110")]
+)
+def test_a_column_that_may_hold_splits_is_refused(tmp_path, header, cells):
+    write(tmp_path, FLAT | {"a.csv": table(f"path,label,{header}", LABELS, cells)})
+    with pytest.raises(DikiError, match=f"in the column '{header}'.*--split-column none"):
+        counts(tmp_path)
+
+
+def test_the_columns_of_a_list_go_by_their_numbers(tmp_path):
+    write(tmp_path, FLAT | {"a.txt": "0 2 1\n1 2 2\n2 1 2"})
+    assert counts(tmp_path / "a.txt", label_column="2") == {"all": {"1": 1, "2": 2}}
 
 
 def test_numbered_folds_are_refused_until_one_is_picked(tmp_path):
@@ -373,7 +429,41 @@ REFUSED = {
         FOLDERS | {"cvat.xml": "".join(f'<image name="{it}"/>' for it in FOLDERS)},
         [{"all": BOTH}],
     ),
-    "a label file that cannot be read": (FOLDERS | {"labels.mat": b"MATLAB"}, [{"all": BOTH}]),
+    "a label file that cannot be read": (FOLDERS | {"labels.xlsx": b"PK"}, [{"all": BOTH}]),
+    "a file of labels in no format that is read": (
+        NUMBERED | {"labels.mat": b"MATLAB"},
+        [{"all": {"batch1": 2, "batch2": 2}}],
+    ),
+    "labels for images that go by other names": (
+        FOLDERS | {"a.csv": "photo_no,label\n7,a\n8,b\n9,a"},
+        [{"all": BOTH}],
+    ),
+    "splits by number": (
+        FOLDERS | {"train_test_split.txt": "blue/b0.png 1\nblue/b1.png 0\nred/r0.png 1"},
+        [{"all": BOTH}],
+    ),
+    "a list that only mentions a split": (
+        FOLDERS | {"bad_training_images.txt": "blue/b0.png\nred/r0.png"},
+        [{"all": BOTH}],
+    ),
+    "guesses of one class": (
+        FOLDERS | {"out.csv": WRONG.replace(",red", ",blue")},
+        [{"all": BOTH}, {"all": {"blue": 4}}],
+    ),
+    "guesses for the test images": (
+        CLASSES_IN_TRAIN
+        | images("test/#.png")
+        | {"test.csv": "image,label,score\ntest/0.png,red,1"},
+        [{"train": BOTH}, {"test": {"red": 1}}],
+    ),
+    "guesses beside a table": (
+        FLAT | {"a.csv": "id,label\n0,blue\n1,red", "guesses.csv": "id,label\n2,red"},
+        [{"all": ONE_EACH}, {"all": {"red": 1}}],
+    ),
+    "a column that cuts across the folders": (
+        FOLDERS | {"a.csv": "file,colour,animal\nb0.png,blue,a\nb1.png,blue,b\nr0.png,red,a"},
+        [{"all": BOTH}],
+    ),
     "boxes": (
         images("site-a/#.png", "site-b/#.png") | {"a.json": coco(SITES, bbox=[1, 2, 3, 4])},
         [{"all": {"site-a": 2, "site-b": 2}}],

@@ -5,7 +5,6 @@ label file that agrees with it, for the splits and groups that this adds. Whatev
 in is a doubt.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -17,16 +16,20 @@ from diki.data.formats.folders import read_layouts
 from diki.data.inventory import Inventory, folders_between
 from diki.data.label_files import LabelFiles
 from diki.data.labels import number_key
-from diki.data.names import containers_among, is_series, splits_among, unlabelled_among
+from diki.data.names import (
+    containers_among,
+    is_series,
+    says_notes,
+    split_of,
+    splits_among,
+    unlabelled_among,
+)
 from diki.data.reading import Entry, Listing, Reading, ReadOptions
 from diki.data.sorted_index import INDEX
 from diki.errors import DikiError, listed
 
 _MOST_LINES = 8
 _FEW_ROWS = 5
-_LIKE_LABELS = re.compile(
-    r"label|class|categor|diagnos|^dx$|species|breed|defect|disease|grade", re.I
-)
 
 
 def read_folder(root: Path, options: ReadOptions) -> Reading:
@@ -65,10 +68,13 @@ def _readings(found: Inventory, files: LabelFiles, options: ReadOptions) -> dict
         if dispute or format in files.broken_formats:
             offers = {f"Give {it.name} in its place": [it] for it in listings}
         for words, own in offers.items():
-            readings[words] = reading = _accounting(_joined(Reading(format), own), files)
+            reading = _accounting(_joined(Reading(format), own), files)
             for layout in layouts:
                 reading.doubts += _beside_folders(reading, layout, found.root)
             reading.doubts = reading.doubts or [dispute] * bool(dispute)
+            readings[words] = (
+                reading if own is listings else replace(reading, entries=own[0].entries)
+            )
     return readings
 
 
@@ -76,14 +82,22 @@ def _accounting(base: Reading, files: LabelFiles) -> Reading:
     said = {entry.image: entry for entry in base.entries}
     doubts, fitting = [*base.doubts, *(f"{file.name} is not read" for file in files.faults)], []
     is_vague = bool(base.folders) and (is_series(base.classes) or not _named(base))
+    plain = splits_among([listing.file.stem for listing in files.listings])
     for other in (listing for listing in files.listings if listing not in base.listings):
         ours = [said.get(entry.image, Entry(entry.image, None)) for entry in other.entries]
-        if doubt := (_suspicion if other.lacking else _objection)(base, ours, other, is_vague):
+        doubt = (_suspicion if other.lacking else _objection)(base, ours, other, is_vague)
+        moves = any(
+            own.labels and it.split != own.split
+            for it, own in zip(other.entries, ours, strict=True)
+        )
+        if not doubt and moves and split_of(other.file.stem) and other.file.stem not in plain:
+            doubt = "may list a split, as its name says, or something else"
+        if doubt:
             doubts.append(f"{other.file.name} {doubt}")
         else:
             fitting.append(other)
-    if is_vague and len(files.sidecars) > 1:
-        doubts.append(f"files such as {files.sidecars[0].name} may hold each image's label")
+    if is_vague and files.unopened:
+        doubts.append(f"files such as {files.unopened[0].name} may hold the labels")
     if dispute := _dispute([*base.listings, *fitting], {it.image for it in base.labelled}):
         return replace(base, doubts=[*doubts, dispute])
     return replace(_joined(base, fitting), doubts=doubts)
@@ -101,7 +115,8 @@ def _objection(base: Reading, ours: list[Entry], other: Listing, is_vague: bool)
     # A table may label a split that has no labels otherwise, with the same classes.
     if further := [(it.split or own.split, it.keys) for it, own in pairs if own.labels is None]:
         taken, keys = {"", *(it.split for it in base.labelled)}, {*map(number_key, base.classes)}
-        if any(split in taken for split, _ in further) or not any(its & keys for _, its in further):
+        is_alike = other.is_declared and any(its & keys for _, its in further)
+        if any(split in taken for split, _ in further) or not is_alike or "score" in other.unread:
             return f"labels {len(further)} other images"
     return ""
 
@@ -109,22 +124,25 @@ def _objection(base: Reading, ours: list[Entry], other: Listing, is_vague: bool)
 def _suspicion(base: Reading, ours: list[Entry], other: Listing, is_vague: bool) -> str:
     """Name the columns that may hold labels, in a table in which none was found."""
     known = {name for listing in base.listings for name in listing.unread}
-    columns = {name: its for name, its in other.unread.items() if any(its) and name not in known}
-    is_meant = other.is_declared and other.file.stem.lower() != "metadata"
+    columns = {
+        name: cells
+        for name, cells in other.unread.items()
+        if any(cells) and name not in known and not says_notes(name)
+    }
     if not any(entry.labels for entry in ours):
-        is_meant &= other.format == "list" or any(it.split != "test" for it in other.entries)
+        is_meant = other.is_declared and any(entry.split != "test" for entry in other.entries)
+        is_meant |= other.format == "list"
         names = [name for name, its in columns.items() if is_meant or {*its} & {*base.classes}]
-        return f"may have labels under {listed(names)}" * bool(names)
-    names = [
-        name
-        for name, its in columns.items()
-        if (is_vague or is_meant or _LIKE_LABELS.search(name))
-        if 1 < len({*its}) < max(len(its), _FEW_ROWS)  # a caption is each image's own
-        if any(number_key(cell) not in own.keys for cell, own in zip(its, ours, strict=True))
-    ]
-    repeats_folders = any(corresponds(its, [it.keys for it in ours]) for its in columns.values())
-    is_settled = not base.folders or (repeats_folders and not is_vague)
-    return f"may have labels under {listed(names)}" * bool(names and not is_settled)
+    else:
+        classes = [entry.keys for entry in ours]
+        names = [
+            name
+            for name, cells in columns.items()
+            if base.folders and 1 < len({*cells}) < max(len(cells), _FEW_ROWS)  # or each is unique
+            if any(number_key(cell) not in keys for cell, keys in zip(cells, classes, strict=True))
+            if is_vague or not corresponds(cells, classes)
+        ]
+    return f"may have labels under {listed(names)}" * bool(names)
 
 
 def _beside_folders(tables: Reading, layout: Reading, root: Path) -> list[str]:
@@ -138,7 +156,13 @@ def _beside_folders(tables: Reading, layout: Reading, root: Path) -> list[str]:
         own = said.get(entry.image)
         if own is None and entry.keys <= named and not is_lone:
             return [f"it leaves out images such as {entry.image.relative_to(root)}"]
-        if own and own.labels and entry.keys <= keys & named and not entry.keys <= own.keys:
+        if (
+            own
+            and own.labels
+            and entry.keys <= named
+            and named & keys
+            and not entry.keys <= own.keys
+        ):
             return [f"{entry.image.relative_to(root)} lies in the folder of another class"]
     is_stored = containers_among(folders_between(root, layout.labelled[0].image))
     if layout.doubts or is_stored or is_series(layout.classes) or named & keys:
@@ -159,19 +183,20 @@ def _named(layout: Reading) -> set[str]:
 def _dispute(listings: Sequence[Listing], settled: Collection[Path] = ()) -> str:
     """Say how label files contradict each other, in a label or in the images of a split."""
     said: dict[Path, tuple[Entry, Listing]] = {}
-    lists: dict[tuple[str, bool], dict[str, set[Path]]] = defaultdict(lambda: defaultdict(set))
-    for listing in listings:
+    lists: dict[tuple[str, bool], dict[Path, set[Path]]] = defaultdict(lambda: defaultdict(set))
+    for listing, file in ((listing, listing.file) for listing in listings):
         for entry in listing.entries:
             if entry.split or not listing.lacking:
-                lists[entry.split, bool(listing.lacking)][listing.name].add(entry.image)
+                lists[entry.split, bool(listing.lacking)][file].add(entry.image)
             if entry.labels is not None and entry.image not in settled:
                 first, other = said.setdefault(entry.image, (entry, listing))
                 if first.keys != entry.keys:
-                    return f"{other.file.name} and {listing.file.name} label an image differently"
+                    return f"{other.file.name} and {file.name} label an image differently"
     for by_name in lists.values():
         for (one, ours), (two, theirs) in combinations(by_name.items(), 2):
-            if ours != theirs and not ours.isdisjoint(theirs):
-                return f"{Path(one).name} and {Path(two).name} list different images for one split"
+            are_shards = one.parent != two.parent or is_series([one.stem, two.stem])
+            if ours != theirs and not (are_shards and ours.isdisjoint(theirs)):
+                return f"{one.name} and {two.name} list different images for one split"
     return ""
 
 

@@ -9,7 +9,7 @@ from diki.data.labels import MULTI_LABEL_HINT, label_key, without_fraction
 from diki.data.partitions import is_flag, read_groups, read_splits
 from diki.data.reading import Entry, Listing, ReadOptions
 from diki.data.tables import BOX, GAPS, NUMBER, WAITING, Headers, Table, as_seen, plain
-from diki.data.tags import are_marks, is_marked, labels_of, marked_tags
+from diki.data.tags import are_marks, is_marked, labels_of, marked_tags, may_be_marks
 from diki.errors import DikiError, listed
 
 LABEL_HEADERS = ["label", "class", "class_name", "category", "label_name", "labels", "target"]
@@ -56,7 +56,7 @@ def read_columns(table: Table, at: int, options: ReadOptions) -> Listing:
     named = [] if label is None or label == at else [table.header[label]]
     if not options.label_column and _is_one_hot(rest):
         named, reserved = [], [*rest]
-    elif options.multi_label and all(are_marks(rest[name]) for name in named):
+    elif options.multi_label and all(may_be_marks(rest[name]) for name in named):
         # A column of marks is a tag, even if it is called `target` or `group`.
         named, reserved = [], [it for it in rest if are_marks(rest[it]) and not is_flag(it)]
     else:
@@ -67,7 +67,9 @@ def read_columns(table: Table, at: int, options: ReadOptions) -> Listing:
     if label is None and options.label_column:
         labels = _no_labels(table, listing, repr(options.label_column))
     elif named or table.format == "list":
-        labels = _labels(table, named or _unnamed_labels(listing, options), listing, options)
+        labels = _labels(
+            table, named or _unnamed_labels(listing, options), splits, listing, options
+        )
     else:
         labels = _marks(table, listing, options)
     listing.entries = list(map(Entry, images, labels, splits, groups))
@@ -93,12 +95,15 @@ def _unnamed_labels(listing: Listing, options: ReadOptions) -> list[str]:
     is_box = len(numbers) >= BOX and not all(are_marks(rest[name]) for name in numbers)
     for name in numbers if len(rest) > 1 else ():
         is_index = len(set(rest[name])) == len(rest[name]) > 2 and not texts
-        if is_box or is_index or any(corresponds(rest[name], rest[text]) for text in texts):
+        is_code = len({*rest[name]}) > 1 and any(corresponds(rest[name], rest[it]) for it in texts)
+        if is_box or is_index or is_code:
             del rest[name]
     return [*rest] if len(rest) == 1 or (options.multi_label and [*rest] == texts) else []
 
 
-def _labels(table: Table, names: list[str], listing: Listing, options: ReadOptions) -> Labels:
+def _labels(
+    table: Table, names: list[str], splits: list[str], listing: Listing, options: ReadOptions
+) -> Labels:
     """Read labels that are written out. A list may have a column for each of an image's tags."""
     columns = [table.header.index(name) for name in names]
     texts = {text for at in columns for text in table.texts(at)}
@@ -110,9 +115,11 @@ def _labels(table: Table, names: list[str], listing: Listing, options: ReadOptio
     # Two words for a gap are a class instead, where the other classes are written like them.
     gaps = GAPS | {"None" for text in texts - GAPS if not text[0].isupper()}
     gaps |= {"NA" for text in texts - GAPS if not text.isupper()}
+    gaps |= set() if "+" in texts else {"-"}
     gaps = {gap for gap in gaps if label_key(gap) not in options.taught}
     is_whole = all(without_fraction(text).lstrip("-").isdigit() for text in texts - gaps)
     labels: list[tuple[str, ...] | None] = []
+    is_export = table.is_export
     for row, cells in enumerate(zip(*map(table.column, columns), strict=True)):
         seen = [as_seen(cell) if isinstance(cell, str | float) else cell for cell in cells]
         its = tuple(
@@ -121,7 +128,9 @@ def _labels(table: Table, names: list[str], listing: Listing, options: ReadOptio
             if cell is not WAITING and not (isinstance(cell, str) and cell in gaps)
             for label in labels_of(cell, table.place(row), multi_label=options.multi_label)
         )
-        is_waiting = seen[0] is WAITING or (not its and table.is_export)
+        is_waiting = seen[0] is WAITING or (
+            not its and (is_export or (splits[row] == "test" and not options.multi_label))
+        )
         if not (its or is_waiting or options.multi_label):
             gap = as_seen(seen[0])
             raise DikiError(
@@ -162,4 +171,6 @@ def _no_labels(table: Table, listing: Listing, what: str) -> Labels:
     if sum(map(are_marks, listing.unread.values())) > 1:
         hint = f" If columns of 0 and 1 are the classes, delete the others. {MULTI_LABEL_HINT}"
         listing.lacking += hint
+    elif table.format == "list" and len(listing.unread) > 1:
+        listing.lacking += f" {MULTI_LABEL_HINT}"
     return [None] * len(table.rows)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from diki.data.columns import headers_for, image_column, read_columns
 from diki.data.file_kinds import has_image_suffix
-from diki.data.formats import LABEL_SUFFIXES, PROSE, read_table
+from diki.data.formats import BINARY, LABEL_SUFFIXES, PROSE, read_table
 from diki.data.inventory import Inventory, folders_between
 from diki.data.labelled import LabelledSet
 from diki.data.labels import MULTI_LABEL_HINT
 from diki.data.locating import ImagesNotFoundError, Locator, on_disk
-from diki.data.names import says_labels, split_of, splits_among
+from diki.data.names import says_labels, says_notes, says_split, split_of, splits_among
 from diki.data.reading import NO_COLUMN, Entry, Listing, ReadOptions
-from diki.data.tables import Table, read_bytes
+from diki.data.tables import Table, positions_of, read_bytes
 from diki.errors import DikiError, listed
 
 _MENTIONS = 3  # a README names an image or two, and a label file more
@@ -32,32 +32,43 @@ class LabelFiles:
     """The files of a folder that speak of its images."""
 
     def __init__(self, found: Inventory, options: ReadOptions):
-        self._found, self._options, self._locate = found, options, Locator(options.image_folder)
+        self._found, self._options = found, options
+        self._locate = Locator(options.image_folder, found.unusable)
+        self._names = {name for image in found.images for name in (image.stem, image.name)}
         self.listings: list[Listing] = []
         self.faults: dict[Path, DikiError] = {}  # of those that could not be read
         self.broken_formats: set[str] = set()
         self.strays: list[DikiError] = []  # of tables that seem to be about something else
-        self.sidecars: list[Path] = []  # each goes with one image, as captions and boxes do
-        self._names = {name for image in found.images for name in (image.stem, image.name)}
+        self.unopened: list[Path] = []  # such as a caption for each image; they may hold labels
         for file in found.other_files:
-            if file.suffix.lower() not in LABEL_SUFFIXES or "submission" in file.name.lower():
-                continue  # Kaggle's form for answers has made-up labels
-            if file.stem in self._names and not (
-                file.parent == found.root and says_labels(file.stem)
-            ):
-                self.sidecars.append(file)
+            suffix, is_named = file.suffix.lower(), says_labels(file.name)
+            # Kaggle's form for answers has made-up labels.
+            is_other = "submission" in file.name.lower() or (
+                suffix in PROSE and says_notes(file.stem)
+            )
+            if suffix not in LABEL_SUFFIXES or is_other:
+                continue
+            if file.stem in self._names and not (is_named and file.parent == found.root):
+                self.unopened.append(file)
             else:
-                self._add(file)
+                self.unopened += [file] * (is_named and suffix in BINARY)
+                self._add(file, is_named)
 
-    def _add(self, file: Path) -> None:
+    def _add(self, file: Path, is_named: bool) -> None:
         """Read a file. A fault counts once it is clear that the file is about the images."""
-        is_prose, is_named, format = file.suffix.lower() in PROSE, says_labels(file.name), ""
-        counts = is_named and not is_prose
+        is_table, format = file.suffix.lower() not in PROSE + BINARY, ""
+        counts = is_named and is_table
         try:
-            table, counts = _table(file, self._options, self._names), False
+            table = _table(file, self._options, self._names)
+            # With a row for most images, it is about them even if it gives them other names.
+            is_long = len(table.rows) > max(
+                len(self._found.images) / 2, len(self._found.folder_names)
+            )
+            has_labels = "label" in positions_of(table.header, headers_for(self._options))
+            counts = is_long and (has_labels or says_split(file.stem))
             if not self._lists_images(table):
                 raise DikiError(table.lacking(["image"], "Give it a header, with path and label."))
-            counts, format = is_named or not is_prose or len(table.rows) >= _MENTIONS, table.format
+            counts, format = is_named or is_table or len(table.rows) >= _MENTIONS, table.format
             self.listings.append(self._read(file, table))
         except DikiError as error:
             if isinstance(error, ImagesNotFoundError):  # test images are often not downloaded
@@ -67,7 +78,7 @@ class LabelFiles:
             if counts:
                 self.faults[file] = error
                 self.broken_formats.add(format)
-            elif not is_prose:
+            elif is_table:
                 self.strays.append(error)
 
     def _lists_images(self, table: Table) -> bool:
@@ -93,18 +104,28 @@ class LabelFiles:
     def _read(self, file: Path, table: Table) -> Listing:
         folders = folders_between(self._found.root, file)
         listing = _listing(table, file.parents[: len(folders) + 1], self._locate, self._options)
-        listing.is_declared = table.is_export or says_labels(file.name)
-        is_about_classes = listing.is_declared or self._found.folder_names & {*listing.classes}
-        is_unique = len(listing.classes) in (1, len(listing.entries))
-        if table.format == "list" and is_unique and not is_about_classes:
-            # Checksums and licences are listed so.
+        # A table's name gives its split, or else the folder that it lies in.
+        names = [] if listing.lacking else [it for it in folders if [it] != listing.classes]
+        split = split_of(file.stem) or next(iter(splits_among(names).values()), "")
+        listing.is_declared = table.is_export or says_labels(file.name) or bool(split)
+        if (
+            table.format == "list"
+            and says_split(file.stem)
+            and not table.is_export
+            and ("splits" not in listing.columns and not splits_among([file.stem]))
+        ):
+            raise DikiError(f"{file} may give splits by number. Write train, val or test in it.")
+        is_unique = len(listing.classes) in (1, len(listing.entries)) and not listing.is_declared
+        if (
+            table.format == "list"
+            and is_unique
+            and self._found.folder_names.isdisjoint(listing.classes)
+        ):
+            # Checksums are listed so.
             cells = [";".join(entry.labels or ()) for entry in listing.entries]
             listing.unread[listing.columns.pop("labels", "")] = cells
             listing.entries = [entry._replace(labels=None) for entry in listing.entries]
             listing.lacking = f"{file} has no header. If it holds the labels, give it by itself."
-        # A table's name gives its split, or else the folder that it lies in.
-        names = [] if listing.lacking else [it for it in folders if [it] != listing.classes]
-        split = split_of(file.stem) or next(iter(splits_among(names).values()), "")
         listing.entries = [entry._replace(split=entry.split or split) for entry in listing.entries]
         _split_as_folders_are(listing, self._found.root, self._options)
         return listing
@@ -115,7 +136,11 @@ def _table(file: Path, options: ReadOptions, names: Collection[str] = ()) -> Tab
         is_named = has_image_suffix(cell) or cell.rpartition("/")[2] in names
         return is_named or bool(on_disk(Path(options.image_folder or file.parent), cell))
 
-    return read_table(file, headers_for(options), is_data)
+    # A number names a column of a list, so a cell that holds one is no header.
+    headers = {
+        part: [it for it in its if not it.isdigit()] for part, its in headers_for(options).items()
+    }
+    return read_table(file, headers, is_data)
 
 
 def _listing(

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from diki.data.file_kinds import has_image_suffix, kind_of_file
 from diki.data.folders import files_below
 from diki.data.names import split_of
+from diki.data.origins import absolute
 from diki.data.reading import Listing
 from diki.data.tables import as_seen
 from diki.errors import DikiError, listed
@@ -20,7 +21,7 @@ from diki.errors import DikiError, listed
 PathParts = tuple[str, ...]
 _LEVELS = 4  # how many levels of folders a table's paths may leave out
 _SAMPLE = 1000  # how many rows are tried to see whether the paths lead to files
-_ELSEWHERE = re.compile(r"/|\w+:/")  # an absolute path, or a URL
+_ELSEWHERE = re.compile(r"/|\w+:/|\.\./")  # an absolute path, a URL, or a path from another folder
 _UPLOAD = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before a file's name
 
 
@@ -35,7 +36,8 @@ class ImagesNotFoundError(DikiError):
 class Locator:
     """A locator finds tables' images, and walks a folder only once for all of them."""
 
-    def __init__(self, image_folder: str | os.PathLike[str] | None):
+    def __init__(self, image_folder: str | os.PathLike[str] | None, masks: Collection[Path] = ()):
+        self._masks = masks
         self._given = None if image_folder is None else Path(image_folder).expanduser()
         self._index = cache(_index)
 
@@ -84,9 +86,12 @@ class Locator:
 
         def ending_in(parts: PathParts) -> list[Path]:
             *folders, name = parts
-            named = by_name.get(name) or uploaded.get(_UPLOAD.sub("", name), [])
+            named = by_name.get("/".join(parts[-2:])) or uploaded.get(
+                "/".join([*folders[-1:], _UPLOAD.sub("", name)]), []
+            )
             kinds = {file: kind_of_file(file) for file in named if _lies_in(file, folders)}
-            return [file for file in kinds if kinds[file] is True] or [*filter(kinds.get, kinds)]
+            images = [it for it in kinds if kinds[it] is True and it not in self._masks]
+            return images or [*filter(kinds.get, kinds)]
 
         for dropped in range(shared + 1):
             if any(matches := [ending_in(parts[dropped:]) for parts in rows]):
@@ -125,14 +130,17 @@ def on_disk(folder: Path, written: str) -> Path | None:
 
 
 def _index(folder: Path, levels: int) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:
-    """List files by their names, and by what Label Studio makes of those when they are uploaded."""
+    """List files by how their paths end, and by what Label Studio makes of that in an upload."""
     by_name, uploaded = defaultdict(list), defaultdict(list)
     for file in files_below(folder, levels):
+        parent = file.parent.name or Path(absolute(folder)).name
         for name in {file.name, file.stem}:
             by_name[_key(name)].append(file)
+            by_name[_key(f"{parent}/{name}")].append(file)
         forms = (unicodedata.normalize(form, file.name) for form in ("NFC", "NFD"))
         for name in {re.sub(r"[^-\w.]", "", form.replace(" ", "_")) for form in forms}:
             uploaded[_key(name)].append(file)
+            uploaded[_key(f"{parent}/{name}")].append(file)
     return by_name, uploaded
 
 
@@ -143,7 +151,7 @@ def _parts(written: str) -> PathParts:
 
 
 def _lies_in(file: Path, folders: list[str]) -> bool:
-    above = Path(os.path.abspath(file)).parts[:-1]  # noqa: PTH100 (links keep their names)
+    above = Path(absolute(file)).parts[:-1]
     return not folders or [*map(_key, above[-len(folders) :])] == folders
 
 

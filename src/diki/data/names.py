@@ -5,17 +5,22 @@ from collections import Counter
 from collections.abc import Collection
 
 SPLITS = {
-    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("train", "training", "trainval", "trn"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), "val"),
-    **dict.fromkeys(("test", "testing", "holdout"), "test"),
+    **dict.fromkeys(("test", "testing", "holdout", "tst"), "test"),
 }
 PHOTOS = {"photos", "pictures"}  # these may also be a class, beside sketches
 _CONTAINERS = PHOTOS | {"data", "dataset", "images", "img", "imgs", "upload"}
-_FILLERS = _CONTAINERS | {"image", "set", "split", "jpg", "jpeg", "png", "raw", "all"}
-_LABELS = re.compile(r"label|annot|metadata|classes|truth|manifest|split|(\b|_)gt\b")
-_MASKS = re.compile(r"\b(masks?|gt|seg\w*|labels?|ann|anno\w*|trimaps?|mattes?)\b|truth")
+_FILLERS = _CONTAINERS | {"image", "set", "split", "jpg", "jpeg", "png", "raw", "all", "list"}
+_FILLERS |= {"ids", "files", "names", "labels", "annotations", "groups"}
 _DONE = "label|labell?ed|sorted|classified|categori[sz]ed|annotated|assigned|tagged"
-_UNLABELLED = re.compile(rf"(?:un|not?)({_DONE})|to(?:label|sort|be(?:{_DONE}))")
+_UNLABELLED = re.compile(rf"(?:un|not?|needs)({_DONE})s?|to(?:label|sort|be(?:{_DONE}))")
+_LABELS = re.compile(r"label|annot|metadata|classes|truth|split|\bgt\b")
+_MASKS = re.compile(r"\b(mask|gt|seg|segm|segmentation|label|anno|annotation|trimap)s?\b|truth")
+_NOTES = re.compile(
+    r"\b(readme|licen[cs]e|credit|author|photographer|source|url|camera|note|comment|caption|text"
+    r"|description|log|date|time|year|width|height|size|format|duplicate|checksum|sum|md|sha)s?\b"
+)
 
 
 def words(name: str) -> list[str]:
@@ -53,9 +58,10 @@ def containers_among(names: Collection[str]) -> list[str]:
 
 def unlabelled_among(names: Collection[str]) -> set[str]:
     """Pick the names that say "no label yet". Beside `label`, `no_label` is a class of bottles."""
-    joined = {name: "".join(w for w in words(name) if w not in _FILLERS) for name in names}
-    found = {name: _UNLABELLED.fullmatch(plain) for name, plain in joined.items()}
-    return {name for name, it in found.items() if it and it[1] not in joined.values()}
+    plain = {it: re.sub("yet|pool|images|data|photos", "", "".join(words(it))) for it in names}
+    found = {name: match for name in names if (match := _UNLABELLED.fullmatch(plain[name]))}
+    others = {word for name in names if name not in found for word in words(name)}
+    return {name for name, match in found.items() if match[1] not in others}
 
 
 def is_series(names: Collection[str]) -> bool:
@@ -64,7 +70,16 @@ def is_series(names: Collection[str]) -> bool:
 
 
 def says_labels(name: str) -> bool:
-    return bool(_LABELS.search(name.lower()) or split_of(name))
+    return bool(_LABELS.search(" ".join(words(name))) or split_of(name))
+
+
+def says_split(name: str) -> bool:
+    return bool(re.search(r"split|partition|subset|folds?\b", " ".join(words(name))))
+
+
+def says_notes(name: str) -> bool:
+    """Say whether a file or a column is named for something that is never a label."""
+    return bool(_NOTES.search(" ".join(words(name)))) and not says_labels(name)
 
 
 def says_mask(name: str) -> bool:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection
 
 from diki.data.labels import without_fraction
-from diki.data.names import SPLITS, split_of, words
+from diki.data.names import SPLITS, is_series, says_split, split_of, words
 from diki.data.reading import NO_COLUMN, Listing
 from diki.data.tables import GAPS, NUMBER, Table, plain
 from diki.data.tags import are_marks, is_marked
@@ -20,9 +20,10 @@ _MOST_SPLITS = 20  # a column of more values holds something else, such as paths
 _SPLIT_WORDS = {"split", "set", "subset", "partition", "fold", "kfold", "phase", "usage"}
 _HEADER_WORDS = {"is", "in", "for", "use", "flag", "image", "img", "data", "id", "cv", "k", *SPLITS}
 _GROUP = re.compile(
-    r"(group|patient|subject|participant|person|individual|case|study|lesion|series|slide|specimen"
-    r"|seq|sequence|burst|video|clip|(part|scene|session|track|event)(?=.))"
-    r"(id|uid|no|nr|num|number|name)?"
+    r"pid|(source)?(group|patient|subject|participant|person|individual|study|lesion|series|slide|specimen"
+    r"|seq|sequence|burst|video|clip|"
+    r"(case|part|scan|exam|scene|session|track|event|animal|plant|user|sample|serial|wafer)(?=.))"
+    r"(id|uid|instanceuid|no|nr|num|number|name|code)?"
 )
 
 
@@ -39,8 +40,13 @@ def read_splits(
             found[name] = ["val" if cell == held_out else "train" for cell in cells]
         elif are_marks(cells) and split_of(name) and (given or _says_only_split(name)):
             yes, no = split_of(name), "val" if split_of(name) == "train" else "train"
-            if len({*(splits := [yes if is_marked(cell) else no for cell in cells])}) > 1:
-                found[name] = splits
+            splits = [yes if is_marked(cell) else no for cell in cells]
+            if len({*splits}) > 1:
+                # Most rows are `valid` where that is the mark of a check.
+                is_check = "valid" in words(name) and 2 * splits.count("val") > len(splits)
+                found[name] = (
+                    _named_splits(table, name, cells) if is_check and not given else splits
+                )
         elif given or _holds_splits(table, name, {*cells}):
             found[name] = _named_splits(table, name, cells)
     if all(are_marks(listing.unread[name]) for name in found):  # `is_val` may lie beside `is_test`
@@ -57,12 +63,16 @@ def read_groups(
     found = {
         name: ["" if cell in GAPS else without_fraction(cell) for cell in cells]
         for name, cells in _candidates(listing, reserved, given).items()
-        if given or _GROUP.fullmatch(plain(name))
+        if given or (_GROUP.fullmatch(plain(name)) and not _is_yes_or_no(cells))
     }
     usual = [name for name in found if plain(name) in ("group", "groupid")]
     repeating = [name for name, cells in found.items() if len({*cells}) < len(cells)]
     names = usual[:1] or repeating or [*found][:1]
     return _agreed(table, listing, {name: found[name] for name in names}, "group")
+
+
+def _is_yes_or_no(cells: list[str]) -> bool:
+    return are_marks(cells) and not all(map(NUMBER.fullmatch, cells))
 
 
 def is_flag(header: str) -> bool:
@@ -83,13 +93,15 @@ def _holds_splits(table: Table, header: str, values: set[str]) -> bool:
     if table.format == "list":
         are_plain = all(value.lower() in (*SPLITS, UNASSIGNED, "") for value in values)
         return are_plain and (len(named) > 1 or len(table.header) > 2)
-    are_codes = len(values) > 1 and all(map(NUMBER.fullmatch, values))
-    is_likely = _says_only_split(header) and bool(named or are_codes)
-    return is_likely or len(named) > 1 or plain(header) == "split"
+    if len(values) > 1 and is_series(values) and (says_split(header) or plain(header) == "set"):
+        return True  # such as numbered folds
+    return len(named) > 1 or bool(named and _says_only_split(header)) or plain(header) == "split"
 
 
 def _named_splits(table: Table, name: str, cells: list[str]) -> list[str]:
-    unassigned = (UNASSIGNED, "") if table.format == "list" else (UNASSIGNED,)
+    # A column that marks only the rows to hold out leaves the others blank.
+    may_be_blank = table.format == "list" or "train" not in map(split_of, {*cells})
+    unassigned = (UNASSIGNED, "") if may_be_blank else (UNASSIGNED,)
     meanings = {it: "train" if it.lower() in unassigned else split_of(it) for it in {*cells}}
     for row, cell in enumerate(cells):
         if not meanings[cell]:

@@ -214,16 +214,31 @@ def _speller(reading: Reading, source: str, options: ReadOptions) -> Callable[[s
     tables = [listing for listing in reading.listings if not listing.lacking]
     may_part = options.multi_label and not reading.folders and all(it.may_part for it in tables)
     parts = may_part and tables and spaces_part_tags(reading.classes, options.taught, source)
-    names = reversed([*sorted(options.taught), *reading.classes])
-    numbers = {key: name for name in names if (key := number_key(name)).lstrip("-").isdigit()}
+    first = [
+        name
+        for entry in reading.labelled
+        if entry.split in ("", "train")
+        for name in entry.labels or ()
+    ]
+    known = [*sorted(filter(_value, options.taught)), *dict.fromkeys(first)]
+    # The training part's spelling counts: 1.0 is its 1, and so is 01 if it has no such class.
+    spellings = {_value(name): name for name in reversed(known)} | {"": ""}
+    exact = {number_key(name): name for name in reversed(known)}
 
     @cache
     def spell(written: str) -> list[str]:
         if label_key(written) in options.taught:
             return [written]
-        return [numbers.get(number_key(it), it) for it in (written.split() if parts else [written])]
+        names = written.split() if parts else [written]
+        return [exact.get(number_key(it)) or spellings.get(_value(it)) or it for it in names]
 
     return spell
+
+
+def _value(label: str) -> str:
+    """Write a label that is a whole number in one way, and any other as empty text."""
+    key = number_key(label)
+    return key.lstrip("0") or "0" if key.removeprefix("-").isdigit() else ""
 
 
 def _with_frames(data: LabelledSet, every: float) -> LabelledSet:

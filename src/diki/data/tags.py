@@ -15,7 +15,7 @@ _WRITTEN_LIST = re.compile(rf"[\[({{](?:{_QUOTED}|np\.str_|None|nan|[\s,()])*[\]
 _CHOICES = re.compile(r"""\{\s*["']choices["']:\s*(\[.*\])\s*\}""")  # as Label Studio writes
 _OBJECTS = re.compile(r"""\[?\s*\{\s*["'][^"']*["']\s*:""")
 _ZEROS = r"([.,]0*)?(e\+?0+)?"  # as spreadsheets and NumPy write whole numbers
-_MARK = re.compile(rf"(?P<set>1{_ZEROS}|true|yes|y|x|t)|0{_ZEROS}|false|no|n|f|nan|na|", re.I)
+_MARK = re.compile(rf"(?P<set>1{_ZEROS}|true|yes|y|x)|0{_ZEROS}|false|no|n|nan|na|", re.I)
 _UNSURE = re.compile(rf"[-−]1{_ZEROS}|0[.,]50*|\?+|u|un(sure|certain|known)|maybe", re.I)
 
 
@@ -91,6 +91,10 @@ def marked_tags(
 
 def are_marks(cells: Sequence[str]) -> bool:
     return any(cells) and all(map(_MARK.fullmatch, cells))
+
+
+def may_be_marks(cells: Sequence[str]) -> bool:
+    return are_marks([cell for cell in cells if not _UNSURE.fullmatch(cell)])
 
 
 def is_marked(cell: str) -> bool:

@@ -9,18 +9,18 @@ from diki.data.tables import Headers, Table
 from diki.errors import DikiError
 
 FORMATS = (*LAYOUTS, *JSON_READERS)
-_JSON = (".json", ".jsonl", ".ndjson", ".labels")
+_JSON = (".json", ".jsonl", ".ndjson", ".manifest", ".labels")
 _MARKUP = (".xml", ".yaml", ".yml")
-PROSE = (".txt", ".lst", ".list", *_MARKUP)  # most of these are no table at all
+PROSE = (".txt", ".lst", ".list", ".dat", *_MARKUP)  # most of these are no table at all
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-_BINARY = (".mat", ".pkl", ".pickle", ".feather", ".arrow", ".numbers", ".db", ".sqlite", ".npy")
-LABEL_SUFFIXES = (".csv", ".tsv", ".parquet", *_JSON, *PROSE, *_WORKBOOKS, *_BINARY)
+BINARY = (".mat", ".pkl", ".pickle", ".feather", ".arrow", ".numbers", ".db", ".sqlite", ".npy")
+LABEL_SUFFIXES = (".csv", ".tsv", ".parquet", *_JSON, *PROSE, *_WORKBOOKS, *BINARY)
 
 
 def read_table(file: Path, headers: Headers, is_data: IsData) -> Table:
     """Read a file's cells. `headers` and `is_data` help to find where a table in text starts."""
     suffix = file.suffix.lower()
-    if suffix in _MARKUP + _BINARY:
+    if suffix in _MARKUP + BINARY:
         raise DikiError(f"{file} is in a format that diki does not read. Save it as “CSV UTF-8”.")
     try:
         if suffix in (*_JSON, ".parquet"):

@@ -179,12 +179,17 @@ def _add_classes(reading: Reading, tree: Tree, split: str, options: ReadOptions)
     bare = (it.name for it in subfolders(tree.path) if it.name not in tree.branches)
     empty = [label for name in bare for label in index.get(name, [name]) or ()]
     reading.empty[split] = [it for it in empty if not says_mask(it) and not unlabelled_among([it])]
-    if vague := _names_no_class(tree) or [
-        name
-        for name in _untaught(tree, containers_among(tree.folders))
-        if name.lower() not in PHOTOS
-    ]:
-        reading.doubts.append(f"{vague[0]!r} names no class")
+    vague = [
+        it for it in _untaught(tree, containers_among(tree.folders)) if it.lower() not in PHOTOS
+    ]
+    if vague := _names_no_class(tree) or vague:
+        is_one_of_many = 2 * len(vague) < len(tree.folders)
+        said = reading.notes if is_one_of_many else reading.doubts
+        said.append(
+            f"{tree.path / vague[0]} is read as a class."
+            if is_one_of_many
+            else f"{vague[0]!r} names no class"
+        )
     if len(shared := _shared_folders(tree)) > 1 and len(splits_among(shared)) < 2:
         sign = f"each of {listed([*tree.folders], 3)} holds the folders {listed(shared, 3)}"
         if is_series(tree.folders) and not is_series(shared):

@@ -34,7 +34,7 @@ def read_json(file: Path) -> Table:
 def parsed_json(file: Path, pairs: Callable[[Any], Any] = dict) -> Any:
     """Parse JSON, or JSON lines as a list. `pairs` makes each object from its items."""
     text, decoder = read_text(file), json.JSONDecoder(object_pairs_hook=pairs)
-    lines = file.suffix.lower() in (".jsonl", ".ndjson")
+    lines = file.suffix.lower() in (".jsonl", ".ndjson", ".manifest")
     values = []
     for number, part in enumerate(io.StringIO(text, newline=None) if lines else [text], 1):
         try:
@@ -79,13 +79,16 @@ def class_names(value: Any, names: list[str] | None) -> Any:
 def _coco(content: Any) -> Records:
     """COCO with a category for each whole image, as camera traps and iNaturalist have it."""
     names = {str(each["id"]): each["name"] for each in content["categories"]}
-    labels = defaultdict(list)
-    for each in content.get("annotations", ()):
-        _no_boxes(each.get("bbox") or each.get("segmentation"))
+    annotations, labels = content.get("annotations", ()), defaultdict(list)
+    _no_boxes(annotations and all(it.get("bbox") or it.get("segmentation") for it in annotations))
+    bursts = {str(it["image_id"]): {"seq_id": it["seq_id"]} for it in annotations if "seq_id" in it}
+    for each in annotations:
         labels[str(each["image_id"])].append(_class(names, each["category_id"]))
     return [
-        image | {"label": [*dict.fromkeys(labels[str(image["id"])])] or WAITING}
-        for image in content["images"]
+        bursts.get(key, {})
+        | image
+        | {"path": image["file_name"], "label": [*dict.fromkeys(labels[key])] or WAITING}
+        for key, image in ((str(image["id"]), image) for image in content["images"])
     ]
 
 

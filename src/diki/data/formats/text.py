@@ -138,8 +138,18 @@ def _spaced(texts: Iterable[str], headers: Headers) -> Iterator[Line]:
     splits = {SPLITS.get(it[-1].lower()) if len(it) > 1 else None for it in rests}
     after = after or int(len(splits) > 1 and None not in splits)
     has_more = len(header) > 2 and len(positions_of(header, headers)) == len(headers)
-    are_columns = has_more or all(NUMBER.fullmatch(word) for it in rests for word in it)
+    are_columns = has_more or (len({*map(len, rests)}) == 1 and not _are_phrases(rests))
     for number, path, rest in lines:
         end = len(rest) - after
         cells = rest if are_columns else [" ".join(rest[:end]), *rest[end:]]
         yield number, path.split(maxsplit=1) if is_path_last else [path, *cells]
+
+
+def _are_phrases(rests: list[list[str]]) -> bool:
+    """Tell `dark red` and `Boeing 747` from a class beside its number, or beside a patient."""
+    columns = [{*words} for words in zip(*rests, strict=True)]
+    varying = [words for words in columns if len(words) > 1]
+    are_numbers = {all(map(NUMBER.fullmatch, words)) for words in varying}
+    go_together = all(len(words) == len({*map(tuple, rests)}) for words in varying)
+    has_word = any(not NUMBER.fullmatch(word) for word in rests[0][:1])
+    return has_word and go_together and len(are_numbers) < 2
