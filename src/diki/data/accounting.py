@@ -39,9 +39,9 @@ def read_folder(root: Path, options: ReadOptions) -> Reading:
     readings = _readings(found, files, replace(options, data_format=format))
     complete = [reading for reading in readings.values() if not reading.doubts]
     # The first has taken in every label file, so only another layout can differ from it.
-    if not any(reading.folders for reading in complete[1:]):
-        for reading in filter(None, [readings.get(f"--data-format {format}"), *complete]):
-            return _with_the_rest(reading, found, files)
+    is_one = bool(complete) and not any(reading.folders for reading in complete[1:])
+    if chosen := readings.get(f"--data-format {format}") or (complete[0] if is_one else None):
+        return _with_the_rest(chosen, found, files)
     if readings:
         raise DikiError(_refusal(root, readings, files))
     if reasons := [*files.faults.values(), *filter(None, (it.lacking for it in files.listings))]:
@@ -72,13 +72,14 @@ def _readings(found: Inventory, files: LabelFiles, options: ReadOptions) -> dict
             for layout in layouts:
                 reading.doubts += _beside_folders(reading, layout, found.root)
             reading.doubts = reading.doubts or [dispute] * bool(dispute)
-            readings[words] = (
-                reading if own is listings else replace(reading, entries=own[0].entries)
-            )
+            if own is not listings:  # given by itself, a file takes in no other
+                reading.entries = own[0].entries
+            readings[words] = reading
     return readings
 
 
 def _accounting(base: Reading, files: LabelFiles) -> Reading:
+    """Take into a reading the label files that fit it, and doubt it for the others."""
     said = {entry.image: entry for entry in base.entries}
     doubts, fitting = [*base.doubts, *(f"{file.name} is not read" for file in files.faults)], []
     is_vague = bool(base.folders) and (is_series(base.classes) or not _named(base))
@@ -86,12 +87,10 @@ def _accounting(base: Reading, files: LabelFiles) -> Reading:
     for other in (listing for listing in files.listings if listing not in base.listings):
         ours = [said.get(entry.image, Entry(entry.image, None)) for entry in other.entries]
         doubt = (_suspicion if other.lacking else _objection)(base, ours, other, is_vague)
-        moves = any(
-            own.labels and it.split != own.split
-            for it, own in zip(other.entries, ours, strict=True)
-        )
-        if not doubt and moves and split_of(other.file.stem) and other.file.stem not in plain:
-            doubt = "may list a split, as its name says, or something else"
+        if not doubt and split_of(other.file.stem) and other.file.stem not in plain:
+            pairs = zip(other.entries, ours, strict=True)
+            if any(own.labels and it.split != own.split for it, own in pairs):
+                doubt = "may list a split, as its name says, or something else"
         if doubt:
             doubts.append(f"{other.file.name} {doubt}")
         else:
@@ -147,10 +146,8 @@ def _suspicion(base: Reading, ours: list[Entry], other: Listing, is_vague: bool)
 
 def _beside_folders(tables: Reading, layout: Reading, root: Path) -> list[str]:
     """Say what the folders' names hold that a reading by tables does not account for."""
-    said, keys = (
-        {entry.image: entry for entry in tables.entries},
-        {*map(number_key, tables.classes)},
-    )
+    said = {entry.image: entry for entry in tables.entries}
+    keys = {*map(number_key, tables.classes)}
     named, is_lone = {*map(number_key, _named(layout))}, len(layout.classes) < 2
     for entry in layout.labelled:
         own = said.get(entry.image)
@@ -238,9 +235,7 @@ def _with_the_rest(reading: Reading, found: Inventory, files: LabelFiles) -> Rea
     for image in (image for image in found.images if str(image) not in known):
         folders = folders_between(found.root, image)
         if names := waiting.intersection(folders):
-            reasons[image] = (
-                f"{min(names)!r} says that they have no label; a class needs another name"
-            )
+            reasons[image] = f"{min(names)!r} means no label; rename it if it is a class"
         elif reading.listings and not reading.folders:
             reasons[image] = "no table labels them"
         else:

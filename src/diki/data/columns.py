@@ -67,9 +67,8 @@ def read_columns(table: Table, at: int, options: ReadOptions) -> Listing:
     if label is None and options.label_column:
         labels = _no_labels(table, listing, repr(options.label_column))
     elif named or table.format == "list":
-        labels = _labels(
-            table, named or _unnamed_labels(listing, options), splits, listing, options
-        )
+        named = named or _unnamed_labels(listing, options)
+        labels = _labels(table, named, splits, listing, options)
     else:
         labels = _marks(table, listing, options)
     listing.entries = list(map(Entry, images, labels, splits, groups))
@@ -112,14 +111,9 @@ def _labels(
         return _no_labels(table, listing, "label" + f" under {listed(names)}" * bool(names))
     listing.columns["labels"] = ", ".join(names)
     listing.may_part = len(names) == 1 and not any(re.search(r"[;|,\[]", text) for text in texts)
-    # Two words for a gap are a class instead, where the other classes are written like them.
-    gaps = GAPS | {"None" for text in texts - GAPS if not text[0].isupper()}
-    gaps |= {"NA" for text in texts - GAPS if not text.isupper()}
-    gaps |= set() if "+" in texts else {"-"}
-    gaps = {gap for gap in gaps if label_key(gap) not in options.taught}
+    gaps, is_export = _gaps_among(texts, options), table.is_export
     is_whole = all(without_fraction(text).lstrip("-").isdigit() for text in texts - gaps)
     labels: list[tuple[str, ...] | None] = []
-    is_export = table.is_export
     for row, cells in enumerate(zip(*map(table.column, columns), strict=True)):
         seen = [as_seen(cell) if isinstance(cell, str | float) else cell for cell in cells]
         its = tuple(
@@ -128,18 +122,26 @@ def _labels(
             if cell is not WAITING and not (isinstance(cell, str) and cell in gaps)
             for label in labels_of(cell, table.place(row), multi_label=options.multi_label)
         )
-        is_waiting = seen[0] is WAITING or (
-            not its and (is_export or (splits[row] == "test" and not options.multi_label))
-        )
+        may_wait = is_export or (splits[row] == "test" and not options.multi_label)
+        is_waiting = seen[0] is WAITING or (may_wait and not its)
         if not (its or is_waiting or options.multi_label):
-            gap = as_seen(seen[0])
-            raise DikiError(
-                f"{table.place(row)}: the label is missing. Fill it in or remove the row."
-                + f" {gap!r} is what programs write for a gap; a class needs another name."
-                * bool(gap)
-            )
+            fault = f"{table.place(row)}: the label is missing. Fill it in or remove the row."
+            if gap := as_seen(seen[0]):
+                fault += f" {gap!r} is what programs write for a gap; a class needs another name."
+            raise DikiError(fault)
         labels.append(None if is_waiting else its)
     return labels
+
+
+def _gaps_among(texts: set[str], options: ReadOptions) -> set[str]:
+    """List the words for a gap. Three are a class where the other classes are written like them."""
+    is_class = {
+        "None": all(text[0].isupper() for text in texts - GAPS),
+        "NA": all(text.isupper() for text in texts - GAPS),
+        "-": "+" in texts,
+    }
+    gaps = GAPS | {word for word in is_class if not is_class[word]}
+    return {gap for gap in gaps if label_key(gap) not in options.taught}
 
 
 def _marks(table: Table, listing: Listing, options: ReadOptions) -> Labels:

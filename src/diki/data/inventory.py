@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+from PIL import Image
 
 from diki.data.file_kinds import VIDEO, kind_of_file
 from diki.data.folders import files_below
@@ -17,7 +18,7 @@ from diki.data.names import containers_among, says_mask
 from diki.errors import DikiError
 
 _SAMPLE = 5  # so many files of a folder are looked at, to see whether they are masks
-_MASK_COLOURS = 32
+_SIDE, _MASK_COLOURS = 256, 32
 _GREY, _FLAT, _STARK = 1, 2, 3  # grey; a few colours on black; black and white
 
 
@@ -109,9 +110,10 @@ def _flatness(files: Sequence[Path]) -> float:
     found = []
     for file in files[:: len(files) // _SAMPLE + 1]:
         try:
-            picture = read_picture(file, at_least=256)
+            picture = read_picture(file, at_least=_SIDE)
         except DikiError:
             continue
+        picture.thumbnail((_SIDE, _SIDE), Image.Resampling.NEAREST, reducing_gap=None)
         pixels, is_few = np.asarray(picture, np.int16), bool(picture.getcolors(_MASK_COLOURS))
         is_grey = np.ptp(pixels, axis=2).max() < 8
         is_stark = np.mean((pixels < 24) | (pixels > 231)) > 0.75  # JPEG blurs a mask's edges

@@ -42,11 +42,9 @@ class LabelFiles:
         self.unopened: list[Path] = []  # such as a caption for each image; they may hold labels
         for file in found.other_files:
             suffix, is_named = file.suffix.lower(), says_labels(file.name)
-            # Kaggle's form for answers has made-up labels.
-            is_other = "submission" in file.name.lower() or (
-                suffix in PROSE and says_notes(file.stem)
-            )
-            if suffix not in LABEL_SUFFIXES or is_other:
+            is_form = "submission" in file.name.lower()  # Kaggle's has made-up labels
+            is_notes = suffix in PROSE and says_notes(file.stem)
+            if suffix not in LABEL_SUFFIXES or is_form or is_notes:
                 continue
             if file.stem in self._names and not (is_named and file.parent == found.root):
                 self.unopened.append(file)
@@ -60,12 +58,7 @@ class LabelFiles:
         counts = is_named and is_table
         try:
             table = _table(file, self._options, self._names)
-            # With a row for most images, it is about them even if it gives them other names.
-            is_long = len(table.rows) > max(
-                len(self._found.images) / 2, len(self._found.folder_names)
-            )
-            has_labels = "label" in positions_of(table.header, headers_for(self._options))
-            counts = is_long and (has_labels or says_split(file.stem))
+            counts = self._has_row_for_each(table, file)
             if not self._lists_images(table):
                 raise DikiError(table.lacking(["image"], "Give it a header, with path and label."))
             counts, format = is_named or is_table or len(table.rows) >= _MENTIONS, table.format
@@ -81,6 +74,12 @@ class LabelFiles:
             elif is_table:
                 self.strays.append(error)
 
+    def _has_row_for_each(self, table: Table, file: Path) -> bool:
+        """Say whether a table has labels or splits for most images, even under other names."""
+        has_labels = "label" in positions_of(table.header, headers_for(self._options))
+        least = max(len(self._found.images) / 2, len(self._found.folder_names))
+        return len(table.rows) > least and (has_labels or says_split(file.stem))
+
     def _lists_images(self, table: Table) -> bool:
         """Tell a table of images from one of classes or of epochs, whose numbers look like ids."""
         ids = table.texts(image_column(table, self._options))
@@ -92,11 +91,8 @@ class LabelFiles:
             return False
         if table.format != "list":
             return True
-        is_class_list, is_named = (
-            1 < len(distinct) == len(columns),
-            says_labels(Path(table.name).name),
-        )
-        if all(map(str.isdigit, ids)) and (is_class_list or not is_named):
+        is_class_list = 1 < len(distinct) == len(columns)
+        if all(map(str.isdigit, ids)) and (is_class_list or not says_labels(Path(table.name).name)):
             return False
         known = sum(name.rpartition("/")[2] in self._names for name in ids)
         return 2 * known > len(ids) or self._options.image_folder is not None
@@ -108,27 +104,23 @@ class LabelFiles:
         names = [] if listing.lacking else [it for it in folders if [it] != listing.classes]
         split = split_of(file.stem) or next(iter(splits_among(names).values()), "")
         listing.is_declared = table.is_export or says_labels(file.name) or bool(split)
-        if (
-            table.format == "list"
-            and says_split(file.stem)
-            and not table.is_export
-            and ("splits" not in listing.columns and not splits_among([file.stem]))
-        ):
+        if table.format == "list" and not table.is_export:
+            self._doubt_labels(listing)
+        listing.entries = [entry._replace(split=entry.split or split) for entry in listing.entries]
+        _split_as_folders_are(listing, self._found.root, self._options)
+        return listing
+
+    def _doubt_labels(self, listing: Listing) -> None:
+        """With no header, the word beside a path may be a split's number or a checksum."""
+        file, classes = listing.file, listing.classes
+        if says_split(file.stem) and not (splits_among([file.stem]) or "splits" in listing.columns):
             raise DikiError(f"{file} may give splits by number. Write train, val or test in it.")
-        is_unique = len(listing.classes) in (1, len(listing.entries)) and not listing.is_declared
-        if (
-            table.format == "list"
-            and is_unique
-            and self._found.folder_names.isdisjoint(listing.classes)
-        ):
-            # Checksums are listed so.
+        is_known = listing.is_declared or not self._found.folder_names.isdisjoint(classes)
+        if len(classes) in (1, len(listing.entries)) and not is_known:
             cells = [";".join(entry.labels or ()) for entry in listing.entries]
             listing.unread[listing.columns.pop("labels", "")] = cells
             listing.entries = [entry._replace(labels=None) for entry in listing.entries]
             listing.lacking = f"{file} has no header. If it holds the labels, give it by itself."
-        listing.entries = [entry._replace(split=entry.split or split) for entry in listing.entries]
-        _split_as_folders_are(listing, self._found.root, self._options)
-        return listing
 
 
 def _table(file: Path, options: ReadOptions, names: Collection[str] = ()) -> Table:
@@ -173,9 +165,8 @@ def _listing(
 
 def _split_as_folders_are(listing: Listing, root: Path, options: ReadOptions) -> None:
     """Where a table gives no splits, and its images lie in `train/` and `test/`, take those."""
-    if options.split_column or any(
-        it.split or isinstance(it.image, bytes) for it in listing.entries
-    ):
+    is_open = all(isinstance(it.image, Path) and not it.split for it in listing.entries)
+    if options.split_column or not is_open:
         return
     folders = [folders_between(root, entry.image) for entry in listing.entries]
     named = splits_among({name for its in folders for name in its} - {*listing.classes})

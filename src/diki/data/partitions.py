@@ -20,9 +20,10 @@ _MOST_SPLITS = 20  # a column of more values holds something else, such as paths
 _SPLIT_WORDS = {"split", "set", "subset", "partition", "fold", "kfold", "phase", "usage"}
 _HEADER_WORDS = {"is", "in", "for", "use", "flag", "image", "img", "data", "id", "cv", "k", *SPLITS}
 _GROUP = re.compile(
-    r"pid|(source)?(group|patient|subject|participant|person|individual|study|lesion|series|slide|specimen"
-    r"|seq|sequence|burst|video|clip|"
-    r"(case|part|scan|exam|scene|session|track|event|animal|plant|user|sample|serial|wafer)(?=.))"
+    r"pid|(source)?(group|patient|subject|participant|person|individual|study|lesion|series|slide"
+    r"|specimen|seq|sequence|burst|video|clip"
+    # Without a word such as `id` after them, these may hold anything.
+    r"|(case|part|scan|exam|scene|session|track|event|animal|plant|user|serial|wafer)(?=.))"
     r"(id|uid|instanceuid|no|nr|num|number|name|code)?"
 )
 
@@ -41,12 +42,10 @@ def read_splits(
         elif are_marks(cells) and split_of(name) and (given or _says_only_split(name)):
             yes, no = split_of(name), "val" if split_of(name) == "train" else "train"
             splits = [yes if is_marked(cell) else no for cell in cells]
+            # Most rows are `valid` where that is the mark of a check.
+            is_check = not given and "valid" in words(name) and splits.count("val") > len(cells) / 2
             if len({*splits}) > 1:
-                # Most rows are `valid` where that is the mark of a check.
-                is_check = "valid" in words(name) and 2 * splits.count("val") > len(splits)
-                found[name] = (
-                    _named_splits(table, name, cells) if is_check and not given else splits
-                )
+                found[name] = _named_splits(table, name, cells) if is_check else splits
         elif given or _holds_splits(table, name, {*cells}):
             found[name] = _named_splits(table, name, cells)
     if all(are_marks(listing.unread[name]) for name in found):  # `is_val` may lie beside `is_test`

@@ -56,6 +56,8 @@ class Entry(NamedTuple):
 
 @dataclass
 class Claims:
+    """What something in some format says of its images."""
+
     format: str
     entries: list[Entry] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what had to be guessed

@@ -19,9 +19,9 @@ from diki.data.images import from_bgr, path_of
 from diki.data.label_files import read_file
 from diki.data.labelled import LabelledSet, LazyImages
 from diki.data.labels import label_key, number_key
-from diki.data.names import split_of, unlabelled_among
+from diki.data.names import SPLITS, split_of, unlabelled_among
 from diki.data.origins import absolute
-from diki.data.reading import NO_COLUMN, Entry, Reading, ReadOptions
+from diki.data.reading import NO_COLUMN, Claims, Entry, Reading, ReadOptions
 from diki.data.tags import spaces_part_tags
 from diki.data.video import frame_names, group_of, is_video
 from diki.errors import DikiError, UsageError, listed
@@ -29,17 +29,6 @@ from diki.errors import DikiError, UsageError, listed
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any] | LabelledSet
 
 _FORMS = "Give a folder of class folders, a zip of one, or a CSV file."
-_NO_NAMES = {
-    "train",
-    "training",
-    "val",
-    "valid",
-    "validation",
-    "dev",
-    "test",
-    "testing",
-    "metadata",
-}
 
 
 class SplitReader:
@@ -68,10 +57,10 @@ class SplitReader:
 
     def first(self, *splits: str) -> LabelledSet:
         """Give the first of `splits` that the data has, or all the data if it is not split."""
-        for found in filter(None, map(self.get, ("", *splits))):
+        if found := next(filter(None, map(self.get, ("", *splits))), None):
             return found
-        for lacking in filter(None, (listing.lacking for listing in self.reading.listings)):
-            raise DikiError(lacking)
+        if lacking := [listing.lacking for listing in self.reading.listings if listing.lacking]:
+            raise DikiError(lacking[0])
         if self.sets:
             raise DikiError(
                 f"{self.name} has labels for {', '.join(self.sets)}, and no labelled "
@@ -79,9 +68,7 @@ class SplitReader:
             )
         remedy = "Put each class's images in a folder of its own, or list them in a CSV file."
         said = [*report_left_out(self.name, self.reading.left_out), *self.reading.notes]
-        raise DikiError(
-            " ".join([f"No images with a class were found in {self.name}.", remedy, *said])
-        )
+        raise DikiError(" ".join([f"No images have a class in {self.name}.", remedy, *said]))
 
     def get(self, split: str) -> LabelledSet | None:
         """Give exactly that split, or None if it is missing or has no labels."""
@@ -95,36 +82,19 @@ class SplitReader:
         return data
 
     def _read(self, data: Any, options: ReadOptions) -> None:
-        folder = None
+        root = None  # the folder from which the images are named
         if isinstance(data, str | os.PathLike):
             path = Path(data).expanduser()
-            self.name, reading = str(path), _read_path(path, options)
-            is_whole = path.is_dir() or path.suffix.lower() == ".zip"
-            folder = absolute(path if is_whole else path.parent)
+            self.name, self.reading = str(path), _read_path(path, options)
+            root = path if path.is_dir() or path.suffix.lower() == ".zip" else path.parent
         else:
-            self.name, reading = read_object(data, options)
-        self.reading = reading
+            self.name, self.reading = read_object(data, options)
+        reading = self.reading
         _check_columns(reading, self.name, options)
-        is_elsewhere = folder and any(listing.is_elsewhere for listing in reading.listings)
         for split, entries in _by_split(reading, self.name, options).items():
-            images, labels, _, groups = zip(*entries, strict=True)
-            part = LabelledSet.of(
-                reading.folders.get(split, self.name),
-                LazyImages(reading.fetch, images) if reading.fetch else list(images),
-                labels,
-                empty=reading.empty.get(split, ()),
-                groups=groups,
-                multi_label=options.multi_label,
-            )
-            if folder and not reading.folders:  # sorting a sheet must not change what is learned
-                paths = [Path(path_of(image) or "") for image in images]
-                part = part.take(
-                    sorted(
-                        range(len(part)), key=[*zip(part.labels, paths, strict=True)].__getitem__
-                    )
-                )
-            self.sets[split] = replace(part, folder="" if is_elsewhere else folder)
-        inside = os.path.join(self.name if folder and is_whole else Path(self.name).parent, "")  # noqa: PTH118
+            source = reading.folders.get(split, self.name)
+            self.sets[split] = _labelled(source, entries, reading, root, options)
+        inside = f"{root}{os.sep}"
         for reason, names in reading.left_out.items():
             reading.left_out[reason] = [name.removeprefix(inside) for name in dict.fromkeys(names)]
         if self.sets:
@@ -142,7 +112,7 @@ def default_name(data: Data) -> str | None:
         return None
     path = Path(absolute(data))
     names = [path.stem if path.is_file() else path.name, *(above.name for above in path.parents)]
-    return next((name for name in names if name.lower() not in _NO_NAMES), None)
+    return next((name for name in names if name.lower() not in (*SPLITS, "metadata")), None)
 
 
 def _read_path(path: Path, options: ReadOptions) -> Reading:
@@ -174,25 +144,20 @@ def _check_columns(reading: Reading, source: str, options: ReadOptions) -> None:
     ):
         if name not in (None, NO_COLUMN) and not is_there and not options.is_second:
             others = listed([name for listing in reading.listings for name in listing.unread], 20)
+            triples = ", or (image, label, group) triples" if part == "group" else ""
             raise UsageError(
                 f"There are no {part}s in a column {name!r} of {source}. Give a table or a dataset "
-                "with that column filled in"
-                + ", or (image, label, group) triples" * (part == "group")
-                + "."
-                + f" Its other columns are {others}." * bool(others)
+                f"with that column filled in{triples}. Its other columns: {others or 'none'}."
             )
     if options.expects_table and reading.folders and not options.is_second:
-        reading.notes.append(
-            f"{source} has no table for the options, so its folders are the classes."
-        )
+        reading.notes.append(f"{source} has no table for the options, so its folders count.")
 
 
 def _by_split(reading: Reading, source: str, options: ReadOptions) -> dict[str, list[Entry]]:
     """Sort the entries into splits, and set aside those that have no label or no split."""
     spell, splits = _speller(reading, source, options), {it.split for it in reading.labelled}
-    waiting = {
-        it for it in unlabelled_among(reading.classes) if label_key(it) not in options.taught
-    }
+    waiting = unlabelled_among(reading.classes)
+    waiting = {name for name in waiting if label_key(name) not in options.taught}
     # Beside a list of test images, the others are for training.
     unsplit = "" if splits == {""} else None if "train" in splits else "train"
     found = defaultdict(list)
@@ -209,18 +174,34 @@ def _by_split(reading: Reading, source: str, options: ReadOptions) -> dict[str, 
     return found
 
 
+def _labelled(
+    source: str, entries: list[Entry], reading: Reading, root: Path | None, options: ReadOptions
+) -> LabelledSet:
+    images, labels, splits, groups = zip(*entries, strict=True)
+    data = LabelledSet.of(
+        source,
+        LazyImages(reading.fetch, images) if reading.fetch else list(images),
+        labels,
+        empty=reading.empty.get(splits[0], ()),
+        groups=groups,
+        multi_label=options.multi_label,
+    )
+    if root is None:
+        return data
+    if not reading.folders:  # sorting a sheet must not change what is learned from it
+        keys = [(data.labels[row], Path(path_of(it) or "")) for row, it in enumerate(images)]
+        data = data.take(sorted(range(len(data)), key=keys.__getitem__))
+    is_elsewhere = any(listing.is_elsewhere for listing in reading.listings)
+    return replace(data, folder="" if is_elsewhere else absolute(root))
+
+
 def _speller(reading: Reading, source: str, options: ReadOptions) -> Callable[[str], list[str]]:
     """Settle for all splits at once whether spaces part tags, and how each number is written."""
     tables = [listing for listing in reading.listings if not listing.lacking]
     may_part = options.multi_label and not reading.folders and all(it.may_part for it in tables)
     parts = may_part and tables and spaces_part_tags(reading.classes, options.taught, source)
-    first = [
-        name
-        for entry in reading.labelled
-        if entry.split in ("", "train")
-        for name in entry.labels or ()
-    ]
-    known = [*sorted(filter(_value, options.taught)), *dict.fromkeys(first)]
+    training = Claims("", [entry for entry in reading.entries if entry.split in ("", "train")])
+    known = [*sorted(filter(_value, options.taught)), *training.classes]
     # The training part's spelling counts: 1.0 is its 1, and so is 01 if it has no such class.
     spellings = {_value(name): name for name in reversed(known)} | {"": ""}
     exact = {number_key(name): name for name in reversed(known)}

@@ -16,6 +16,7 @@ from diki.data.tables import (
     Headers,
     Table,
     as_seen,
+    check_size,
     positions_of,
     read_bytes,
     read_text,
@@ -26,6 +27,7 @@ Line = tuple[int, list[str]]  # its number, and its cells
 IsData = Callable[[str], bool]  # says of a cell that it can be no header
 _LINES_ABOVE_HEADER = 30
 _HEADER_WITHIN = 2**20  # characters
+_CELL_BYTES = 10  # what a cell of a workbook counts for, toward the limit on a table
 _PATH_FIRST = re.compile(rf'"?(.*?\.(?:{"|".join(IMAGE_SUFFIXES)}))"?(?:\s+(.*))?', re.IGNORECASE)
 
 
@@ -55,11 +57,10 @@ def read_workbook(file: Path, headers: Headers, is_data: IsData) -> Table:
 
     try:
         book = load_workbook(io.BytesIO(read_bytes(file)))
-        sheets = [
-            book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names
-        ]
+        sheets = [book.get_sheet_by_name(it, load_merged_cells=False) for it in book.sheet_names]
         if len(sheets := [sheet for sheet in sheets if sheet.height]) != 1:
             raise CalamineError(f"it has {len(sheets)} sheets with cells")
+        check_size(file, _CELL_BYTES * sheets[0].total_height * sheets[0].total_width)
         rows = enumerate(sheets[0].to_python(skip_empty_area=False), 1)
     except CalamineError as error:
         raise DikiError(f"Cannot read {file} ({error}). Save the table as “CSV UTF-8”.") from error
