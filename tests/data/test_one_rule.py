@@ -480,6 +480,12 @@ REFUSED = {
         images("day1/blue/#.png", "day1/red/#.png", "day2/blue/#.png", "day2/red/#.png", count=1),
         [{"all": {"day1": 2, "day2": 2}}, {"all": BOTH}],
     ),
+    "more folders in each class than there are classes": (
+        images(
+            *(f"{a}/{b}/#.png" for a in ("colour", "grey") for b in ("oak", "elm", "fir")), count=1
+        ),
+        [{"all": {"colour": 3, "grey": 3}}, {"all": {"elm": 2, "fir": 2, "oak": 2}}],
+    ),
     "a lone train among other folders": (
         images("train/blue/#.png", "train/red/#.png", "bus/#.png"),
         [{"all": {"bus": 2, "train": 4}}, {"train": BOTH}],

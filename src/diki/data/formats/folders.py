@@ -192,7 +192,7 @@ def _add_classes(reading: Reading, tree: Tree, split: str, options: ReadOptions)
         )
     if len(shared := _shared_folders(tree)) > 1 and len(splits_among(shared)) < 2:
         sign = f"each of {listed([*tree.folders], 3)} holds the folders {listed(shared, 3)}"
-        if is_series(tree.folders) and not is_series(shared):
+        if (is_series(tree.folders) or len(shared) > len(tree.folders)) and not is_series(shared):
             reading.doubts.append(sign)
         else:
             reading.notes.append(f"In {tree.path}, {sign}. The former are read as the classes.")
