@@ -204,8 +204,10 @@ class Bank:
         said, columns = Warnings(), (image_column, label_column, split_column, group_column)
         options = ReadOptions(data_format, *columns, image_folder, every, multi_label)
         parts = SplitReader(data, self._reading(options, said, name))
-        train, held_out = parts.first("train"), parts.get("val")
-        if val is not None:
+        train = parts.first("train")
+        if val is None:
+            held_out = parts.get("val")
+        else:
             options = self._reading(options.for_second_set(), said, name, train.classes)
             held_out = read_labelled(val, "val", "test", options=options)
         train = train if descriptions is None else describe(train, descriptions)

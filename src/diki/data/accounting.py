@@ -97,6 +97,8 @@ def _accounting(base: Reading, files: LabelFiles) -> Reading:
             fitting.append(other)
     if is_vague and files.unopened:
         doubts.append(f"files such as {files.unopened[0].name} may hold the labels")
+    if not fitting:
+        return replace(base, doubts=doubts)
     if dispute := _dispute([*base.listings, *fitting], {it.image for it in base.labelled}):
         return replace(base, doubts=[*doubts, dispute])
     return replace(_joined(base, fitting), doubts=doubts)
@@ -131,7 +133,8 @@ def _suspicion(base: Reading, ours: list[Entry], other: Listing, is_vague: bool)
     if not any(entry.labels for entry in ours):
         is_meant = other.is_declared and any(entry.split != "test" for entry in other.entries)
         is_meant |= other.format == "list"
-        names = [name for name, its in columns.items() if is_meant or {*its} & {*base.classes}]
+        labels = {*base.classes} if columns else set()
+        names = [name for name, its in columns.items() if is_meant or {*its} & labels]
     else:
         classes = [entry.keys for entry in ours]
         names = [
@@ -148,24 +151,21 @@ def _beside_folders(tables: Reading, layout: Reading, root: Path) -> list[str]:
     """Say what the folders' names hold that a reading by tables does not account for."""
     said = {entry.image: entry for entry in tables.entries}
     keys = {*map(number_key, tables.classes)}
-    named, is_lone = {*map(number_key, _named(layout))}, len(layout.classes) < 2
+    classes, named = layout.classes, {*map(number_key, _named(layout))}
+    is_shared = not named.isdisjoint(keys)
     for entry in layout.labelled:
-        own = said.get(entry.image)
-        if own is None and entry.keys <= named and not is_lone:
+        own, its = said.get(entry.image), entry.keys
+        if not its <= named:
+            continue
+        if own is None and len(classes) > 1:
             return [f"it leaves out images such as {entry.image.relative_to(root)}"]
-        if (
-            own
-            and own.labels
-            and entry.keys <= named
-            and named & keys
-            and not entry.keys <= own.keys
-        ):
+        if own and own.labels and is_shared and not its <= own.keys:
             return [f"{entry.image.relative_to(root)} lies in the folder of another class"]
     is_stored = containers_among(folders_between(root, layout.labelled[0].image))
-    if layout.doubts or is_stored or is_series(layout.classes) or named & keys:
+    if layout.doubts or is_stored or is_series(classes) or is_shared:
         return []
     if not any(listing.is_declared for listing in tables.listings):
-        return [f"the folders {listed(layout.classes, 3)} may be the classes"]
+        return [f"the folders {listed(classes, 3)} may be the classes"]
     name = tables.listings[0].file.name
     tables.notes.append(f"The classes of {root} are those of {name}, not its folders.")
     return []

@@ -11,7 +11,6 @@ from diki.errors import UnreadableImageError
 HEADER_BYTES = 132
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "PPM", "GIF", "JPEG2000")
 _SUFFIXES = "jpg jpeg jfif png webp avif heic heif tif tiff bmp ppm pgm pbm gif jp2"
-IMAGE_SUFFIXES = _SUFFIXES.split()
 _TIFF_SIGNS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF_BRANDS = (b"hei", b"hev", b"mif1", b"msf1")  # AVIF, which Pillow reads, has the last two too
 
@@ -46,7 +45,7 @@ _UNSUPPORTED = (
     ),
 )
 _BY_SUFFIX = {f".{each}": kind for kind in _UNSUPPORTED for each in kind.suffixes.split()}
-_IMAGE_SUFFIXES = tuple(f".{each}" for each in IMAGE_SUFFIXES)
+IMAGE_SUFFIXES = tuple(f".{each}" for each in _SUFFIXES.split())
 
 
 def open_image(stream: IO[bytes], header: bytes) -> Image.Image:
@@ -64,7 +63,7 @@ def open_image(stream: IO[bytes], header: bytes) -> Image.Image:
 
 
 def has_image_suffix(name: str) -> bool:
-    return name.lower().endswith(_IMAGE_SUFFIXES)
+    return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def is_tiff(header: bytes) -> bool:
@@ -84,11 +83,11 @@ def unsupported_kind(name: str, header: bytes) -> Unsupported | None:
     return _BY_SUFFIX.get("".join(path.suffixes[-2:])) or _BY_SUFFIX.get(path.suffix)
 
 
-def kind_of_file(path: Path) -> bool | Unsupported:
+def kind_of_file(path: Path, *, videos: bool = False) -> bool | Unsupported:
     """Return True for an image, the kind of an unsupported file, or False for anything else.
 
     A file is an image by its name or else by its header, so a broken `a.jpg` counts, and so does a
-    good `a.dat`.
+    good `a.dat`. With `videos`, a video counts as one too.
     """
     if has_image_suffix(path.name):
         return True
@@ -103,7 +102,8 @@ def kind_of_file(path: Path) -> bool | Unsupported:
     except Image.DecompressionBombError:
         return True
     except Exception:
-        return unsupported_kind(path.name, header) or False
+        kind = unsupported_kind(path.name, header)
+        return (videos and kind is VIDEO) or kind or False
     return True
 
 

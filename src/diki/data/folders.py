@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from diki.data.file_kinds import VIDEO, kind_of_file
+from diki.data.file_kinds import kind_of_file
 from diki.errors import DikiError, listed
 
 _CLUTTER = {
@@ -35,7 +35,7 @@ def images_below(
     folder: Path, left_out: dict[str, list[str]] | None = None, *, videos: bool = False
 ) -> Iterator[Path]:
     for file in files_below(folder):
-        if (kind := kind_of_file(file)) is True or (videos and kind is VIDEO):
+        if (kind := kind_of_file(file, videos=videos)) is True:
             yield file
         elif kind and left_out is not None:
             left_out.setdefault(kind.reason, []).append(file.relative_to(folder).as_posix())

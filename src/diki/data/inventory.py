@@ -11,7 +11,7 @@ from statistics import median
 import numpy as np
 from PIL import Image
 
-from diki.data.file_kinds import VIDEO, kind_of_file
+from diki.data.file_kinds import kind_of_file
 from diki.data.folders import files_below
 from diki.data.images import read_picture
 from diki.data.names import containers_among, says_mask
@@ -29,7 +29,7 @@ class Inventory:
         self.other_files: list[Path] = []
         self.unusable: dict[Path, str] = {}  # pictures that no reading takes, with the reason
         for file in files_below(root, twice=True):
-            if (kind := kind_of_file(file)) is True or (videos and kind is VIDEO):
+            if (kind := kind_of_file(file, videos=videos)) is True:
                 self.images.append(file)
                 continue
             self.other_files.append(file)

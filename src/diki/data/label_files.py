@@ -101,7 +101,8 @@ class LabelFiles:
         folders = folders_between(self._found.root, file)
         listing = _listing(table, file.parents[: len(folders) + 1], self._locate, self._options)
         # A table's name gives its split, or else the folder that it lies in.
-        names = [] if listing.lacking else [it for it in folders if [it] != listing.classes]
+        classes = listing.classes
+        names = [] if listing.lacking else [name for name in folders if [name] != classes]
         split = split_of(file.stem) or next(iter(splits_among(names).values()), "")
         listing.is_declared = table.is_export or says_labels(file.name) or bool(split)
         if table.format == "list" and not table.is_export:

@@ -16,6 +16,7 @@ _FILLERS |= {"ids", "files", "names", "labels", "annotations", "groups"}
 _DONE = "label|labell?ed|sorted|classified|categori[sz]ed|annotated|assigned|tagged"
 _UNLABELLED = re.compile(rf"(?:un|not?|needs)({_DONE})s?|unsup|to(?:do|label|sort|be(?:{_DONE}))")
 _LABELS = re.compile(r"label|annot|metadata|classes|truth|split|\bgt\b")
+_PARTITIONS = re.compile(r"split|partition|subset|folds?\b")
 _MASKS = re.compile(r"\b(mask|gt|seg|segm|segmentation|label|anno|annotation|trimap)s?\b|truth")
 _NOTES = re.compile(
     r"\b(readme|licen[cs]e|credit|author|photographer|source|url|camera|note|comment|caption|text"
@@ -70,20 +71,24 @@ def is_series(names: Collection[str]) -> bool:
 
 
 def says_labels(name: str) -> bool:
-    return bool(_LABELS.search(" ".join(words(name))) or split_of(name))
+    return _says(_LABELS, name) or bool(split_of(name))
 
 
 def says_split(name: str) -> bool:
-    return bool(re.search(r"split|partition|subset|folds?\b", " ".join(words(name))))
+    return _says(_PARTITIONS, name)
 
 
 def says_notes(name: str) -> bool:
     """Say whether a file or a column is named for something that is never a label."""
-    return bool(_NOTES.search(" ".join(words(name)))) and not says_labels(name)
+    return _says(_NOTES, name) and not says_labels(name)
 
 
 def says_mask(name: str) -> bool:
-    return bool(_MASKS.search(" ".join(words(name))))
+    return _says(_MASKS, name)
+
+
+def _says(pattern: re.Pattern[str], name: str) -> bool:
+    return bool(pattern.search(" ".join(words(name))))
 
 
 def _other_words(name: str) -> frozenset[str]:

@@ -54,7 +54,7 @@ class Entry(NamedTuple):
         return frozenset(map(number_key, self.labels or ()))
 
 
-@dataclass
+@dataclass(eq=False)
 class Claims:
     """What something in some format says of its images."""
 
@@ -88,7 +88,7 @@ class Listing(Claims):
         return Path(self.name)
 
 
-@dataclass
+@dataclass(eq=False)
 class Reading(Claims):
     """One way to read a whole source: by its folders, by its tables, or by both."""
 

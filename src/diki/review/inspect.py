@@ -30,8 +30,9 @@ def inspect(
     )
     parts = SplitReader(data, options)
     splits = ("train", "val", "test")
-    parts.first(*splits)
     sets = {split or "all": found for split in ("", *splits) if (found := parts.get(split))}
+    if not sets:
+        parts.first(*splits)  # which raises, with the reason
     reading = parts.reading
     return DataReport(
         format=reading.format,

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from diki.data.formats.folders import LAYOUTS
-from diki.data.formats.records import JSON_READERS, read_json, read_parquet
+from diki.data.formats.records import JSON_LINES, JSON_READERS, read_json, read_parquet
 from diki.data.formats.text import IsData, read_delimited, read_workbook
 from diki.data.tables import Headers, Table
 from diki.errors import DikiError
 
 FORMATS = (*LAYOUTS, *JSON_READERS)
-_JSON = (".json", ".jsonl", ".ndjson", ".manifest", ".labels")
+_JSON = (".json", ".labels", *JSON_LINES)
 _MARKUP = (".xml", ".yaml", ".yml")
 PROSE = (".txt", ".lst", ".list", ".dat", *_MARKUP)  # most of these are no table at all
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")

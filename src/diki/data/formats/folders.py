@@ -6,7 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from diki.data.folders import subfolders
@@ -48,24 +48,27 @@ class Tree:
         """The branches, but for those whose name says that they have no label yet."""
         names = [name for name, tree in self.branches.items() if tree.loose]
         waiting = unlabelled_among(names) | (unlabelled_among(self.branches) - {*names})
-        waiting = {name for name in waiting if label_key(name) not in self.taught}
+        waiting = {*_untaught(self, waiting)}
         return {name: tree for name, tree in self.branches.items() if name not in waiting}
 
     @property
     def loose(self) -> int:
         return len(self.images) - sum(len(tree.images) for tree in self.branches.values())
 
-    def unwrapped(self, classes: Collection[str] = ()) -> "Tree":
-        """Go down through lone folders, to where the classes or the splits are."""
+    def unwrapped(self, classes: Collection[str] | None = None) -> "Tree":
+        """Go down through lone folders, to where the classes or the splits are.
+
+        A split is given the `classes` of its neighbours, and holds no further split.
+        """
         found = inner = self
         while not (inner.path / INDEX).is_file():
             names = {label_key(folder.name) for folder in subfolders(inner.path)}
-            if len(inner.folders) > 1 or names & {*self.taught, *classes}:
+            if len(inner.folders) > 1 or names & {*self.taught, *(classes or ())}:
                 break
             if not inner.folders:
                 return found
             ((name, below),) = inner.folders.items()
-            if below.folders and splits_among([name]) and not classes:
+            if below.folders and splits_among([name]) and classes is None:
                 break
             if len(inner.branches) > 1:
                 found = inner
@@ -78,6 +81,7 @@ class Tree:
 def read_layouts(found: Inventory, options: ReadOptions) -> list[Reading]:
     """Give the readings by folders that fit, each with what speaks against it."""
     tree, readings = Tree(found.root, found.images, options.taught).unwrapped(), []
+    real_path = cache(os.path.realpath)  # the layouts share their images
     for format, read in LAYOUTS.items():
         reading = Reading(format)
         if options.data_format in (None, format):
@@ -90,7 +94,7 @@ def read_layouts(found: Inventory, options: ReadOptions) -> list[Reading]:
             reading.notes.append(f"{found.root} {note}")
         if len(reading.labelled) < tree.loose and not options.taught:
             reading.doubts.append(f"most images of {tree.path} lie in no folder")
-        _count_links_once(reading, options)
+        _count_links_once(reading, real_path, options)
         readings.append(reading)
     return readings
 
@@ -118,7 +122,7 @@ def _split_folders(reading: Reading, tree: Tree, options: ReadOptions) -> None:
     if len(named) == 1 < len(tree.folders) and not is_surely_split:
         reading.doubts.append(f"{min(named)!r} is the only split, and may be a class")
     for part, split in zip(parts, named.values(), strict=True):
-        part = part.unwrapped(classes | {""})
+        part = part.unwrapped(classes)
         if part.folders and not _names_no_class(part):
             _add_classes(reading, part, split, options)
         else:
@@ -136,11 +140,12 @@ def _class_split_folders(reading: Reading, tree: Tree, options: ReadOptions) -> 
     reading.entries = [it._replace(split=splits.get(it.image, "")) for it in reading.entries]
     if {"", "train"} <= {entry.split for entry in reading.entries}:
         reading.doubts.append("some images lie in no split")
-    if inner := [name for part, _ in parts for name in part.unwrapped().folders if part.folders]:
-        reading.doubts += [
+    inner = [name for part, _ in parts if part.folders for name in part.unwrapped().folders]
+    if len(containers_among({*inner})) < len({*inner}):
+        reading.doubts.append(
             f"its splits hold folders such as {inner[0]!r}, so each of {listed([*tree.folders], 3)}"
             " may be a set of its own, to give by itself"
-        ] * (len(containers_among({*inner})) < len({*inner}))
+        )
 
 
 def _inner_folders(reading: Reading, tree: Tree, options: ReadOptions) -> None:
@@ -159,13 +164,13 @@ def _add_classes(reading: Reading, tree: Tree, split: str, options: ReadOptions)
     names: dict[str, str] = {}
     for written, folder in tree.folders.items():
         name = unicodedata.normalize("NFC", written)
-        labels, reason = index.get(name, [name]), ""
+        labels, reason, inside = index.get(name, [name]), "", folder.folders.keys()
         if labels is None or not (labels or options.multi_label):
             reason = f"{name!r} is no class" + f" of {options.task!r}" * bool(options.task)
-        elif len(folder.folders) > 1 and folder.folders.keys() <= tree.folders.keys() - {written}:
+        elif len(inside) > 1 and written not in inside and inside <= tree.folders.keys():
             if all(_has_twin(image, folder.path, tree.path) for image in folder.images):
                 reason = f"{name!r} holds the other classes again"
-            elif not any(tree.folders[inner].folders for inner in folder.folders):
+            elif not any(tree.folders[inner].folders for inner in inside):
                 reading.doubts.append(f"{name!r} holds the classes beside it, with other images")
         if reason or labels is None:
             reading.left_out[reason] = [*map(str, folder.images)]
@@ -179,17 +184,17 @@ def _add_classes(reading: Reading, tree: Tree, split: str, options: ReadOptions)
     bare = (it.name for it in subfolders(tree.path) if it.name not in tree.branches)
     empty = [label for name in bare for label in index.get(name, [name]) or ()]
     reading.empty[split] = [it for it in empty if not says_mask(it) and not unlabelled_among([it])]
-    vague = [
-        it for it in _untaught(tree, containers_among(tree.folders)) if it.lower() not in PHOTOS
-    ]
-    if vague := _names_no_class(tree) or vague:
-        is_one_of_many = 2 * len(vague) < len(tree.folders)
-        said = reading.notes if is_one_of_many else reading.doubts
-        said.append(
-            f"{tree.path / vague[0]} is read as a class."
-            if is_one_of_many
-            else f"{vague[0]!r} names no class"
-        )
+    _doubt_classes(reading, tree)
+
+
+def _doubt_classes(reading: Reading, tree: Tree) -> None:
+    """Doubt that folders are classes if one is named like `images`, or all hold the same ones."""
+    containers = _untaught(tree, containers_among(tree.folders))
+    vague = _names_no_class(tree) or [name for name in containers if name.lower() not in PHOTOS]
+    if vague and 2 * len(vague) < len(tree.folders):
+        reading.notes.append(f"{tree.path / vague[0]} is read as a class.")
+    elif vague:
+        reading.doubts.append(f"{vague[0]!r} names no class")
     if len(shared := _shared_folders(tree)) > 1 and len(splits_among(shared)) < 2:
         sign = f"each of {listed([*tree.folders], 3)} holds the folders {listed(shared, 3)}"
         if (is_series(tree.folders) or len(shared) > len(tree.folders)) and not is_series(shared):
@@ -250,12 +255,14 @@ def _has_twin(file: Path, folder: Path, root: Path) -> bool:
     return twin.is_file() and file.is_file() and filecmp.cmp(file, twin)
 
 
-def _count_links_once(reading: Reading, options: ReadOptions) -> None:
+def _count_links_once(
+    reading: Reading, real_path: Callable[[Path], str], options: ReadOptions
+) -> None:
     """Keep an image where the fewest links lead to it. Among tags, a link gives it another tag."""
     ways, linked = defaultdict(list), set[Path]()
     for entry in reading.entries:
         tags = entry.labels if options.multi_label else ()
-        ways[os.path.realpath(entry.image), entry.split, tags].append(entry.image)
+        ways[real_path(entry.image), entry.split, tags].append(entry.image)
     for paths in (paths for paths in ways.values() if len(paths) > 1):
         links = {path: sum(map(os.path.islink, (path, *path.parents))) for path in paths}
         linked |= {path for path in paths if links[path] > min(links.values())}

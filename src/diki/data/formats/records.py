@@ -16,6 +16,7 @@ from diki.data.tables import WAITING, Record, Table, check_size, read_bytes, rea
 from diki.errors import DikiError
 
 Records = list[Record]
+JSON_LINES = (".jsonl", ".ndjson", ".manifest")
 
 
 def read_json(file: Path) -> Table:
@@ -34,7 +35,7 @@ def read_json(file: Path) -> Table:
 def parsed_json(file: Path, pairs: Callable[[Any], Any] = dict) -> Any:
     """Parse JSON, or JSON lines as a list. `pairs` makes each object from its items."""
     text, decoder = read_text(file), json.JSONDecoder(object_pairs_hook=pairs)
-    lines = file.suffix.lower() in (".jsonl", ".ndjson", ".manifest")
+    lines = file.suffix.lower() in JSON_LINES
     values = []
     for number, part in enumerate(io.StringIO(text, newline=None) if lines else [text], 1):
         try:

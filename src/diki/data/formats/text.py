@@ -28,7 +28,8 @@ IsData = Callable[[str], bool]  # says of a cell that it can be no header
 _LINES_ABOVE_HEADER = 30
 _HEADER_WITHIN = 2**20  # characters
 _CELL_BYTES = 10  # what a cell of a workbook counts for, toward the limit on a table
-_PATH_FIRST = re.compile(rf'"?(.*?\.(?:{"|".join(IMAGE_SUFFIXES)}))"?(?:\s+(.*))?', re.IGNORECASE)
+_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
+_PATH_FIRST = re.compile(rf'"?(.*?(?:{_SUFFIX}))"?(?:\s+(.*))?', re.IGNORECASE)
 
 
 class _Top(NamedTuple):
