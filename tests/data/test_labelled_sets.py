@@ -55,6 +55,7 @@ def test_train_val_and_test_are_splits_not_classes(tmp_path):
     assert listing(SplitReader(root).get("val"), root) == [("Valid/a/3.png", "a")]
     assert listing(read_labelled(root, "test"), root) == [("test/b/4.png", "b")]
     assert default_name(root) == default_name(root / "train") == "pets"
+    assert default_name(root / "evaluation") == "evaluation"
 
 
 def test_unlabelled_test_images_beside_train_are_no_class(tmp_path):

@@ -19,7 +19,7 @@ from diki.data.images import from_bgr, path_of
 from diki.data.label_files import read_file
 from diki.data.labelled import LabelledSet, LazyImages
 from diki.data.labels import label_key, number_key
-from diki.data.names import SPLITS, split_of, unlabelled_among
+from diki.data.names import split_of, unlabelled_among
 from diki.data.origins import absolute
 from diki.data.reading import NO_COLUMN, Claims, Entry, Reading, ReadOptions
 from diki.data.tags import spaces_part_tags
@@ -29,6 +29,17 @@ from diki.errors import DikiError, UsageError, listed
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any] | LabelledSet
 
 _FORMS = "Give a folder of class folders, a zip of one, or a CSV file."
+_NO_NAMES = (
+    "train",
+    "training",
+    "val",
+    "valid",
+    "validation",
+    "dev",
+    "test",
+    "testing",
+    "metadata",
+)
 
 
 class SplitReader:
@@ -112,7 +123,7 @@ def default_name(data: Data) -> str | None:
         return None
     path = Path(absolute(data))
     names = [path.stem if path.is_file() else path.name, *(above.name for above in path.parents)]
-    return next((name for name in names if name.lower() not in (*SPLITS, "metadata")), None)
+    return next((name for name in names if name.lower() not in _NO_NAMES), None)
 
 
 def _read_path(path: Path, options: ReadOptions) -> Reading:
