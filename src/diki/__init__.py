@@ -6,6 +6,7 @@ from diki.errors import DikiError
 from diki.results import (
     Changes,
     ClassResult,
+    Comparison,
     DataReport,
     Evaluation,
     Explanation,
@@ -14,9 +15,11 @@ from diki.results import (
     LearnReport,
     Prediction,
     Suggestion,
+    Summary,
     Suspect,
     TaskInfo,
     Training,
+    Version,
 )
 
 if TYPE_CHECKING:
@@ -27,6 +30,7 @@ __all__ = [
     "Bank",
     "Changes",
     "ClassResult",
+    "Comparison",
     "DataReport",
     "DikiError",
     "Evaluation",
@@ -36,9 +40,11 @@ __all__ = [
     "LearnReport",
     "Prediction",
     "Suggestion",
+    "Summary",
     "Suspect",
     "TaskInfo",
     "Training",
+    "Version",
     "inspect",
 ]
 __version__ = "0.1.0"

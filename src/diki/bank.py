@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -27,8 +28,11 @@ from diki.data.unlabelled import as_many, at_hand, each_frame, each_image
 from diki.data.video import check_every
 from diki.defaults import BACKBONE, METHOD, NEIGHBOURS, SUGGESTIONS, TOP
 from diki.errors import DikiError, UsageError, listed, needs_extra
+from diki.export.batch import Predictions, Runs
+from diki.export.copy import write_copy
+from diki.export.table import SUFFIXES, Job
 from diki.model.acceptance import Acceptance, Promise
-from diki.model.examples import Examples
+from diki.model.disagreement import disagreement
 from diki.model.learn import learn_task
 from diki.model.pictures import Pictures
 from diki.model.predictions import (
@@ -52,15 +56,19 @@ from diki.results import (
     Suggestion,
     Suspect,
     TaskInfo,
+    Version,
     recall_fields,
 )
 from diki.review.audit import audit, audit_page
+from diki.review.compare import evaluate_against
 from diki.review.evaluate import evaluate, evaluation_page, judge
 from diki.review.suggest import suggest
 from diki.store.atomic import check_writable, write_whole
 from diki.store.backbones import backbone_for, recorded_backbone
+from diki.store.contents import SUFFIX
 from diki.store.folder import BankFolder, checked_name
-from diki.store.task_file import StoredTask, TaskCache, read_stored
+from diki.store.lone import folder_or_file
+from diki.store.task_file import StoredTask, TaskCache, read_stored, read_version
 from diki.store.writer import Writer, Written
 
 PathLike = str | os.PathLike[str]
@@ -71,6 +79,7 @@ class Bank:
     """Get one from `Bank.create` or `Bank.open`.
 
     Any number of threads may share it, and it sees what other processes learn or remove.
+    A pickle holds only its path and options, so each worker that gets one loads its own model.
     """
 
     def __init__(
@@ -81,6 +90,7 @@ class Bank:
         bgr: bool = False,
     ):
         self._bgr = bgr
+        self._places = folder.path.absolute(), cache and Path(cache).expanduser().absolute()
         self._folder = folder
         self._backbone = backbone
         self._record = BackboneRecord.of(backbone.checkpoint)
@@ -119,12 +129,13 @@ class Bank:
         cache: PathLike | None = None,
         bgr: bool = False,
     ) -> "Bank":
-        """With `cache`, a folder, features are kept there and not computed again.
+        """Open a bank's folder or, only to answer, one task's file.
 
+        With `cache`, a folder, features are kept there and not computed again.
         With `bgr`, every array that the bank is given has its colours in OpenCV's order.
         """
         hardware = Hardware.choose(device, precision, batch_size)
-        folder = BankFolder(path)
+        folder = folder_or_file(path)
         return cls(folder, recorded_backbone(folder, hardware), cache, bgr)
 
     @property
@@ -139,11 +150,28 @@ class Bank:
     def __repr__(self) -> str:
         return f"<Bank {self.path} on {self._record.id}, {self._backbone.hardware}>"
 
+    def __reduce__(self) -> tuple[Callable[[], "Bank"], tuple[()]]:
+        (path, cache), (device, precision, batch_size) = self._places, self._backbone.hardware.asked
+        options: dict[str, Any] = {
+            "device": device,
+            "precision": precision,
+            "batch_size": batch_size,
+        }
+        return partial(Bank.open, path, cache=cache, bgr=self._bgr, **options), ()
+
     def tasks(self) -> list[TaskInfo]:
         return self._folder.describe()
 
     def remove(self, task: str) -> None:
         self._folder.remove(task)
+
+    def history(self, task: str) -> list[Version]:
+        """List the writes of a task whose versions are still kept, the latest first."""
+        return self._folder.history(task).versions()
+
+    def undo(self, task: str, *, to: str | None = None) -> Version:
+        """Return a task to the version before the present one, or `to` any that is kept."""
+        return self._folder.undo(task, to)
 
     def learn(
         self,
@@ -263,6 +291,7 @@ class Bank:
             self._more_for(task, data, options, said),
             renaming=Renaming(rename, drop),
             forget=() if forget is None else map(self._in_rgb, as_many(forget)),
+            earlier=partial(self._writer.earlier_names, task),
             descriptions=descriptions,
             absent_before=[absent_before]
             if isinstance(absent_before, str)
@@ -272,8 +301,12 @@ class Bank:
         )
         retraining = Retraining(pictures, self._picture_folders(task), Effort())
 
-        def change(examples: Examples, may_train: bool) -> Revised | None:
-            return retraining.after(update.applied(examples), branch, may_train)
+        def change(stored: StoredTask, may_train: bool) -> Revised | None:
+            updated = update.applied(stored.examples)
+            images, disagreed, warnings = disagreement(stored.task, updated, pictures)
+            updated = updated._replace(warnings=[*updated.warnings, *warnings])
+            revised = retraining.after(updated, branch, may_train)
+            return revised and revised._replace(compared=images, disagreed=disagreed)
 
         written = self._writer.revise(task, change, pictures, update.renamed)
         return self._report(task, written, said, started)
@@ -305,7 +338,11 @@ class Bank:
         given = self._more_for(task, data, options, said)
         pictures = Pictures(self._encoder, progress)
         retraining = Retraining(pictures, self._picture_folders(task), effort, given)
-        written = self._writer.revise(task, retraining.applied, pictures)
+
+        def change(stored: StoredTask, may_train: bool) -> Revised | None:
+            return retraining.applied(stored.examples, may_train)
+
+        written = self._writer.revise(task, change, pictures)
         return self._report(task, written, said, started)
 
     def predict(
@@ -319,6 +356,7 @@ class Bank:
         min_accuracy: float | None = None,
         max_miss: float | None = None,
         every: float | None = None,
+        out: PathLike | None = None,
     ) -> list[Prediction]:
         """One prediction for each image, in order. A folder stands for the images below it.
 
@@ -328,9 +366,11 @@ class Bank:
         With `min_accuracy`, the answers marked `accepted` are right at least that often.
         With `max_miss`, at most that share of defective parts is `accepted` as good.
         A video gives a frame `every` so many seconds, by default 1.
+        `out` is a CSV, JSON lines or Parquet file to write. Images that have their rows from an
+        earlier run are passed over, and are not in the result.
         """
         promise, runs = Promise(min_accuracy, max_miss), [as_many(images)]
-        return list(self._predictions(runs, self._ask(task, labels, template), top, promise, every))
+        return list(self._predictions(runs, task, labels, template, top, promise, every, out))
 
     def iter_predict(
         self,
@@ -343,14 +383,15 @@ class Bank:
         min_accuracy: float | None = None,
         max_miss: float | None = None,
         every: float | None = None,
-    ) -> Iterator[Prediction]:
+        out: PathLike | None = None,
+    ) -> Predictions:
         """`predict`, streamed in constant memory, from the tasks as they are at this call.
 
         A source with no length, such as a camera's generator, has each item answered before the
         next is asked for. Its items may be lists, folders or videos, and each of those is batched.
         """
         promise, runs = Promise(min_accuracy, max_miss), at_hand(images)
-        return self._predictions(runs, self._ask(task, labels, template), top, promise, every)
+        return self._predictions(runs, task, labels, template, top, promise, every, out)
 
     def predict_proba(self, images: Images, *, task: str | None = None) -> np.ndarray:
         """One task's probabilities: a row an image, and a column for each of its classes in order.
@@ -381,6 +422,7 @@ class Bank:
         data: Data,
         *,
         task: str | None = None,
+        against: str | None = None,
         report: PathLike | None = None,
         every: float | None = None,
         data_format: str | None = None,
@@ -395,21 +437,24 @@ class Bank:
         """Accuracy on a labelled set, or on its test part, beside the frozen model's.
 
         `report` names an HTML file to write, with the confusion matrix and the worst mistakes.
+        `against` names an earlier version to compare with, image by image.
         """
         report = None if report is None else _output(report, ".html", ".htm")
         question = self._ask(task, None, None)
+        earlier = None
+        if against is not None:
+            earlier = read_version(self._folder, question.tasks, against, self._backbone)
         said, columns = Warnings(), (image_column, label_column, split_column, group_column)
         options = ReadOptions(data_format, *columns, image_folder, every)
         test = self._test_set(data, question, options, said)
-        judged = judge(
-            self._encoder,
-            question,
-            test,
-            self._stored,
-            skip_unreadable=skip_unreadable,
-            progress=progress,
-        )
-        evaluation, verdicts = evaluate(judged, test)
+        ask = partial(judge, data=test, skip_unreadable=skip_unreadable, progress=progress)
+        if earlier:
+            judged, evaluation, verdicts = evaluate_against(
+                ask, self._encoder, question, test, self._stored, earlier
+            )
+        else:
+            judged = ask(self._encoder, question, stored=self._stored)
+            evaluation, verdicts = evaluate(judged, test)
         evaluation = replace(evaluation, warnings=said.adding(evaluation.warnings))
         if report is not None:
             write_whole(report, evaluation_page(evaluation, verdicts, test, task, judged.view))
@@ -495,15 +540,23 @@ class Bank:
         skip_unreadable: bool = False,
         progress: Progress = silent,
     ) -> ExportReport:
-        """Write one ONNX file that answers as `predict` does for that task. It needs no torch.
+        """Write one file that answers as `predict` does for that task.
 
-        Nothing is written unless it agrees with the bank on some drawn images. `check` is a
-        labelled set on which to compare the two as well. With either level of `predict`, the model
-        also gives `accepted`.
+        A .safetensors file is a copy for sharing, without the examples.
+        An .onnx file needs no torch, and is written only if it agrees with the bank on some drawn
+        images. `check` is a labelled set on which to compare the two as well. With either level of
+        `predict`, the model also gives `accepted`.
         """
-        file = _output(file, ".onnx")
-        question = self._ask(task, None, None)
-        (promise := Promise(min_accuracy, max_miss)).check(question)
+        file = _output(file, ".onnx", SUFFIX)
+        question, promise = self._ask(task, None, None), Promise(min_accuracy, max_miss)
+        if file.suffix.lower() == SUFFIX:
+            if int8 or check is not None or promise:
+                raise UsageError(
+                    "A copy for sharing answers exactly as the task does, and takes its levels "
+                    "when it is asked. Leave out --int8, --check, --min-accuracy and --max-miss."
+                )
+            return write_copy(task, question.tasks[task], self._backbone, file)
+        promise.check(question)
         check_writable(file)
         with needs_extra("export"):
             import onnxscript  # noqa: F401 (torch exports through it)
@@ -526,18 +579,28 @@ class Bank:
 
     def _predictions(
         self,
-        runs: Iterable[Iterable[ImageSource]],
-        question: Question,
+        runs: Runs,
+        task: str | None,
+        labels: Sequence[str] | None,
+        template: str | None,
         top: int | None,
         promise: Promise,
         every: float | None,
-    ) -> Iterator[Prediction]:
+        out: PathLike | None,
+    ) -> Predictions:
+        question = self._ask(task, labels, template)
         _check_top(top, "top labels")
         check_every(every)
         acceptance = Acceptance(question, promise) if promise else None
+
+        def predict(runs: Runs, warn: Callable[[str], None]) -> Iterator[Prediction]:
+            answers = answer_runs(self._encoder, question, runs, warn)
+            return (prediction_of(question, *each, top, acceptance) for each in answers)
+
+        asked = task, labels and [*labels], template, promise, every and float(every)
         frames = (map(self._in_rgb, each_frame(run, every)) for run in runs)
-        answers = answer_runs(self._encoder, question, frames)
-        return (prediction_of(question, *each, top, acceptance) for each in answers)
+        file = None if out is None else _output(out, *SUFFIXES)
+        return Predictions(predict, frames, Job(question, top, bool(promise), asked), file)
 
     def _stored(self, task: str) -> StoredTask:
         return read_stored(self._folder.file(task), self._backbone)
@@ -578,7 +641,8 @@ class Bank:
             changes=written.changes,
             training=written.training,
             good=task.good_name if task.inspection else None,
-            **written.detection,
+            version=task.version,
+            **written.facts,
         )
         if accuracy is None:
             return report
@@ -689,5 +753,7 @@ def _check_top(top: int | None, what: str) -> None:
 def _output(file: PathLike, *suffixes: str) -> Path:
     """Check an output's name before the work, so that a slip cannot overwrite a table or a task."""
     if Path(file).suffix.lower() not in suffixes:
-        raise UsageError(f"Cannot write to {file}. Give a name that ends in {suffixes[0]}.")
+        raise UsageError(
+            f"Cannot write to {file}. Give a name that ends in {' or '.join(suffixes)}."
+        )
     return Path(file).expanduser()

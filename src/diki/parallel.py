@@ -7,6 +7,7 @@ import importlib
 import logging
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from diki.errors import DikiError
 T = TypeVar("T")
 logger = logging.getLogger("diki")
 _between_cards: list[Any] = []  # NCCL's group, while there is one
+_joined = threading.Event()
 
 
 @contextmanager
@@ -39,10 +41,17 @@ def joined(device: torch.device) -> Iterator[None]:
     try:
         if _can_use_nccl(device):
             _between_cards.append(dist.new_group(backend="nccl"))
+        _joined.set()
         yield
     finally:
+        _joined.clear()
         _between_cards.clear()
         dist.destroy_process_group()
+
+
+def is_joined() -> bool:
+    """Say whether `joined` made the group. In a caller's own, each process has its own images."""
+    return _joined.is_set()
 
 
 def _can_use_nccl(device: torch.device) -> bool:

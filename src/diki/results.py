@@ -8,11 +8,13 @@ from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from diki.errors import listed
+
 if TYPE_CHECKING:
     from numpy import ndarray
     from PIL.Image import Image
 
-_IF_SET = ("error", "multi_label", "changes", "tags", "training")
+_IF_SET = ("error", "multi_label", "changes", "tags", "training", "comparison")
 _OF_DEFECTS = ("good", "auroc", "false_alarms", "caught")  # given if there is a good class
 
 
@@ -46,6 +48,12 @@ class Prediction(_Result):
     warning: str | None = None  # why to doubt the answer, or why none is accepted; also logged
     region: tuple[int, int, int, int] | None = None  # the strangest place: left, top, right, bottom
     time: float | None = None  # in seconds, for a frame of a video
+    version: str | None = None  # of the task that answered
+
+    @property
+    def is_unknown(self) -> bool:
+        """Say whether a task answered without knowing the image, so that its label is a guess."""
+        return self.error is None and (self.label is None or bool(self.task and not self.familiar))
 
     def to_dict(self) -> dict[str, Any]:
         if self.error is not None:
@@ -57,7 +65,9 @@ class Prediction(_Result):
         if self.labels is not None:
             keys["labels"] = list(self.labels)
         keys["region"] = self.region and list(self.region)
-        return keys if self.time is None else keys | {"time": self.time}
+        if self.time is not None:
+            keys["time"] = self.time
+        return keys | {"version": self.version}
 
 
 @dataclass(frozen=True)
@@ -98,6 +108,21 @@ class TaskInfo(_Result):
     images: int | None
     error: str | None = None
     multi_label: bool = False
+    version: str | None = None
+
+
+@dataclass(frozen=True)
+class Version(_Result):
+    """One write of a task."""
+
+    version: str  # a hash of all that the task then answered by
+    date: str  # in ISO 8601, UTC
+    change: str
+    accuracy: float | None = None  # as that write reported it
+    images: int | None = None
+    previous: str | None = None  # the version that an undo of this one leads to
+    by_hand: bool = False  # it was written by the teaching page
+    current: bool = False
 
 
 @dataclass(frozen=True)
@@ -136,6 +161,14 @@ class Changes:
     new_classes: list[str]
     removed_classes: list[str]  # dropped, or left with no image
     renamed: dict[str, str]  # from old name to new; a merge too
+
+    def __str__(self) -> str:
+        counts = {"Added": self.added, "Relabelled": self.relabelled, "Removed": self.removed}
+        said = [f"{verb} {n} image{'s' * (n != 1)}." for verb, n in counts.items() if n]
+        for kind, names in (("New", self.new_classes), ("Removed", self.removed_classes)):
+            said += [f"{kind} classes: {listed(names)}."] if names else []
+        said += [f"{old!r} is now {new!r}." for old, new in self.renamed.items()]
+        return " ".join(said) or "Its images and labels are as before."
 
 
 @dataclass(frozen=True)
@@ -216,6 +249,12 @@ class LearnReport(_Result):
     auroc: float | None = None  # these three are of left-out frames, as in `Evaluation`
     false_alarms: float | None = None
     caught: dict[str, float] = field(default_factory=dict)
+    version: str = ""
+    previous_version: str | None = None  # the rest is from an update or a training
+    previous_accuracy: float | None = None  # on the left-out examples, as it was before
+    compared: int = 0  # given images whose labels the task knew beforehand
+    disagreed: int = 0  # those of them to which it gave another label
+    versions_deleted: int = 0  # since they held a forgotten image
 
 
 @dataclass(frozen=True)
@@ -243,6 +282,32 @@ class Confusion:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """An image that one of two versions gets right, and the other wrong."""
+
+    image: str | None
+    label: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The version in use against an earlier one, on the images that count for both."""
+
+    task: str
+    version: str
+    against: str
+    images: int
+    accuracy: float
+    against_accuracy: float
+    mended: list[Difference]
+    broken: list[Difference]
+    p_value: float  # the chance of so lopsided a result, were the two equally good
+    significant: bool  # that chance is below 1 in 20
+
+
+@dataclass(frozen=True)
 class Evaluation(_Result):
     images: int
     accuracy: float
@@ -265,6 +330,7 @@ class Evaluation(_Result):
     auroc: float | None = None  # of novelty, for defective frames against good ones
     false_alarms: float | None = None  # the share of good frames that is flagged
     caught: dict[str, float] = field(default_factory=dict)  # the share flagged, for each kind
+    comparison: Comparison | None = None
 
 
 @dataclass(frozen=True)
@@ -284,6 +350,32 @@ class ExportReport(_Result):
     accuracy: float | None = None
     bank_accuracy: float | None = None
     warnings: list[str] = field(default_factory=list)
+    version: str = ""
+    reveals: str = ""  # what whoever has the file can tell of the task's images
+
+
+@dataclass(frozen=True)
+class TaskSummary:
+    """What one task, or else the frozen model, said of many images."""
+
+    task: str | None
+    version: str | None
+    images: int
+    labels: dict[str, int]  # the commonest first, and without the unknown images
+    unknown: int
+    unusual: int  # those with a novelty above 1
+    expected_share: float | None  # of unusual ones, among images like the task's examples
+    drifted: bool  # they are more than chance explains
+
+
+@dataclass(frozen=True)
+class Summary(_Result):
+    """The answers of one `predict`, counted."""
+
+    images: int
+    unreadable: int
+    resumed: int  # those whose rows an earlier run had written
+    tasks: list[TaskSummary]
 
 
 @dataclass(frozen=True, eq=False)

@@ -89,6 +89,8 @@ class Checkpoint:
             )
         if "model_type" not in config:
             raise DikiError(f"The config.json of {self.name} names no model type. {_OTHER_LIBRARY}")
+        if config["model_type"] == "dinov2_with_registers":  # its weights say how many it has
+            config["model_type"] = "dinov2"
         if config["model_type"] not in MODEL_TYPES:
             raise DikiError(
                 f"{self.name} is a {config['model_type']!r} model, which diki does not "
@@ -110,7 +112,11 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint_of(self._weight_files())
+        fingerprint = fingerprint_of(self._weight_files())
+        if self.revision is None and last_seen(fingerprint) != self.folder:
+            with suppress(OSError):
+                _folder_note(fingerprint).write_bytes(os.fsencode(self.folder))
+        return fingerprint
 
     def _weight_files(self) -> list[Path]:
         if not (files := _weight_files(self.folder)):
@@ -221,6 +227,19 @@ def fingerprint_of(files: Sequence[Path]) -> str:
         with suppress(OSError):
             note.write_text(digest.hexdigest(), "ascii")
     return digest.hexdigest()
+
+
+def last_seen(fingerprint: str) -> Path | None:
+    """Give the folder that a local model was last loaded from on this machine."""
+    with suppress(OSError):
+        return Path(os.fsdecode(_folder_note(fingerprint).read_bytes()))
+    return None
+
+
+def _folder_note(fingerprint: str) -> Path:
+    from huggingface_hub import cached_assets_path
+
+    return cached_assets_path("diki", "folders") / xxhash.xxh3_128_hexdigest(fingerprint.encode())
 
 
 def _fingerprint_file(files: Sequence[Path]) -> Path:

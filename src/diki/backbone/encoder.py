@@ -165,6 +165,10 @@ class Encoder:
     def with_parts(self, parts: Iterable[Part]) -> "Encoder":
         return Encoder(self.backbone, self._cache, parts)
 
+    def cached(self, cache: Cache) -> "Encoder":
+        """Put it behind that cache, unless it has one."""
+        return Encoder(self.backbone, self._cache or cache, self._more)
+
     @property
     def parts(self) -> list[Part]:
         return sorted({*head_shares(self.backbone.depth), *self._more})

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from diki.backbone.checkpoint import Checkpoint
 from diki.backbone.linear import ACTIVATIONS
-from diki.backbone.tower import ImageTower, Shape, TextTower, Tower, resampled
+from diki.backbone.tower import ImageTower, Shape, TextTower, Tower
 from diki.data.images import Preprocessing
 from diki.errors import DikiError
 
@@ -124,9 +124,10 @@ def load_image_tower(checkpoint: Checkpoint, dtype: torch.dtype) -> ImageTower:
             _settings(checkpoint, "vision")["patch_size"],
             class_token="class_token" in weights,
             projection=len(weights["project.weight"]) if family == "clip" else None,
+            registers=len(weights.get("registers", ())),
         )
     if family == "dinov2":
-        weights["positions"] = resampled(weights["positions"], (tower.grid, tower.grid))
+        weights["positions"] = tower.resampled(weights["positions"], (tower.grid, tower.grid))
     return _filled(tower, weights, checkpoint)
 
 
@@ -201,12 +202,15 @@ def _dinov2_image(saved: Saved, depth: int) -> Weights:
             scale = saved[f"{stem}encoder.layer.{index}.{theirs}.lambda1"]
             weights[f"blocks.{index}.{ours}.weight"] *= scale[:, None]
             weights[f"blocks.{index}.{ours}.bias"] *= scale
+    if (registers := f"{stem}embeddings.register_tokens") in saved:
+        weights["registers"] = saved[registers][0]
     return weights
 
 
 def _stem(saved: Saved) -> str:
     """Find the prefix that weight names have if the model was saved with a classifier."""
-    return next((stem for stem in ("vit.", "dinov2.") if f"{stem}layernorm.weight" in saved), "")
+    stems = "vit.", "dinov2.", "dinov2_with_registers."
+    return next((stem for stem in stems if f"{stem}layernorm.weight" in saved), "")
 
 
 def _blocks(saved: Saved, stem: str, names: Mapping[str, list[str]], depth: int) -> Weights:

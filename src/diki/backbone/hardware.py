@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import TypeVar
 
@@ -26,6 +26,7 @@ class Hardware:
     device: torch.device
     precision: str
     batch_size: int  # images in one pass. It changes no result, and halves if memory runs out
+    asked: tuple[str | None, str | None, int | None] = field(default=(None,) * 3, compare=False)
 
     @classmethod
     def choose(
@@ -36,8 +37,8 @@ class Hardware:
             raise UsageError(f"Unknown precision {precision!r}. Use {', '.join(PRECISIONS)}.")
         if batch_size is not None and batch_size < 1:
             raise UsageError(f"The batch size must be at least 1, not {batch_size}.")
-        precision = precision or _fastest_float(chosen)
-        return cls(chosen, precision, batch_size or _BATCH_SIZES[chosen.type])
+        settled = precision or _fastest_float(chosen), batch_size or _BATCH_SIZES[chosen.type]
+        return cls(chosen, *settled, asked=(device, precision, batch_size))
 
     @property
     def dtype(self) -> torch.dtype:

@@ -227,10 +227,10 @@ def find_recorded(record: BackboneRecord, remedy: str) -> Checkpoint:
     try:
         checkpoint = Checkpoint.find(record.id, record.revision)
     except DikiError as error:
-        raise DikiError(f"{error} This bank needs that very model: restore it, {remedy}") from error
+        raise DikiError(f"{error} The tasks need that very model: restore it, {remedy}") from error
     if checkpoint.fingerprint != record.fingerprint:
         raise DikiError(
-            f"The weights of {record.id} have changed since the bank used them. Restore them, "
+            f"The weights of {record.id} have changed since the tasks were learned. Restore them, "
             f"{remedy}"
         )
     return checkpoint

@@ -180,6 +180,7 @@ class ImageTower(Tower):
         *,
         class_token: bool,
         projection: int | None = None,
+        registers: int = 0,
     ):
         self.grid = preprocessing.size // patch
         super().__init__(shape, self.grid**2 + class_token, causal=False)
@@ -189,6 +190,8 @@ class ImageTower(Tower):
         is_clip = projection is not None
         self.patches = Linear(3 * patch**2, shape.width, bias=not is_clip)
         self.class_token = nn.Parameter(torch.empty(shape.width)) if class_token else None
+        self.registers = nn.Parameter(torch.empty(registers, shape.width)) if registers else None
+        self.leading = class_token + registers  # the tokens before the patches
         self.first_norm: nn.Module = (
             nn.LayerNorm(shape.width, shape.epsilon) if is_clip else nn.Identity()
         )
@@ -207,18 +210,32 @@ class ImageTower(Tower):
         x = self.patches(((x - mean) / std).flatten(2).to(self.positions.dtype))
         if self.class_token is not None:
             x = torch.cat([self.class_token.expand(len(x), 1, -1), x], dim=1)
-        return self.first_norm(x + self._positions((rows, columns)))
+        x = x + self._positions((rows, columns))
+        if self.registers is not None:  # they have no position
+            x = torch.cat([x[:, :1], self.registers.expand(len(x), -1, -1), x[:, 1:]], dim=1)
+        return self.first_norm(x)
+
+    def resampled(self, positions: Tensor, grid: tuple[int, int]) -> Tensor:
+        """Resize the patches' positions to those rows and columns, and keep a class token's.
+
+        The DINOv2 with registers smooths them as it does so, and the one without does not.
+        """
+        side = math.isqrt(len(positions))
+        first, smooth = len(positions) - side**2, self.registers is not None
+        planes = positions[first:].T.reshape(1, -1, side, side).float().cpu()
+        scaled = F.interpolate(planes, grid, mode="bicubic", antialias=smooth)[0].flatten(1).T
+        return torch.cat([positions[:first], scaled.to(positions)])
 
     def _positions(self, grid: tuple[int, int]) -> Tensor:
         if grid == (self.grid, self.grid):
             return self.positions
         if grid not in self._resampled:
-            self._resampled[grid] = resampled(self.positions.detach(), grid)
+            self._resampled[grid] = self.resampled(self.positions.detach(), grid)
         return self._resampled[grid]
 
     def patches_of(self, x: Tensor) -> Tensor:
-        """Leave out the class token, if there is one."""
-        return x if self.class_token is None else x[:, 1:]
+        """Leave out the class token and the registers, if there are any."""
+        return x[:, self.leading :] if self.leading else x
 
     def normalised(self, x: Tensor) -> Tensor:
         """Normalise tokens for statistics, so that a few huge ones do not dominate a mean."""
@@ -245,15 +262,6 @@ class ImageTower(Tower):
         if self.attention_pool is not None:
             return self.attention_pool(self.norm(self.unrotate(x)), maps).float()
         return self.project(self.norm(self.unrotate(x[:, 0]))).float()
-
-
-def resampled(positions: Tensor, grid: tuple[int, int]) -> Tensor:
-    """Resize the patches' positions to those rows and columns, and keep a class token's."""
-    side = math.isqrt(len(positions))
-    first = len(positions) - side**2
-    planes = positions[first:].T.reshape(1, -1, side, side).float().cpu()
-    scaled = F.interpolate(planes, grid, mode="bicubic")[0].flatten(1).T
-    return torch.cat([positions[:first], scaled.to(positions)])
 
 
 class AttentionPool(nn.Module):

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from diki import __version__
-from diki.cli import answering, bench, demo, learning, reviewing, serve
+from diki.cli import answering, bench, demo, learning, reviewing, serve, versions
 from diki.cli.terminal import WarningHandler, show_error
 from diki.errors import DikiError, UsageError, is_out_of_memory
 
@@ -25,6 +25,8 @@ for command in (
     learning.learn,
     learning.update,
     learning.train,
+    versions.history,
+    versions.undo,
     answering.predict,
     reviewing.evaluate,
     reviewing.audit,

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
@@ -11,16 +12,28 @@ from typer import Argument, Option
 
 from diki import defaults
 from diki.cli import options
-from diki.cli.options import Format, open_bank
-from diki.cli.terminal import paths_of, printable, progress_display, show_csv, show_json, show_table
-from diki.errors import DikiError
+from diki.cli.options import Format, import_torch, open_bank
+from diki.cli.reports import show_summary
+from diki.cli.terminal import (
+    count_off,
+    paths_of,
+    printable,
+    progress_display,
+    show_csv,
+    show_json,
+    show_table,
+)
+from diki.errors import DikiError, UsageError
+from diki.export.rows import columns, csv_line, csv_row
 from diki.results import Prediction
 
+logger = logging.getLogger("diki")
 _PAGE = 200  # rows aligned together; a table of any length then takes constant memory
+_MANY = 20  # images, from which on the answers are counted up
 
 
 def predict(
-    bank: options.BankPath,
+    bank: options.BankOrFile,
     images: options.Images,
     task: options.AskedTask = None,
     label: options.Labels = None,
@@ -44,6 +57,10 @@ def predict(
     sort_into: Annotated[
         Path | None, Option(metavar="FOLDER", help="Copy the images into a folder for each label.")
     ] = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write .csv, .jsonl or .parquet. Run again, it goes on."),
+    ] = None,
     format: options.Rows = Format.table,
     device: options.Device = None,
     precision: options.Precision = None,
@@ -51,10 +68,16 @@ def predict(
     cache: options.Cache = None,
 ) -> None:
     """Label images, or the frames of videos. With no hint, the bank picks the task too."""
+    import_torch()
+    import torch
+
+    from diki import parallel
     from diki.review.sorting import Sorter
 
+    if out and format is not Format.table and out.suffix.lower() != f".{format}":
+        raise UsageError(f"The name {out} gives the format. Leave --format out.")
     if label and len(label) == 1:
-        logging.getLogger("diki").warning("A lone label always wins. Repeat --label for each one.")
+        logger.warning("A lone label always wins. Repeat --label for each one.")
     opened = open_bank(bank, device, precision, batch_size, cache)
     sorter = Sorter(sort_into) if sort_into else None
     runs = paths_of(images)
@@ -67,26 +90,36 @@ def predict(
         min_accuracy=min_accuracy,
         max_miss=max_miss,
         every=every,
+        out=out,
     )
-    failed = 0
 
     def handled() -> Iterator[Prediction]:
-        nonlocal failed
         for prediction in predictions:
-            failed += prediction.error is not None
             if sorter:
                 sorter.copy(prediction)
             yield prediction
 
-    show_predictions(handled(), format, runners_up=bool(top and top > 1))
+    with parallel.joined(torch.device(opened.device)), closing(predictions):
+        is_first = not parallel.rank()
+        if out:
+            count_off(handled())
+        else:
+            show_predictions(handled(), format, runners_up=bool(top and top > 1))
+    if not is_first:
+        return
+    summary = predictions.summary()
+    if out or summary.images >= _MANY:
+        show_summary(summary)
     if sorter:
         print(f"Made {sorter.copied} copies in {printable(str(sort_into))}.", file=sys.stderr)
-    if failed:
-        raise DikiError(f"{failed} of the images could not be read. Their rows say why.")
+    if summary.unreadable:
+        raise DikiError(
+            f"{summary.unreadable} of the images could not be read. Their rows say why."
+        )
 
 
 def explain(
-    bank: options.BankPath,
+    bank: options.BankOrFile,
     images: Annotated[list[str], Argument(metavar="IMAGE...", help="Images, or folders of them.")],
     out: Annotated[Path, Option(metavar="FILE.png", help="The picture to write.")],
     task: options.AskedTask = None,
@@ -103,7 +136,7 @@ def explain(
 
 
 def suggest(
-    bank: options.BankPath,
+    bank: options.BankOrFile,
     task: options.TaskName,
     images: options.Images,
     top: Annotated[
@@ -129,9 +162,8 @@ def show_predictions(predictions: Iterable[Prediction], style: Format, runners_u
         return
     extras, predictions = _extra_keys(iter(predictions))
     if style is Format.csv:
-        keys = ["image", "task", "label", "score", "familiar", "top", "error", "novelty", *extras]
-        keys += ["region", "time"]
-        show_csv(keys, ([_cell(found, key) for key in keys] for found in predictions))
+        keys = columns(extras)
+        show_csv(chain([csv_line(keys)], (csv_row(it.to_dict(), keys) for it in predictions)))
         return
     judged = "accepted" in extras
     while page := list(islice(predictions, _PAGE)):
@@ -156,14 +188,6 @@ def _extra_keys(predictions: Iterator[Prediction]) -> tuple[list[str], Iterator[
     return keys, chain(first, predictions)
 
 
-def _cell(found: Prediction, key: str) -> object:
-    if key == "top":
-        return "; ".join(f"{entry.label}: {entry.score:.6f}" for entry in found.top)
-    if key == "region":
-        return " ".join(map(str, found.region or ()))
-    return ";".join(found.labels or ()) if key == "labels" else getattr(found, key)
-
-
 def _table_row(found: Prediction, judged: bool, places: list[str], runners_up: bool) -> list[str]:
     image = found.image or ""
     if found.error is not None:
@@ -180,7 +204,7 @@ def _table_row(found: Prediction, judged: bool, places: list[str], runners_up: b
     accepted = ["yes" if found.accepted else "no"] * judged
     others = ", ".join(f"{entry.label} {entry.score:.2f}" for entry in found.top[1:])
     cells = {
-        "region": str(_cell(found, "region")),
+        "region": " ".join(map(str, found.region or ())),
         "time": "" if found.time is None else f"{found.time:.2f}",
     }
     return [

@@ -118,11 +118,11 @@ def learn(
     _show(report, "Learned", json)
 
 
-def tasks(bank: options.BankPath, json: options.Json = False) -> None:
+def tasks(bank: options.BankOrFile, json: options.Json = False) -> None:
     """List a bank's tasks."""
-    from diki.store.folder import BankFolder
+    from diki.store.lone import folder_or_file
 
-    found = BankFolder(bank).describe()
+    found = folder_or_file(bank).describe()
     if json:
         show_json([task.to_dict() for task in found])
         return
@@ -139,7 +139,7 @@ def tasks(bank: options.BankPath, json: options.Json = False) -> None:
 
 
 def remove(bank: options.BankPath, name: Annotated[str, Argument(help="The task.")]) -> None:
-    """Delete a task. The others are untouched."""
+    """Delete a task and its history. The others are untouched."""
     from diki.store.folder import BankFolder
 
     folder = BankFolder(bank)

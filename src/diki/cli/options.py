@@ -22,6 +22,7 @@ class Format(StrEnum):
 
 
 BankPath = Annotated[Path, Argument(metavar="BANK", help="The bank's folder.")]
+BankOrFile = Annotated[Path, Argument(metavar="BANK", help="The bank's folder, or a task's file.")]
 DataPath = Annotated[
     Path,
     Argument(

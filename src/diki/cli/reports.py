@@ -1,12 +1,15 @@
-"""Print in words what `learn`, `update` and `train` did, and what `evaluate` found."""
+"""Print in words what `learn`, `update` and `train` did, and what other commands found."""
 
-from collections.abc import Iterator
+import logging
+import sys
 
 from diki.cli.terminal import percent, printable, show_table
 from diki.errors import listed
-from diki.results import Changes, DataReport, Evaluation, LearnReport, TagScores
+from diki.results import Comparison, DataReport, Evaluation, LearnReport, Summary, TagScores
 
 _RECALLS = 12
+_DIFFERENCES = 10
+_LABELS = 30
 
 
 def show_data(report: DataReport) -> None:
@@ -42,15 +45,16 @@ def show_report(report: LearnReport, verb: str) -> None:
         f"with {report.method}. Device: {report.device}."
     )
     if report.changes:
-        print(
-            printable(" ".join(_sentences(report.changes)))
-            or "Its images and labels are as before."
-        )
+        print(printable(str(report.changes)))
+    if report.compared:
+        print(f"Beforehand, it disagreed with {report.disagreed} of {report.compared} new labels.")
     if report.good:
         print(printable(_of_inspection(report, report.good)))
         _show_detection(report, "Left out")
     if report.accuracy is not None:
         print(_accuracy(f"{report.held_out} held-out images", report.accuracy, report))
+        if report.previous_accuracy is not None:
+            print(f"Accuracy before: {percent(report.previous_accuracy)}.")
     if line := _of_training(report):
         print(line)
     _show_worst(report)
@@ -65,6 +69,17 @@ def show_report(report: LearnReport, verb: str) -> None:
         print(
             f"The branch trained on {report.without_branch} of them, which are judged without it."
         )
+    print(_of_version(report))
+
+
+def _of_version(report: LearnReport) -> str:
+    line = f"Version: {report.version}."
+    if deleted := report.versions_deleted:
+        held = "1 earlier version" if deleted == 1 else f"{deleted} earlier versions"
+        return f"{line} Deleted {held} that held forgotten images."
+    if report.previous_version in (None, report.version):
+        return line
+    return f"{line} `diki undo` returns to {report.previous_version}."
 
 
 def _of_inspection(report: LearnReport, good: str) -> str:
@@ -138,6 +153,52 @@ def show_evaluation(result: Evaluation) -> None:
     _show_worst(result)
     print(f"Familiar: {percent(result.familiar_share)}.")
     _show_detection(result, printable(f"Defects against {result.good!r}"))
+    if result.comparison:
+        _show_comparison(result.comparison)
+
+
+def _show_comparison(found: Comparison) -> None:
+    print()
+    rows = [
+        [kind, each.image or "-", each.label or "-", each.before or "-", each.after or "-"]
+        for kind, its in (("broken", found.broken), ("mended", found.mended))
+        for each in its[:_DIFFERENCES]
+    ]
+    if rows:
+        show_table(["", "image", "label", "before", "now"], rows)
+        more = len(found.broken) + len(found.mended) - len(rows)
+        print(f"And {more} more in --json.\n" if more else "")
+    better = "better" if found.accuracy > found.against_accuracy else "worse"
+    verdict = f"{better}, by more than noise" if found.significant else "no different, beyond noise"
+    print(
+        f"Against {found.against}, on {found.images} images: {len(found.mended)} mended and "
+        f"{len(found.broken)} broken, from {percent(found.against_accuracy)} to "
+        f"{percent(found.accuracy)}.\n{found.version} is {verdict} (p = {found.p_value:.2g})."
+    )
+
+
+def show_summary(summary: Summary) -> None:
+    """Print the counts on standard error, so that the rows stay alone on standard output."""
+    lines = [f"Answered {summary.images - summary.unreadable:,} images."]
+    lines[0] += f" An earlier run had written {summary.resumed:,} rows." * bool(summary.resumed)
+    for its in summary.tasks:
+        counts = [f"{name!r} {count:,}" for name, count in its.labels.items()][:_LABELS]
+        counts += [f"{len(its.labels) - _LABELS} more labels"] * (len(its.labels) > _LABELS)
+        counts += [f"unknown {its.unknown:,}"] * bool(its.unknown)
+        who = f"{its.task} ({its.version})" if its.task else "zero-shot"
+        lines.append(f"{who}: {', '.join(counts) or 'no tag'}.")
+        if its.expected_share is not None:
+            lines.append(
+                f"  Unusual (novelty above 1): {percent(its.unusual / its.images)}, against "
+                f"{percent(its.expected_share)} expected."
+            )
+    print(printable("\n".join(lines)), file=sys.stderr)
+    for name in (its.task for its in summary.tasks if its.drifted):
+        logging.getLogger("diki").warning(
+            "More images are unusual to %r than chance explains. They may have drifted from its "
+            "examples, or show something new. Look at those with the highest novelty.",
+            name,
+        )
 
 
 def _show_worst(found: LearnReport | Evaluation) -> None:
@@ -174,16 +235,3 @@ def _of_tags(images: str, tags: TagScores) -> str:
 
 def _beside(share: float, zero_shot: float | None) -> str:
     return percent(share) + ("" if zero_shot is None else f" (zero-shot: {percent(zero_shot)})")
-
-
-def _sentences(changes: Changes) -> Iterator[str]:
-    counts = {"Added": changes.added, "Relabelled": changes.relabelled, "Removed": changes.removed}
-    for verb, count in counts.items():
-        if count:
-            yield f"{verb} {count} {'image' if count == 1 else 'images'}."
-    if changes.new_classes:
-        yield f"New classes: {listed(changes.new_classes)}."
-    if changes.removed_classes:
-        yield f"Removed classes: {listed(changes.removed_classes)}."
-    for old, new in changes.renamed.items():
-        yield f"{old!r} is now {new!r}."

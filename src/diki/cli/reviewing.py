@@ -17,6 +17,7 @@ from diki.cli.terminal import (
     show_json,
     show_table,
 )
+from diki.export.rows import csv_line
 from diki.results import Suspect
 
 
@@ -53,9 +54,12 @@ def inspect(
 
 
 def evaluate(
-    bank: options.BankPath,
+    bank: options.BankOrFile,
     data: options.DataPath,
     task: options.AskedTask = None,
+    against: Annotated[
+        str | None, Option(metavar="VERSION", help="Compare with this one, from `diki history`.")
+    ] = None,
     report: Annotated[
         Path | None,
         Option(metavar="FILE.html", help="Write a page with the confusions and worst mistakes."),
@@ -80,6 +84,7 @@ def evaluate(
         result = opened.evaluate(
             data,
             task=task,
+            against=against,
             report=report,
             every=every,
             data_format=data_format,
@@ -98,7 +103,7 @@ def evaluate(
 
 
 def audit(
-    bank: options.BankPath,
+    bank: options.BankOrFile,
     task: options.TaskName,
     top: Annotated[
         int | None,
@@ -119,7 +124,7 @@ def audit(
         for suspect in suspects:
             show_json(suspect.to_dict(), indent=None)
     elif format is Format.csv:
-        show_csv(keys, (suspect.to_dict().values() for suspect in suspects))
+        show_csv(map(csv_line, [keys, *(suspect.to_dict().values() for suspect in suspects)]))
     elif suspects:
         rows = (
             [s.image or "-", s.id, s.label or "-", s.suggested or "-", f"{s.score:.2f}"]
@@ -131,9 +136,9 @@ def audit(
 
 
 def export(
-    bank: options.BankPath,
+    bank: options.BankOrFile,
     task: options.TaskName,
-    file: Annotated[Path, Argument(metavar="FILE.onnx", help="The model to write.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="An .onnx or a .safetensors file.")],
     int8: Annotated[
         bool, Option("--int8", help="Store the weights in 8 bits: about a quarter of the size.")
     ] = False,
@@ -156,7 +161,7 @@ def export(
     batch_size: options.BatchSize = None,
     cache: options.Cache = None,
 ) -> None:
-    """Write a task as one ONNX file, which answers without PyTorch."""
+    """Write a task as one file: a copy for sharing, or ONNX, which answers without PyTorch."""
     opened = open_bank(bank, device, precision, batch_size, cache)
     with progress_display() as progress:
         report = opened.export(
@@ -179,6 +184,7 @@ def export(
         show_json(report.to_dict())
         return
     print(printable(f"Exported {report.task} to {report.file}: {report.size / 1e6:.1f} MB."))
+    print(f"Version: {report.version}. {report.reveals}")
     if report.agreement is not None:
         print(f"Agreement with the bank on {report.images} images: {percent(report.agreement)}.")
     if report.accuracy is not None and report.bank_accuracy is not None:

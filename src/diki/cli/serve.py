@@ -19,7 +19,7 @@ TOKEN_VARIABLE = "DIKI_TOKEN"
 
 
 def serve(
-    bank: options.BankPath,
+    bank: options.BankOrFile,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     teach: Annotated[

@@ -1,7 +1,6 @@
 """Tables, progress and messages. Users' text is shown as text, never read as markup."""
 
 import codecs
-import csv
 import io
 import json
 import logging
@@ -15,7 +14,6 @@ from functools import partial
 from itertools import chain, groupby
 from typing import Any, cast
 
-from diki.data.labels import spreadsheet_text
 from diki.reporting import Progress
 
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -46,24 +44,21 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(cells).rstrip(), flush=True)
 
 
-def show_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    """Print CSV, always in UTF-8. In a spreadsheet, numbers stay numbers and text stays text."""
+def show_csv(lines: Iterable[str]) -> None:
+    """Print lines of CSV, always in UTF-8."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    for row in chain([header], rows):
-        # The writer quotes only the line ends that it writes itself, so it must be given both.
-        csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(map(_csv_cell, row))
-        print(line.getvalue().removesuffix("\r\n"), flush=True)
+    for line in lines:
+        print(line, flush=True)
 
 
-def _csv_cell(value: object) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    return (
-        f"{value:z.6f}"
-        if isinstance(value, float)
-        else spreadsheet_text("" if value is None else str(value))
-    )
+def count_off(rows: Iterable[object]) -> None:
+    """Go through rows that are written elsewhere, and say now and then how many there have been."""
+    shown = time.monotonic()
+    for count, _ in enumerate(rows, 1):
+        if time.monotonic() - shown >= _LOG_SECONDS:
+            shown = time.monotonic()
+            print(f"{count:,} images so far", file=sys.stderr, flush=True)
 
 
 def paths_of(arguments: Sequence[str]) -> Iterator[list[str]]:

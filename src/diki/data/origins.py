@@ -1,4 +1,4 @@
-"""Where an example came from: its file, and the group that the user or a tool put it in.
+"""Where an example came from: its id, its file, and the group that the user or a tool put it in.
 
 The file's name goes into the task's file, and its folder never does.
 """
@@ -66,3 +66,12 @@ def original_names(origins: Origins) -> list[str]:
     Files of two classes often had one name, such as `001`, so it counts only within a class.
     """
     return [found[1] for it in origins if (found := _EXPORTED.fullmatch(PurePath(it.name).name))]
+
+
+def example_id(digest: int) -> str:
+    """Spell a digest as the id by which messages and `forget` name an example."""
+    return f"{digest % 2**64:016x}"
+
+
+def example_digest(identity: str) -> int:
+    return int.from_bytes(bytes.fromhex(identity), signed=True)

@@ -1,1 +1,1 @@
-"""Export a task as one ONNX file, which answers without torch."""
+"""What leaves a bank as a file: a task, as ONNX or a copy for sharing, and tables of answers."""

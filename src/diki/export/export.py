@@ -21,6 +21,7 @@ from diki.backbone.model import Backbone
 from diki.data.images import MAX_SIDE, Preprocessing, decode, read_picture
 from diki.data.labelled import LabelledSet
 from diki.errors import DikiError
+from diki.export.copy import report_on
 from diki.export.graph import INPUT, PATCHES, outputs_of, parts_of, traced
 from diki.model.acceptance import Promise
 from diki.model.answers import answer
@@ -54,7 +55,7 @@ def export(
         if not thresholds.accept_any:
             raise DikiError(f"{thresholds.warning} Nothing was written.")
         said.add(thresholds.warning)
-    report = ExportReport(name, str(file), 0, int8, list(task.classes.names))
+    report = replace(report_on(name, task, file), int8=int8)
     if data is not None:
         judged = judge(
             encoder, question, data, stored, skip_unreadable=skip_unreadable, progress=progress

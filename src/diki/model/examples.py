@@ -11,7 +11,7 @@ from torch import Tensor
 from diki.backbone.encoder import Features, Shares, gate_shares, head_shares
 from diki.data.images import Preprocessing
 from diki.data.labels import DEFAULT_TEMPLATE, label_key, prompt
-from diki.data.origins import Origins
+from diki.data.origins import Origins, example_id
 from diki.errors import DikiError
 from diki.model.sketches import SKETCH
 
@@ -200,12 +200,3 @@ def round_robin(kinds: Tensor) -> Tensor:
     grouped = kinds.argsort(stable=True)
     turn = torch.arange(len(kinds)) - torch.searchsorted(kinds[grouped], kinds[grouped])
     return grouped[turn.argsort(stable=True)]
-
-
-def example_id(digest: int) -> str:
-    """Spell a digest as the id by which messages and `forget` name an example."""
-    return f"{digest % 2**64:016x}"
-
-
-def example_digest(identity: str) -> int:
-    return int.from_bytes(bytes.fromhex(identity), signed=True)

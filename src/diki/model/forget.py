@@ -1,18 +1,20 @@
 """Finding the examples that a user wants forgotten: by picture, by id or by name."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import NamedTuple
 
 from diki.data.images import ImageSource, Preprocessing, decode_all, digest, path_of
-from diki.data.origins import Origins, absolute
+from diki.data.origins import Origins, absolute, example_digest, example_id
 from diki.data.unlabelled import each_image
 from diki.data.video import TIME_MARK
 from diki.errors import DikiError, listed
-from diki.model.examples import example_id
+from diki.model.examples import Examples
 
 Names = Mapping[int, Origins]  # for each of a task's images, by digest
+_ID = re.compile("[0-9a-f]{16}")
 
 
 class ForgetRequest(NamedTuple):
@@ -34,17 +36,21 @@ def read_unwanted(
     return unwanted
 
 
-def digests_to_forget(names: Names, unwanted: Iterable[ForgetRequest]) -> set[int]:
-    """A picture counts before its name, since a file's name may have been used again."""
-    by_id = {example_id(each): {each} for each in names}
+def names_of(examples: Examples) -> dict[int, Origins]:
+    """List every picture that a user can ask to forget, with the names that it goes by."""
+    trained_on = examples.tuning.digests.tolist() if examples.tuning else []
+    nameless = dict.fromkeys([*examples.other_digests.tolist(), *trained_on], ())
+    return nameless | examples.origins_by_digest()
+
+
+def digests_to_forget(names: Names, earlier: Names, unwanted: Iterable[ForgetRequest]) -> set[int]:
+    """Find what was asked for in the task, and among what only its `earlier` versions hold."""
+    gone = {each: its for each, its in earlier.items() if each not in names}
     found, unknown = set(), []
-    for position, (text, pictures) in enumerate(unwanted):
-        meant = {each for each in pictures if each in names}
-        if text:
-            meant |= _below(names, text)
-            meant = meant or by_id.get(text) or _named(names, text, by_ending=not pictures)
+    for position, request in enumerate(unwanted):
+        meant = _meant(names, request, must_be_one=True) | _meant(gone, request, must_be_one=False)
         if not meant:
-            unknown.append(f"image {position} of those given" if text is None else text)
+            unknown.append(request.text or f"image {position} of those given")
         found |= meant
     if unknown:
         raise DikiError(
@@ -54,22 +60,33 @@ def digests_to_forget(names: Names, unwanted: Iterable[ForgetRequest]) -> set[in
     return found
 
 
-def _below(names: Names, folder: str) -> set[int]:
-    """Find what was learned from a folder or a video, whether or not it is still there."""
-    start = absolute(folder) + os.sep, absolute(folder) + TIME_MARK
-    return {each for each, its in names.items() if any(it.path.startswith(start) for it in its)}
-
-
-def _named(names: Names, text: str, *, by_ending: bool) -> set[int]:
-    path, ending = absolute(text), os.sep + str(PurePath(text))
-    pairs = [(each, it.path) for each, its in names.items() for it in its]
-    found = {each: name for each, name in pairs if name == path}
-    if by_ending and not found:
-        found = {each: name for each, name in pairs if (os.sep + name).endswith(ending)}
-    if len(found) > 1:
+def _meant(names: Names, request: ForgetRequest, *, must_be_one: bool) -> set[int]:
+    """A picture counts before its name, since a file's name may have been used again."""
+    text, meant = request.text, {each for each in request.pictures if each in names}
+    if not text or (meant := meant | _below(names, text)):
+        return meant
+    if _ID.fullmatch(text) and example_digest(text) in names:
+        return {example_digest(text)}
+    found = _named(names, text, by_ending=not request.pictures)
+    if must_be_one and len(found) > 1:
         choices = [f"{name} ({example_id(each)})" for each, name in sorted(found.items())]
         raise DikiError(
             f"{text!r} names {len(found)} of the task's images, so nothing was changed: "
             f"{listed(choices, 5)}. Give more of the path, or the id in brackets."
         )
     return set(found)
+
+
+def _below(names: Names, folder: str) -> set[int]:
+    """Find what was learned from a folder or a video, whether or not it is still there."""
+    start = absolute(folder) + os.sep, absolute(folder) + TIME_MARK
+    return {each for each, its in names.items() if any(it.path.startswith(start) for it in its)}
+
+
+def _named(names: Names, text: str, *, by_ending: bool) -> dict[int, str]:
+    path, ending = absolute(text), os.sep + str(PurePath(text))
+    pairs = [(each, it.path) for each, its in names.items() for it in its]
+    found = {each: name for each, name in pairs if name == path}
+    if by_ending and not found:
+        found = {each: name for each, name in pairs if (os.sep + name).endswith(ending)}
+    return found

@@ -117,7 +117,7 @@ def with_frames(examples: Examples, pictures: Pictures) -> Examples:
         )
         new = [row for each, row in islice(at_hand, most) if each not in known]
         read = pictures.patches(examples.take(torch.tensor(new, dtype=torch.long)), frames.reader)
-        known = known | {each: reduced(patches) for each, patches in read}
+        known = known | {int(examples.digests[new[at]]): reduced(patches) for at, patches in read}
         return {each: known[each] for each in islice(filter(known.__contains__, order), most)}
 
     before = frames.whole.by_digest

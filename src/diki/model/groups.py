@@ -29,9 +29,9 @@ import xxhash
 from torch import Tensor
 
 from diki.backbone.encoder import Features, Shares
-from diki.data.origins import original_names
+from diki.data.origins import example_id, original_names
 from diki.errors import listed
-from diki.model.examples import Examples, example_id
+from diki.model.examples import Examples
 from diki.model.ridge import column_scales
 
 _WINDOW = 1024

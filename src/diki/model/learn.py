@@ -16,11 +16,10 @@ from diki.model.examples import Classes, Examples, check_count
 from diki.model.folds import tune
 from diki.model.frames import inspecting
 from diki.model.groups import Grouping, find_groups
-from diki.model.head import Head
 from diki.model.paper import learn_paper
 from diki.model.pictures import Pictures, decode_sets, report_empty
 from diki.model.sketches import originals_of, turned_sketches
-from diki.model.task import Fitted, fit_task
+from diki.model.task import Fitted, Task, fit_task
 from diki.model.training import Effort, Settings, Split
 from diki.model.trust import Accuracy
 from diki.model.tuned import with_branch
@@ -99,23 +98,27 @@ def _good_class(classes: Classes, settings: Settings) -> str | None:
 
 
 def _accuracy_on(held_out: Examples, fitted: Fitted, pictures: Pictures) -> Accuracy:
-    task, features = fitted.task, held_out.features.to(torch.float32)
-    margins = task.match(features).margin
+    def accuracy(task: Task) -> Accuracy:
+        rows, found = probabilities_for(task, held_out, pictures)
+        return Accuracy.of(found, held_out.take(rows))
 
-    def accuracy(head: Head) -> Accuracy:
-        return Accuracy.of(replace(task, head=head).answer(features, margins)[0], held_out)
-
-    if task.inspection:
-        patches = pictures.patches(held_out, task.inspection.patches.reader)
-        found = [
-            task.inspect(features[[row]], margins[[row]], its).probabilities
-            for row, (_, its) in zip(range(len(held_out)), patches, strict=True)
-        ]
-        whole = Accuracy.of(torch.cat(found), held_out)
-    else:
-        whole = accuracy(task.head)
-    frozen = accuracy(fitted.frozen_head) if fitted.frozen_head else whole
+    whole = frozen = accuracy(fitted.task)
+    if fitted.frozen_head:
+        frozen = accuracy(replace(fitted.task, head=fitted.frozen_head, inspection=None))
     return whole._replace(frozen=frozen.learned)
+
+
+def probabilities_for(task: Task, examples: Examples, pictures: Pictures) -> tuple[Tensor, Tensor]:
+    """Ask a task about encoded examples. Give the rows that it could answer, and its answers."""
+    features = examples.features.to(torch.float32)
+    margins = task.match(features).margin
+    if not task.inspection:
+        return torch.arange(len(examples)), task.answer(features, margins)[0]
+    rows, found = [], [torch.empty(0, len(task.classes))]
+    for row, patches in pictures.patches(examples, task.inspection.patches.reader):
+        rows.append(row)
+        found.append(task.inspect(features[[row]], margins[[row]], patches).probabilities)
+    return torch.tensor(rows, dtype=torch.long), torch.cat(found)
 
 
 def read_examples(

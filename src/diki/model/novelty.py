@@ -17,7 +17,7 @@ from diki.model.head import MOST_LEFT_OUT, Head, LeftOut
 from diki.model.ridge import PENALTY, RidgeMember, column_scales
 
 MOST_DIRECTIONS = 2048  # the fit is cubic in them
-_BEYOND = 0.05
+BEYOND = 0.05  # the share of a task's own images whose novelty is above 1
 _LEAST_SPREAD = 1e-3
 _OTHER_ASPECT = 2  # a square and a frame of 16 : 9 still count as alike
 _OTHER_SCALE = 4
@@ -70,7 +70,7 @@ class Novelty:
         if scores is not None:
             values -= scores.amax(1)
         # Of n examples, the highest is passed by one new image in n + 1.
-        level = min((1 - _BEYOND) * (len(values) + 1) / len(values), 1)
+        level = min((1 - BEYOND) * (len(values) + 1) / len(values), 1)
         usual, far = values.quantile(torch.tensor([0.5, level])).tolist()
         far = max(far, usual + _LEAST_SPREAD)
         return replace(novelty.scaled(usual, far), less_best_score=scores is not None)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from diki import parallel
 from diki.backbone.adapters import Adapters
+from diki.backbone.cache import RecentFeatures
 from diki.backbone.encoder import Encoder, Features, Part, Work, pixels_of, stacked
 from diki.backbone.frames import PatchReader
 from diki.backbone.tower import Branch
@@ -47,6 +48,7 @@ class Pictures:
 
     def __init__(self, encoder: Encoder, progress: Progress = silent):
         self.backbone, self.progress, self._encoder = encoder.backbone, progress, encoder
+        self._patch_encoder = encoder.cached(RecentFeatures())  # an update reads new frames twice
         self._spool = tempfile.SpooledTemporaryFile(MEMORY_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
         self._kept: dict[int, tuple[int, int]] = {}  # each square's place in the spool, and side
@@ -123,20 +125,20 @@ class Pictures:
         return digest in self._sources or any(is_on_disk(each.path) for each in origins)
 
     def patches(self, examples: Examples, reader: PatchReader) -> Iterator[tuple[int, Tensor]]:
-        """Read the examples again as frames. One that is gone or has changed is passed over."""
+        """Read the examples again as frames, by row. One that is gone or changed is passed over."""
         square, frame = examples.preprocessing, reader.view(examples.preprocessing)
         facts = zip(
             examples.digests.tolist(), examples.sizes.tolist(), examples.origins, strict=True
         )
-        for done, (wanted, size, origins) in enumerate(facts, 1):
+        for row, (wanted, size, origins) in enumerate(facts):
             given = [self._sources[wanted]] if wanted in self._sources else []
-            for source in [*(images[row] for images, row in given), *(it.path for it in origins)]:
+            for source in [*(images[at] for images, at in given), *(it.path for it in origins)]:
                 image = decode(source, square, frame)
                 is_full = max(image.size) >= max(size)  # a kept copy has the same square
                 if image.pixels is not None and digest(image.pixels) == wanted and is_full:
-                    yield wanted, self._encoder.patches(image.under(frame), reader)
+                    yield row, self._patch_encoder.patches(image.under(frame), reader)
                     break
-            self.progress("Reading patches", done, len(examples))
+            self.progress("Reading patches", row + 1, len(examples))
 
     def features_like(self, digests: Tensor, like: Examples) -> Features:
         """Encode pictures with the parts that those examples have, and through their branch."""

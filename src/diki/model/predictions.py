@@ -122,6 +122,7 @@ def prediction_of(
         warning=" ".join(filter(None, (warning, *found.warnings))) or None,
         region=region,
         time=time,
+        version=question.tasks[found.task].version if found.task else None,
     )
 
 

@@ -5,7 +5,7 @@ its id, or in a place that it was learned from.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +13,10 @@ from typing import NamedTuple
 import torch
 
 from diki.data.labelled import LabelledSet
+from diki.data.origins import example_id
 from diki.data.video import is_on_disk
 from diki.errors import MissingPicturesError
-from diki.model.examples import Examples, example_id
+from diki.model.examples import Examples
 from diki.model.groups import find_groups
 from diki.model.learn import fit_and_train
 from diki.model.pictures import Pictures
@@ -34,6 +35,15 @@ class Revised(NamedTuple):
     warnings: list[str]
     training: Training | None = None
     changes: Changes | None = None
+    forgotten: Collection[int] = ()
+    compared: int = 0
+    disagreed: int = 0
+
+    def __str__(self) -> str:
+        """Say what changed, for the task's history."""
+        said = [str(self.changes)] if self.changes else []
+        said += [f"Training: {self.training.outcome}."] if self.training else []
+        return " ".join(said) or "Removed the branch."
 
 
 class Retraining:
@@ -85,9 +95,10 @@ class Retraining:
 
         With no `choice`, a new one is trained, which takes the pictures.
         """
-        examples, changes, warnings, unforgotten = updated
+        examples, changes, warnings, unforgotten, forgotten, _ = updated
+        result = Revised(examples, warnings, changes=changes, forgotten=forgotten)
         if unforgotten and choice == "drop":
-            return Revised(without_branch(examples), warnings, changes=changes)
+            return result._replace(examples=without_branch(examples))
         if unforgotten and choice is None:
             try:
                 revised = self.applied(examples, may_train)
@@ -99,10 +110,10 @@ class Retraining:
                     "Give them as DATA. Or add --branch drop, which leaves the frozen head, or "
                     "--branch keep, which leaves a trace of the images in it.",
                 ) from None
-            return revised and revised._replace(warnings=warnings, changes=changes)
+            return revised and result._replace(examples=revised.examples, training=revised.training)
         if changes.removed or unforgotten:
-            warnings = [*warnings, *_report_traces(examples)]
-        return Revised(examples, warnings, changes=changes)
+            return result._replace(warnings=[*warnings, *_report_traces(examples)])
+        return result
 
     def _at_hand(self, examples: Examples) -> Examples:
         """Read every example's picture, or name those that cannot be found."""

@@ -147,6 +147,17 @@ class TrackRecord:
         confidences = torch.zeros(len(rows)) if classes.only_one else classes.confidence(found)
         return cls(answers, confidences, right, weights, judged_classes(examples))
 
+    @property
+    def groups(self) -> float:
+        return float(self.weights.double().sum())
+
+    @property
+    def accuracy(self) -> float | None:
+        """The share of right answers, or None for a task of one class, which has no other."""
+        if (len(self.judged) == 1 and self.answers.ndim == 1) or not self.groups:
+            return None
+        return float(self.weights[self.right].double().sum()) / self.groups
+
     def thresholds(self, accuracy: float) -> Tensor:
         """Find, for each label, the least confidence from which it is right that often.
 
@@ -160,7 +171,7 @@ class TrackRecord:
         commonest = sorted(self._by_label, key=lambda rows: -right[rows].sum())[:_TRIED]
         for factor in _FACTORS:
             if min(self._thresholds(commonest, accuracy, factor)) < math.inf:
-                return math.ceil((factor - 1) * float(self.weights.sum())), True
+                return math.ceil((factor - 1) * self.groups), True
         return math.ceil(math.log(1 - _CONFIDENCE) / math.log(accuracy)), not len(self.right)
 
     @cached_property

@@ -27,7 +27,7 @@ from diki.data.labels import (
 )
 from diki.errors import DikiError, UsageError, listed
 from diki.model.examples import LEAST_TO_HOLD_OUT, Classes, Examples, check_count
-from diki.model.forget import ForgetRequest, Names, digests_to_forget, read_unwanted
+from diki.model.forget import ForgetRequest, Names, digests_to_forget, names_of, read_unwanted
 from diki.model.frames import inspecting, with_frames
 from diki.model.pictures import Pictures, decode_sets, report_empty
 from diki.results import Changes
@@ -82,6 +82,8 @@ class Updated(NamedTuple):
     changes: Changes
     warnings: list[str]
     unforgotten: int = 0  # images that the user wants forgotten, and that the branch trained on
+    forgotten: Collection[int] = ()  # digests
+    given: Sequence[int] = ()  # the digests of the images that came with it
 
 
 class Update:
@@ -97,16 +99,18 @@ class Update:
         *,
         renaming: Renaming | None = None,
         forget: Iterable[ImageSource] = (),
+        earlier: Callable[[], Names] = dict,
         descriptions: Descriptions | None = None,
         absent_before: Iterable[str] = (),
         good: str | bool | None = None,
         skip_unreadable: bool = False,
     ):
+        """`earlier` lists what the task's history holds, which can be forgotten too."""
         check_count(len(data or ()))
         self._data, self._skip_unreadable = data, skip_unreadable
         self._renaming, self._unwanted = renaming or Renaming(), list(forget)
         self._descriptions, self._absent_before = descriptions, list(absent_before)
-        self._pictures, self._good = pictures, good
+        self._pictures, self._good, self._earlier = pictures, good, earlier
         if good is True:
             raise UsageError("Give the name of the good class, or False for none.")
         self._read: dict[Preprocessing, tuple[Examples, list[ForgetRequest], list[str]]] = {}
@@ -139,16 +143,20 @@ class Update:
         new, unwanted, warnings = self._read[view]
         before = replace(before, preprocessing=new.preprocessing)
         before = with_digests(before, pictures, pictures.features_like)
-        after, changes, notes, unforgotten = apply_changes(
+        forgotten = set()
+        if unwanted:
+            forgotten = digests_to_forget(_names(before, new), self._earlier(), unwanted)
+        updated = apply_changes(
             before,
             new,
             pictures.backbone,
             pictures.features_like,
-            forgotten=digests_to_forget(_names(before, new), unwanted) if unwanted else (),
+            forgotten=forgotten,
             renaming=self._renaming,
             descriptions=self._descriptions,
             absent_before=self._absent_before,
         )
+        after, changes, notes = updated.examples, updated.changes, updated.warnings
         if isinstance(self._good, str):
             after = inspecting(after, self._good, pictures)
         elif self._good is False:
@@ -163,7 +171,7 @@ class Update:
         if added := {name: described[name] for name in changes.new_classes}:
             warnings += [] if classes.multi_label else report_joined_tags([*added])
             warnings += report_prompts(added, classes.template, are_read=classes.has_zero_shot)
-        return Updated(after, changes, warnings, unforgotten)
+        return updated._replace(examples=after, warnings=warnings)
 
     def _read_under(self, view: Preprocessing) -> tuple[Examples, list[ForgetRequest], list[str]]:
         """Read the images to add and to forget, as a task with that preprocessing sees them."""
@@ -226,7 +234,8 @@ def apply_changes(
     arrived = both.take(stays & is_new)
     changes = _count_changes(before, stays[~is_new], arrived, sources)
     unforgotten = len(tuning.trained_on(forgotten)) if tuning else 0
-    return Updated(after, changes, _report_refused(len(new) - len(arrived)), unforgotten)
+    warnings = _report_refused(len(new) - len(arrived))
+    return Updated(after, changes, warnings, unforgotten, forgotten, arrived.digests.tolist())
 
 
 def with_digests(examples: Examples, offered: Container[int], encode: Encode) -> Examples:
@@ -241,16 +250,19 @@ def with_digests(examples: Examples, offered: Container[int], encode: Encode) ->
     parts = examples.features.parts
     stored = examples.features[nameless].matrix(parts).double()
     gaps, nearest = torch.cdist(encode(again, examples).matrix(parts).double(), stored).min(0)
-    apart = torch.cdist(stored, stored)
-    same = gaps < _ROUNDING * apart.masked_fill(apart < 1e-6, torch.inf).amin(1)
+    same = gaps < rounding_of(stored)
     digests = examples.digests.index_put((nameless[same],), again[nearest[same]])
     return replace(examples, digests=digests)
 
 
+def rounding_of(features: Tensor) -> Tensor:
+    """Give, for each row, the distance within which features are of that very picture."""
+    apart = torch.cdist(features.double(), features.double())
+    return _ROUNDING * apart.masked_fill(apart < 1e-6, torch.inf).amin(1)
+
+
 def _names(old: Examples, new: Examples) -> Names:
-    """List every picture that a user can ask to forget, with the names that it goes by."""
-    trained_on = old.tuning.digests.tolist() if old.tuning else []
-    names = dict.fromkeys([*old.other_digests.tolist(), *trained_on], ()) | old.origins_by_digest()
+    names = names_of(old)
     for each, its in new.origins_by_digest().items():
         names[each] = (*its, *names.get(each, ()))
     return names

@@ -49,6 +49,10 @@ class Verdict:
     region: list[float] | None  # as shares of the sides
     scores: Tensor | None  # for tags: the probabilities, zero-shot's logits, and the truth
 
+    @property
+    def is_right(self) -> bool:
+        return self.label == self.truth
+
 
 class Judged(NamedTuple):
     """The bank's answers as it gives them, before training images are set apart."""
@@ -64,9 +68,9 @@ class Judged(NamedTuple):
     warnings: list[str]
 
 
-def evaluate(judged: Judged, data: LabelledSet) -> tuple[Evaluation, list[Verdict]]:
-    """Sum up the verdicts. A training image counts by its left-out answer, or not at all."""
-    verdicts, warnings = [], [*judged.warnings]
+def counted(judged: Judged) -> list[Verdict]:
+    """A training image counts by its left-out answer, or not at all."""
+    verdicts = []
     spellings = {label_key(label): label for label in judged.labels}
     for at, verdict in enumerate(judged.verdicts):
         taught, picture = judged.taught.get(at, (None, None))
@@ -74,6 +78,12 @@ def evaluate(judged: Judged, data: LabelledSet) -> tuple[Evaluation, list[Verdic
             verdicts.append(verdict)
         elif picture is not None and picture in taught.left_out:
             verdicts.append(_left_out(verdict, taught, picture, spellings))
+    return verdicts
+
+
+def evaluate(judged: Judged, data: LabelledSet) -> tuple[Evaluation, list[Verdict]]:
+    """Sum up the verdicts that count."""
+    verdicts, warnings = counted(judged), [*judged.warnings]
     passed_over = len(judged.verdicts) - len(verdicts)
     if not verdicts:
         raise DikiError(
@@ -141,7 +151,8 @@ def judge(
             unreadable.append(image.problem(row, data.source))
             continue
         for view, its in traits.items():
-            its.append(Traits.of(image.under(view), data, row))
+            embedding = found.features.embedding[0] if view == found.view else None
+            its.append(Traits.of(image.under(view), data, row, embedding))
         seen, logits = traits[own][-1], question.zero_shot(found.embedding)
         truth, scores = ";".join(labels[at] for at in sorted(truths[row])), None
         if classes.multi_label:
@@ -169,6 +180,7 @@ def judge(
     found_in: dict[int, tuple[TrainingImages, int | None]] = {}
     for name in sorted(teachers, key=lambda name: name != meant):
         taught = TrainingImages(stored(name), encoder.backbone)
+        said += taught.warnings
         for at, picture in taught.find(traits[tasks[name].preprocessing]).items():
             found_in.setdefault(at, (taught, picture))
     return Judged(labels, classes, own, good, verdicts, found_in, [*warnings, *said])
@@ -259,7 +271,7 @@ def _summary(
     overall = _class_result(verdicts)
     sizes = Counter(verdict.group for verdict in verdicts).values()
     independent = len(verdicts) ** 2 / sum(size**2 for size in sizes)  # Kish's effective number
-    mistakes = Counter((v.truth, v.label) for v in verdicts if v.label != v.truth)
+    mistakes = Counter((v.truth, v.label) for v in verdicts if not v.is_right)
     return Evaluation(
         images=overall.images,
         accuracy=overall.accuracy,
@@ -294,7 +306,7 @@ def _class_result(verdicts: list[Verdict]) -> ClassResult:
     zero_shot = _share(verdict.zero_shot == verdict.truth for verdict in verdicts)
     return ClassResult(
         images=len(verdicts),
-        accuracy=_share(verdict.label == verdict.truth for verdict in verdicts),
+        accuracy=_share(verdict.is_right for verdict in verdicts),
         zero_shot_accuracy=None if verdicts[0].zero_shot is None else zero_shot,
         predicted=dict(Counter(verdict.label for verdict in verdicts).most_common()),
     )
@@ -313,7 +325,7 @@ def evaluation_page(
     view: Preprocessing,
 ) -> bytes:
     """Make the page of `evaluate --report`. It is for sharing, so it shows no absolute path."""
-    wrong = sorted((v for v in verdicts if v.label != v.truth), key=lambda v: -v.score)
+    wrong = sorted((v for v in verdicts if not v.is_right), key=lambda v: -v.score)
     mistakes = []
     for verdict in wrong[:_MISTAKES]:
         source = data.images[verdict.row]

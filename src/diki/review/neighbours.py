@@ -6,8 +6,9 @@ from PIL import Image
 
 from diki.backbone.encoder import Features
 from diki.data.images import Preprocessing, decode, digest
+from diki.data.origins import example_id
 from diki.data.video import is_on_disk
-from diki.model.examples import Examples, example_id
+from diki.model.examples import Examples
 from diki.model.ridge import Ridge
 from diki.results import Neighbour
 

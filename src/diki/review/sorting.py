@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -22,7 +21,7 @@ from diki.data.unlabelled import each_image
 from diki.data.video import frame_at
 from diki.errors import DikiError
 from diki.results import Prediction
-from diki.store.atomic import draft, publish
+from diki.store.atomic import draft, pieces_of, publish
 
 
 class _Place(NamedTuple):
@@ -69,7 +68,7 @@ class Sorter:
     def copy(self, found: Prediction) -> None:
         if found.error is not None or found.image is None:
             return
-        if found.label is None or (found.task and not found.familiar):
+        if found.label is None or found.is_unknown:
             places = [_Place(_UNKNOWN)]
         elif found.accepted is False:
             places = [_Place(_REVIEW)]
@@ -160,10 +159,8 @@ def _copy_into(folder: Path, source: Path) -> bool:
             break
         if target.is_file() and filecmp.cmp(source, target, shallow=False):
             return False
-    with source.open("rb") as original:
-        pieces = iter(partial(original.read, 2**20), b"")
-        with draft(target, pieces, like=source, folder=folder.parent) as drafted:
-            publish(drafted, target, replace=False)
+    with draft(target, pieces_of(source), like=source, folder=folder.parent) as drafted:
+        publish(drafted, target, replace=False)
     return True
 
 

@@ -16,6 +16,7 @@ from diki.data.origins import Origin, Origins, group_number, original_names
 from diki.data.video import is_on_disk
 from diki.model.sketches import originals_of, sketch, stacked_sketches, turned_sketches
 from diki.model.task import LeftOutAnswer, fit_task
+from diki.model.update import rounding_of
 from diki.store.task_file import StoredTask
 
 
@@ -28,9 +29,10 @@ class Traits(NamedTuple):
     labels: frozenset[str]  # by `label_key`
     group: int  # the user's, or 0
     origins: Origins
+    embedding: Tensor | None  # in fp16, if the image was encoded as this task reads it
 
     @classmethod
-    def of(cls, image: Decoded, data: LabelledSet, row: int) -> "Traits":
+    def of(cls, image: Decoded, data: LabelledSet, row: int, embedding: Tensor | None) -> "Traits":
         assert image.pixels is not None
         return cls(
             digest(image.pixels),
@@ -39,6 +41,7 @@ class Traits(NamedTuple):
             frozenset(label_key(data.classes[at]) for at in data.labels[row]),
             group_number(data.group(row)),
             (Origin(image.path),) if image.path else (),
+            None if embedding is None else embedding.half(),
         )
 
 
@@ -54,6 +57,8 @@ class TrainingImages:
 
         A near copy under another label is a new image, such as a frame with a small flaw in it.
         """
+        if self._stored.is_copy:
+            return self._among_anchors(images)
         learned, examples = set(self.task.digests.tolist()), self._examples
         found: dict[int, int | None] = {
             at: image.digest for at, image in enumerate(images) if image.digest in learned
@@ -74,6 +79,24 @@ class TrainingImages:
             elif not ties.isdisjoint(_ties(image.group, image.origins, image.labels)):
                 found.setdefault(at, None)
         return found
+
+    @property
+    def warnings(self) -> list[str]:
+        warning = (
+            f"{self._stored.name!r} is a copy for sharing, and knows only "
+            f"{len(self.task.gate.targets):,} of its {self.task.images:,} training images again, "
+            "and no altered copy of one. Any others would count. Evaluate in its bank to be sure."
+        )
+        return [warning] if self._stored.is_copy else []
+
+    def _among_anchors(self, images: Sequence[Traits]) -> dict[int, int | None]:
+        """A copy for sharing has no hashes, but its gate has the features of many examples."""
+        seen = {at: it.embedding for at, it in enumerate(images) if it.embedding is not None}
+        anchors = self.task.gate.anchors.embedding
+        if not seen or len(anchors) < 2:
+            return {}
+        gaps = torch.cdist(torch.stack([*seen.values()]).double(), anchors.double())
+        return dict.fromkeys(compress(seen, (gaps < rounding_of(anchors)).any(1)))
 
     @cached_property
     def left_out(self) -> dict[int, LeftOutAnswer]:

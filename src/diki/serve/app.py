@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Form, Request, Response, UploadFile
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
 
 from diki import __version__
 from diki.bank import Bank, backbone_of, views_of
@@ -35,6 +35,7 @@ from diki.serve.limits import (
     RequestGuard,
     check_image_count,
 )
+from diki.serve.metrics import Metrics
 from diki.serve.site import add_pages
 from diki.serve.teach import routes
 from diki.serve.teach.workspace import Workspace
@@ -79,8 +80,8 @@ def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None
     app.add_middleware(Access, token=token, own_site_only=workspace is not None)
     for kind in (DikiError, RequestValidationError, 400):
         app.add_exception_handler(kind, _refuse)
-    model_thread = ThreadPoolExecutor(1)
-    batcher = Batcher(bank, model_thread)
+    model_thread, counts = ThreadPoolExecutor(1), Metrics()
+    batcher = Batcher(bank, model_thread, counts)
     decoding = ThreadPoolExecutor(MAX_WAITING_REQUESTS)
 
     async def decoded(images: list[UploadFile], hint: Hint) -> list[Decoded]:
@@ -99,6 +100,11 @@ def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None
     def tasks() -> list[dict[str, Any]]:
         """The bank's tasks, as `diki tasks --json` lists them."""
         return [task.to_dict() for task in bank.tasks()]
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    def metrics() -> Response:
+        """The answers of `/predict`, counted for Prometheus."""
+        return Response(counts.text(), media_type="text/plain; version=0.0.4")
 
     @app.post("/predict")
     async def predict(

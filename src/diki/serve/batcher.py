@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from diki.bank import Bank
 from diki.data.images import Decoded
 from diki.results import Prediction
+from diki.serve.metrics import Metrics
 
 _IMAGES_PER_TURN = 128  # so that one busy question cannot keep the others waiting
 
@@ -32,8 +33,8 @@ class _Job:
 class Batcher:
     """A batcher never waits to fill a batch: it takes whatever gathered during the last one."""
 
-    def __init__(self, bank: Bank, model_thread: Executor):
-        self._bank = bank
+    def __init__(self, bank: Bank, model_thread: Executor, metrics: Metrics):
+        self._bank, self._metrics = bank, metrics
         self._model_thread = model_thread
         self._jobs: list[_Job] = []
         self._worker: asyncio.Task[None] | None = None
@@ -72,4 +73,7 @@ class Batcher:
 
     def _run(self, batch: list[_Job]) -> list[Prediction]:
         images: list[Any] = [image for job in batch for image in job.images]
-        return self._bank.predict(images, **batch[0].hint._asdict())
+        stream = self._bank.iter_predict(images, **batch[0].hint._asdict())
+        found = list(stream)
+        self._metrics.add(stream.summary(), gave_labels=batch[0].hint.labels is not None)
+        return found

@@ -80,7 +80,24 @@ def publish(drafted: Path, target: Path, *, replace: bool) -> None:
             os.close(folder)
 
 
-def write_whole(target: Path, content: bytes) -> None:
+def link(source: Path, target: Path) -> None:
+    """Give a file a second name in one step, or a copy where the disk cannot do that."""
+    try:
+        (linked := draft_path(target)).hardlink_to(source)
+    except OSError:
+        with draft(target, pieces_of(source), like=source) as drafted:
+            publish(drafted, target, replace=True)
+    else:
+        publish(linked, target, replace=True)
+        linked.unlink(missing_ok=True)  # a rename does nothing if both are the same file already
+
+
+def pieces_of(file: Path) -> Iterator[bytes]:
+    with file.open("rb") as opened:
+        yield from iter(partial(opened.read, 2**20), b"")
+
+
+def write_whole(target: Path, content: Content) -> None:
     with _drafting(target, content) as drafted:
         publish(drafted, target, replace=True)
 
@@ -93,7 +110,7 @@ def check_writable(target: Path) -> None:
 
 
 @contextmanager
-def _drafting(target: Path, content: bytes) -> Iterator[Path]:
+def _drafting(target: Path, content: Content) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with draft(target, content) as drafted:

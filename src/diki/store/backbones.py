@@ -1,13 +1,17 @@
-"""Find the backbone that a bank was made on, and check that its weights are the same."""
+"""Find the backbone that a bank or a task was made on, and check that its weights are the same."""
 
 import os
+from dataclasses import replace
+from pathlib import Path, PurePath
 
-from diki.backbone.checkpoint import Checkpoint
+from diki.backbone.checkpoint import Checkpoint, last_seen
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone, find_recorded
+from diki.backbone.record import BackboneRecord
 from diki.defaults import BACKBONE
 from diki.errors import DikiError
 from diki.store.folder import BankFolder
+from diki.store.lone import LoneFile
 
 
 def backbone_for(
@@ -32,6 +36,24 @@ def backbone_for(
 
 
 def recorded_backbone(folder: BankFolder, hardware: Hardware) -> Backbone:
+    if isinstance(folder, LoneFile):
+        checkpoint, small = _found_for(folder.path, folder.backbone()), folder.small_model()
+        small = small and BackboneRecord.of(_found_for(folder.path, small))
+        return Backbone(checkpoint, hardware, small)
     record = folder.backbone()
     remedy = f'or set "id" in {folder.path / "bank.json"} to a folder that holds the original.'
     return Backbone(find_recorded(record, remedy), hardware, folder.small_model())
+
+
+def _found_for(file: Path, record: BackboneRecord) -> Checkpoint:
+    """Find a model that a lone file names: in a folder of its name beside the file, or on the hub.
+
+    The file has no path, so a local model may also be where this machine last loaded it from.
+    """
+    beside = file.absolute().parent / PurePath(record.id).name
+    remedy = f"or put its folder, or a link to that, at {beside}."
+    if beside.is_dir():
+        record = replace(record, id=str(beside))
+    elif record.revision is None and not Path(record.id).is_absolute():
+        record = replace(record, id=str(last_seen(record.fingerprint) or beside))
+    return find_recorded(record, remedy)

@@ -4,10 +4,11 @@ No torch is imported here, so that listing a bank stays quick.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -18,6 +19,8 @@ from diki.store import migrate
 from diki.store.migrate import Arrays, Header
 
 FORMAT = 3
+SUFFIX = ".safetensors"
+COPY_OF = "copy_of"  # in the header of a copy for sharing, the version that it answers as
 EXAMPLES = "examples."  # the names of the arrays that no prediction reads start so
 _HEADER_KEY = "diki"
 _DTYPES = {
@@ -38,11 +41,22 @@ def check_format(version: Any, file: Path) -> None:
         )
 
 
+def read_header(file: Path) -> Header:
+    """Read a file's header alone, and check no checksum."""
+    with naming_damage(file), safe_open(file, "numpy") as opened:
+        return _header(opened, file)
+
+
+def _header(opened: Any, file: Path) -> Header:
+    header: Header = json.loads(opened.metadata()[_HEADER_KEY])
+    check_format(header["format"], file)
+    return header
+
+
 def read_contents(file: Path, *, examples: bool) -> tuple[Header, Arrays]:
     """Read and check a file. The examples, which are most of it, are read only if asked for."""
     with naming_damage(file), safe_open(file, "numpy", backend="pread") as opened:
-        header = json.loads(opened.metadata()[_HEADER_KEY])
-        check_format(header["format"], file)
+        header = _header(opened, file)
         names = [
             name
             for name in opened.offset_keys()
@@ -93,15 +107,41 @@ def checksums(header: Header, arrays: Arrays) -> dict[str, str]:
 def version_in(header: Header, arrays: Arrays) -> str:
     """Name a task by all that answering reads. The letter keeps it text in a spreadsheet."""
     found = header.get("checksums") or checksums(header, arrays)
-    return f"v{found['model'][:12]}"
+    return header.get(COPY_OF) or f"v{found['model'][:12]}"
+
+
+def version_of(file: Path) -> str | None:
+    """Give a file's version, or None for a bad file. Its header will do if it has checksums."""
+    with suppress(DamagedBankError, FileNotFoundError), naming_damage(file):
+        header = read_header(file)
+        found = (header, {}) if "checksums" in header else read_contents(file, examples=False)
+        if re.fullmatch("v[0-9a-f]{12}", version := version_in(*found)):  # it will name a file
+            return version
+    return None
+
+
+class Learned(NamedTuple):
+    """The images that a task knows, and how it read them. Digests compare only under one view."""
+
+    view: Header
+    digests: set[int]
+    examples: set[int]  # those of them that it can still be fitted to
+
+
+def pictures_in(file: Path) -> Learned:
+    with naming_damage(file), safe_open(file, "numpy") as opened:
+        digests, examples = (
+            set(opened.get_tensor(name).tolist() if name in opened.offset_keys() else ())
+            for name in ("digests", f"{EXAMPLES}digests")
+        )
+        view = migrate.preprocessing_of(_header(opened, file))
+        return Learned(view, digests | examples, examples)
 
 
 def examples_checksum(file: Path) -> str | None:
     """Read the checksum from the header. It is "0" without examples, and None for a bad file."""
     with suppress(DamagedBankError, FileNotFoundError), naming_damage(file):
-        with safe_open(file, "numpy") as opened:
-            header = json.loads(opened.metadata()[_HEADER_KEY])
-        checksum = header.get("checksums", {}).get("examples", "0")
+        checksum = read_header(file).get("checksums", {}).get("examples", "0")
         return f"{int(checksum, 16):x}"
     return None
 

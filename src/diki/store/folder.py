@@ -1,37 +1,39 @@
-"""A bank's folder: `bank.json`, one file a task in `tasks/`, and their records in `sources/`."""
+"""A bank's folder: `bank.json`, one file a task in `tasks/`, and what goes with each task."""
 
 import json
 import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
-
 from diki.backbone.record import BackboneRecord
 from diki.data.labels import folded
-from diki.data.origins import Origin, Origins
 from diki.errors import DamagedBankError, DikiError, UsageError, listed
-from diki.results import TaskInfo
-from diki.store.atomic import DRAFT_PREFIX, draft, publish, sweep
+from diki.results import TaskInfo, Version
+from diki.store.atomic import DRAFT_PREFIX, draft, pieces_of, publish, sweep
 from diki.store.contents import (
     FORMAT,
+    SUFFIX,
     check_format,
     examples_checksum,
     naming_damage,
+    pictures_in,
     read_contents,
+    version_in,
+    version_of,
 )
-from diki.store.kept import Copies, discard, keeping
+from diki.store.history import History, Note, now
+from diki.store.kept import Copies, discard, keeping, prune
 from diki.store.migrate import Header
+from diki.store.sources import SOURCES, sources_beside, sources_file, sources_files
 
 logger = logging.getLogger("diki")
-_SUFFIX = ".safetensors"
 _LOCK = ".diki-lock"
 _LITTER = (DRAFT_PREFIX, _LOCK, ".DS_Store", "Thumbs.db", "desktop.ini")
 _MAX_BYTES = 200
@@ -41,11 +43,11 @@ _FORBIDDEN = re.compile(
     r"|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)",  # devices on Windows
     re.IGNORECASE,
 )
-SOURCES = "sources"
 
 
 class TaskContent(NamedTuple):
-    pieces: list[bytes | memoryview]  # of the task's file
+    pieces: Iterable[bytes | memoryview]  # of the task's file
+    version: str
     checksum: str  # of its examples
     sources: bytes | None  # the record of the folders that the examples came from
     small_model: BackboneRecord | None = None  # if the task has a branch in a second model
@@ -57,6 +59,7 @@ class BankFolder:
         self.path = Path(path).expanduser()
         self._manifest = self.path / "bank.json"
         self._tasks = self.path / "tasks"
+        self._histories = self.path / "history"
         self.pictures = self.path / "pictures"  # a folder for each task that is taught by hand
 
     def exists(self) -> bool:
@@ -66,13 +69,20 @@ class BankFolder:
         """Give the folder for the copies of a task's pictures."""
         return self.path / "kept" / unicodedata.normalize("NFC", name)
 
+    def history(self, name: str) -> History:
+        self._require()
+        return self._history(name, self.file(name))
+
+    def _history(self, name: str, file: Path) -> History:
+        return History(self._histories / unicodedata.normalize("NFC", name), file)
+
     def backbone(self) -> BackboneRecord:
         with self._reading() as manifest:
-            return _record(manifest["backbone"])
+            return record_of(manifest["backbone"])
 
     def small_model(self) -> BackboneRecord | None:
         with self._reading() as manifest:
-            return _record(manifest["small_model"]) if "small_model" in manifest else None
+            return record_of(manifest["small_model"]) if "small_model" in manifest else None
 
     @contextmanager
     def _reading(self) -> Iterator[Any]:
@@ -89,7 +99,7 @@ class BankFolder:
 
     def files(self) -> dict[str, Path]:
         """Map each task's name to its file."""
-        found = sorted(filter(Path.is_file, self._tasks.glob(f"[!.]*{_SUFFIX}")))
+        found = sorted(filter(Path.is_file, self._tasks.glob(f"[!.]*{SUFFIX}")))
         return {unicodedata.normalize("NFC", file.stem): file for file in found}
 
     def file(self, name: str) -> Path:
@@ -111,12 +121,12 @@ class BankFolder:
         for name, file in self.files().items():
             try:
                 with suppress(FileNotFoundError), naming_damage(file):
-                    header = _checked_header(file, version_of(file))
+                    header, version = _checked_header(file, stamp_of(file))
                     if backbone:
                         check_backbone(file, BackboneRecord(**header["backbone"]), backbone)
                     facts = header["method"], [*header["classes"]], header["images"]
                     tags = header["head"]["kind"] == "tags"
-                    tasks.append(TaskInfo(name, *facts, multi_label=tags))
+                    tasks.append(TaskInfo(name, *facts, multi_label=tags, version=version))
             except DikiError as error:
                 logger.warning("%s", error)
                 tasks.append(TaskInfo(name, None, [], None, str(error)))
@@ -160,22 +170,60 @@ class BankFolder:
                 self._create(backbone)
 
     def write(
-        self, name: str, content: TaskContent, backbone: BackboneRecord, *, replace: bool
+        self,
+        name: str,
+        content: TaskContent,
+        backbone: BackboneRecord,
+        note: Note,
+        *,
+        replace: bool,
     ) -> None:
         self.check_vacant()
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
         with self.locked():
             self.check_free(name, replace=replace)
-            self.put(name, content, backbone)
+            self.put(name, content, backbone, note)
 
-    def put(self, name: str, content: TaskContent, backbone: BackboneRecord) -> None:
-        """Store a task, under `locked`. An old file keeps its permissions, and a link its target.
+    def put(self, name: str, content: TaskContent, backbone: BackboneRecord, note: Note) -> None:
+        """Store a task as a new version, under `locked`."""
+        old = self.files().get(unicodedata.normalize("NFC", name))
+        facts = note.change, note.accuracy, note.images, version_of(old) if old else None
+        row = Version(content.version, now(), *facts, by_hand=note.by_hand)
+        self._put(name, content, backbone, row, note.forgotten)
+
+    def undo(self, name: str, to: str | None) -> Version:
+        """Put an earlier version back. The one that it replaces is kept in its turn."""
+        self.history(name).find(to)  # a wrong name must not leave even a lock behind
+        with self.locked():
+            history = self.history(name)
+            if not (row := history.find(to)).current:
+                file, backbone = history.files()[row.version], self.backbone()
+                header, version = _checked_header(file, stamp_of(file))
+                check_backbone(file, BackboneRecord(**header["backbone"]), backbone)
+                sources = sources_beside(file)
+                record = sources.read_bytes() if sources.exists() else None
+                checksum = examples_checksum(file) or "0"
+                content = TaskContent(pieces_of(file), version, checksum, record)
+                facts = row.accuracy, row.images, row.previous
+                row = Version(version, now(), "Returned to this version.", *facts)
+                self._put(name, content, backbone, row)
+            return history.versions()[0]
+
+    def _put(
+        self,
+        name: str,
+        content: TaskContent,
+        backbone: BackboneRecord,
+        row: Version,
+        forgotten: Collection[int] = (),
+    ) -> None:
+        """An old file keeps its permissions, and a link its target.
 
         The task's bytes reach the disk first, so a full disk leaves no half-made bank.
         """
         old = self.files().get(unicodedata.normalize("NFC", name))
-        target = old.resolve() if old else self._tasks / f"{name}{_SUFFIX}"
+        target = old.resolve() if old else self._tasks / f"{name}{SUFFIX}"
         with draft(target, content.pieces, folder=None if old else self.path) as drafted:
             record = sources_file(self.path, name, content.checksum)
             with draft(record, content.sources or b"", like=drafted, folder=self.path) as sources:
@@ -184,11 +232,20 @@ class BankFolder:
                 if content.sources:
                     record.parent.mkdir(exist_ok=True)
                     publish(sources, record, replace=True)
-            with keeping(self.kept(name), content.copies) if content.copies else nullcontext():
+            with (
+                keeping(self.kept(name), content.copies) if content.copies else nullcontext(),
+                self._history(name, old or target).recording(row, drafted, forgotten),
+            ):
                 try:
                     publish(drafted, target, replace=old is not None)
                 except FileExistsError:
                     raise self._taken(name) from None
+        self._prune_copies(name)
+
+    def forget(self, name: str, digests: Collection[int]) -> None:
+        """Clear from a task's history some images that it no longer has, under `locked`."""
+        self.history(name).forget(digests)
+        self._prune_copies(name)
 
     def remove(self, name: str) -> None:
         self._require()
@@ -197,7 +254,8 @@ class BankFolder:
             self.delete(name)
 
     def delete(self, name: str) -> None:
-        """Delete a task and the copies of its pictures, under `locked`."""
+        """Delete a task with its history and the copies of its pictures, under `locked`."""
+        discard(self.history(name).folder)
         self.file(name).unlink()
         discard(self.kept(name))
 
@@ -215,10 +273,12 @@ class BankFolder:
                 sweep(folder)
             for linked in map(Path.resolve, filter(Path.is_symlink, self.files().values())):
                 sweep(linked.parent, of=linked.name)
+            self._prune_histories()
             try:
                 yield
             finally:
                 self._prune_sources()
+                self._prune_histories()
 
     def _create(self, backbone: BackboneRecord) -> None:
         if not self.exists():
@@ -245,6 +305,23 @@ class BankFolder:
             for record in records:
                 with suppress(OSError):  # the task is written, and the next write tries again
                     record.unlink()
+
+    def _prune_histories(self) -> None:
+        """Delete the history of a task that is gone, where no `--forget` could reach it."""
+        for folder in self._histories.glob("*/"):
+            if not os.path.lexists(self._tasks / f"{folder.name}{SUFFIX}") and (
+                unicodedata.normalize("NFC", folder.name) not in self.files()
+            ):
+                discard(folder)
+
+    def _prune_copies(self, name: str) -> None:
+        """Keep the copy of a picture only while some version has it."""
+        if self.kept(name).is_dir():
+            digests = set()
+            for file in self.history(name).files().values():
+                with suppress(DamagedBankError):
+                    digests |= pictures_in(file).examples
+            prune(self.kept(name), digests)
 
     def _require(self) -> None:
         if not self.exists():
@@ -274,23 +351,24 @@ def _manifest_bytes(manifest: dict[str, Any]) -> bytes:
     return json.dumps(manifest, indent=2).encode() + b"\n"
 
 
-def _record(saved: Any) -> BackboneRecord:
+def record_of(saved: Any) -> BackboneRecord:
     for key, kind in {"id": str, "revision": str | None, "fingerprint": str}.items():
         if not isinstance(saved[key], kind) or saved[key] == "":
             raise ValueError(f"its {key} is {json.dumps(saved[key])}")
     return BackboneRecord(saved["id"], saved["revision"], saved["fingerprint"])
 
 
-def version_of(file: Path) -> tuple[int, ...]:
+def stamp_of(file: Path) -> tuple[int, ...]:
     """Give a value that changes whenever the file does."""
     status = file.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @lru_cache(maxsize=1024)
-def _checked_header(file: Path, version: tuple[int, ...]) -> Header:
-    """Check a whole file and give its header. The cache spares a server that on each listing."""
-    return read_contents(file, examples=True)[0]
+def _checked_header(file: Path, stamp: tuple[int, ...]) -> tuple[Header, str]:
+    """Check a whole file, for its header and version. The cache spares a server that work."""
+    header, arrays = read_contents(file, examples=True)
+    return header, version_in(header, arrays)
 
 
 def check_backbone(file: Path, its: BackboneRecord, ours: BackboneRecord) -> None:
@@ -309,42 +387,3 @@ def checked_name(name: str) -> str:
             f"with letters, digits, spaces, '-' and '_', up to {_MAX_BYTES} bytes."
         )
     return unicodedata.normalize("NFC", name)
-
-
-def sources_file(bank: Path, task: str, checksum: str) -> Path:
-    return bank / SOURCES / f"{int(checksum, 16):032x}-{_hashed(task)}.json"
-
-
-def sources_files(bank: Path, task: str, checksum: str | None) -> list[Path]:
-    """Find a task's record of sources, or else candidates. A damaged task has no `checksum`."""
-    if checksum is None:
-        return sorted((bank / SOURCES).glob(f"*-{_hashed(task)}.json"))
-    own = sources_file(bank, task, checksum)
-    return (
-        [own] if own.exists() else sorted(own.parent.glob(f"{own.stem.partition('-')[0]}-*.json"))
-    )
-
-
-def sources_bytes(origins: Sequence[Origins]) -> bytes | None:
-    """Write as JSON the examples' folders and each origin's index in them, or None if none."""
-    folders: dict[str, int] = {}
-    examples = [[folders.setdefault(it.folder, len(folders)) for it in its] for its in origins]
-    return (
-        json.dumps({"folders": [*folders], "examples": examples}).encode() if any(folders) else None
-    )
-
-
-def with_folders(names: Sequence[Sequence[str]], records: Sequence[Path]) -> tuple[Origins, ...]:
-    """Join examples' names to their recorded folders. A task from another bank has only names."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        saved = json.loads(records[0].read_bytes())
-        folders = list(map(str, saved["folders"]))
-        return tuple(
-            tuple(Origin(name, folders[at]) for name, at in zip(*pair, strict=True))
-            for pair in zip(names, saved["examples"], strict=True)
-        )
-    return tuple(tuple(map(Origin, its)) for its in names)
-
-
-def _hashed(task: str) -> str:
-    return xxhash.xxh32_hexdigest(os.fsencode(unicodedata.normalize("NFC", task)))

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from diki.data.origins import example_id
+
 
 class Copies(NamedTuple):
     """What a write of a task means for its copies."""
@@ -24,10 +26,10 @@ class Copies(NamedTuple):
 
 @contextmanager
 def keeping(folder: Path, copies: Copies) -> Iterator[None]:
-    """Add the new copies before the block writes the task, and delete the others after it."""
+    """Add the new copies before the block writes the task, and after it delete them if unwanted."""
     existed = folder.is_dir()
     is_wanted = existed if copies.wanted is None else copies.wanted
-    present, added = {file.stem: file for file in folder.glob("*.png")}, []
+    present, added = {file.stem for file in folder.glob("*.png")}, []
     try:
         if is_wanted:
             folder.mkdir(parents=True, exist_ok=True)
@@ -45,14 +47,20 @@ def keeping(folder: Path, copies: Copies) -> Iterator[None]:
                 discard(folder)
         raise
     if not is_wanted:
-        return discard(folder)
-    for identity in present.keys() - copies.identities:
-        present[identity].unlink()
+        discard(folder)
+
+
+def prune(folder: Path, digests: Collection[int]) -> None:
+    """Delete all copies but those of some pictures."""
+    wanted = set(map(example_id, digests))
+    for file in folder.glob("*.png"):
+        if file.stem not in wanted:
+            file.unlink()
     (folder / ".part").unlink(missing_ok=True)  # of a writer that was killed
 
 
 def discard(folder: Path) -> None:
     if folder.is_dir():
         shutil.rmtree(folder)
-        with suppress(OSError):  # other tasks keep copies too
+        with suppress(OSError):  # other tasks have such folders too
             folder.parent.rmdir()

@@ -89,6 +89,11 @@ def answers_need(header: Header, name: str) -> bool:
     return header["format"] == 2 and name == _TARGETS
 
 
+def preprocessing_of(header: Header) -> Header:
+    saved: Header = header["preprocessing"]
+    return saved if header["format"] > 2 else saved | _PREPROCESSING
+
+
 def to_current_layout(header: Header, arrays: Arrays, backbone: "Backbone") -> Header:
     """Give the header as format 3 has it, with its old `format`. The arrays change in place."""
     if header["format"] == 1:
@@ -190,7 +195,7 @@ def _from_format_2(header: Header, arrays: Arrays) -> Header:
         arrays["novelty.basis"] = np.empty((0, 1))
     paper_rules = _CONSTANTS["rules"] | {"contested": 0.0, "reach": 1.0}
     return {
-        "preprocessing": header["preprocessing"] | _PREPROCESSING,
+        "preprocessing": preprocessing_of(header),
         "inspection": None,
         "shapes": header.get("shapes"),
         "gate": {"scale": None} | header["gate"],

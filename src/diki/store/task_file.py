@@ -10,7 +10,7 @@ axes is checked against them when it is read.
 
 import json
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields, is_dataclass, replace
 from functools import cache, partial
@@ -26,13 +26,14 @@ import diki.model.paper  # noqa: F401 (a member is found by its kind, once its c
 from diki.backbone.encoder import ADAPTED, Features, Part, Shares
 from diki.backbone.model import Backbone
 from diki.backbone.record import BackboneRecord
-from diki.errors import DamagedBankError, DikiError
+from diki.errors import DamagedBankError, DikiError, UsageError
 from diki.model.examples import Classes, Examples
 from diki.model.frames import Frames
 from diki.model.task import Task
 from diki.model.tuned import TunedMember, Tuning
 from diki.store import migrate
 from diki.store.contents import (
+    COPY_OF,
     EXAMPLES,
     FORMAT,
     checksums,
@@ -41,16 +42,9 @@ from diki.store.contents import (
     read_contents,
     version_in,
 )
-from diki.store.folder import (
-    BankFolder,
-    TaskContent,
-    check_backbone,
-    sources_bytes,
-    sources_files,
-    version_of,
-    with_folders,
-)
+from diki.store.folder import BankFolder, TaskContent, check_backbone, stamp_of
 from diki.store.migrate import Arrays, Header
+from diki.store.sources import sources_bytes, sources_of, with_folders
 
 _hints = cache(
     partial(get_type_hints, localns={"Tuning": Tuning, "Frames": Frames}, include_extras=True)
@@ -65,10 +59,17 @@ class StoredTask(NamedTuple):
 
     name: str
     task: Task
-    examples: Examples  # without features for a task of `diki`
+    examples: Examples  # without features for a task of `diki`, and none in a copy for sharing
+
+    @property
+    def is_copy(self) -> bool:
+        """Say whether it is a copy for sharing, which knows none of its images."""
+        return not len(self.task.digests)
 
     @property
     def with_features(self) -> Examples:
+        if self.is_copy:
+            raise DikiError(self.refit_refusal)
         if not self.examples.features.parts:
             raise DikiError(
                 f"{self.name!r} is a task of the method diki, which keeps no examples and cannot "
@@ -81,6 +82,11 @@ class StoredTask(NamedTuple):
     @property
     def refit_refusal(self) -> str | None:
         """Why a new fit would lose a part of the task, as it can for one that was migrated."""
+        if self.is_copy:
+            return (
+                f"{self.name!r} is a copy for sharing, which only answers: it has no examples to "
+                "update, train, audit or suggest by. Use the task that it was exported from."
+            )
         missing, kept = self.examples.missing, len(self.examples)
         lost = ["its branch"] if self.task.branch and not self.examples.tuning else []
         lost += [f"{missing:,} of its {kept + missing:,} images"] if missing else []
@@ -93,7 +99,9 @@ class StoredTask(NamedTuple):
         )
 
 
-def task_content(task: Task, examples: Examples | None, backbone: Backbone) -> TaskContent:
+def task_content(
+    task: Task, examples: Examples | None, backbone: Backbone, copy_of: str | None = None
+) -> TaskContent:
     """Make a task's file. It holds no path: a local backbone goes by its folder's name."""
     record, classes = asdict(BackboneRecord.of(backbone.checkpoint).without_path()), task.classes
     arrays = {"texts": classes.texts.contiguous().numpy()}
@@ -106,6 +114,7 @@ def task_content(task: Task, examples: Examples | None, backbone: Backbone) -> T
         "prompts": classes.prompts,
         **_saved_fields(task, "", arrays, skipped=["classes", "version"]),
         "examples": None,
+        **({COPY_OF: copy_of} if copy_of else {}),
     }
     if examples is not None:
         header["examples"] = _saved_fields(examples, EXAMPLES, arrays, ["origins", *_OF_THE_TASK])
@@ -115,7 +124,8 @@ def task_content(task: Task, examples: Examples | None, backbone: Backbone) -> T
     header["checksums"] = checksums(header, arrays)
     sources = sources_bytes(examples.origins) if examples else None
     checksum = header["checksums"].get("examples", "0")
-    return TaskContent(file_pieces(header, arrays), checksum, sources, task.small_model)
+    pieces, version = file_pieces(header, arrays), version_in(header, arrays)
+    return TaskContent(pieces, version, checksum, sources, task.small_model)
 
 
 def read_task(file: Path, backbone: Backbone) -> Task:
@@ -125,6 +135,22 @@ def read_task(file: Path, backbone: Backbone) -> Task:
 
 def read_stored(file: Path, backbone: Backbone) -> StoredTask:
     return _read(file, backbone, with_examples=True)
+
+
+def read_version(
+    folder: BankFolder, names: Iterable[str], version: str, backbone: Backbone
+) -> StoredTask:
+    """Read a version that the history of one of those tasks has."""
+    histories = {name: folder.history(name) for name in names}
+    if len(histories) > 1:
+        histories = {name: each for name, each in histories.items() if each.named(version)}
+    if len(histories) != 1:
+        raise UsageError(
+            f"{version!r} does not name a version of one task. Give --task, and a version that "
+            "`diki history` lists."
+        )
+    ((name, history),) = histories.items()
+    return read_stored(history.files()[history.find(version).version], backbone)._replace(name=name)
 
 
 def _read(file: Path, backbone: Backbone, *, with_examples: bool) -> StoredTask:
@@ -156,14 +182,13 @@ def _read(file: Path, backbone: Backbone, *, with_examples: bool) -> StoredTask:
 
 def _read_examples(file: Path, header: Header, arrays: Arrays, task: Task) -> Examples:
     names = json.loads(arrays[f"{EXAMPLES}names"].tobytes().decode(*_NAME_ENCODING))
-    records = sources_files(file.parent.parent, file.stem, header["checksums"]["examples"])
     tunings = (it.tuning for it in task.head.members if isinstance(it, TunedMember))
     return _loaded_fields(
         Examples,
         header["examples"],
         EXAMPLES,
         arrays,
-        origins=with_folders(names, records),
+        origins=with_folders(names, sources_of(file, header["checksums"]["examples"])),
         classes=task.classes,
         preprocessing=task.preprocessing,
         method=task.method,
@@ -271,7 +296,7 @@ class TaskCache:
 
     def _read(self, file: Path) -> Task:
         with self._lock:
-            version = version_of(file)
-            if file not in self._loaded or self._loaded[file][0] != version:
-                self._loaded[file] = version, read_task(file, self._backbone)
+            stamp = stamp_of(file)
+            if file not in self._loaded or self._loaded[file][0] != stamp:
+                self._loaded[file] = stamp, read_task(file, self._backbone)
             return self._loaded[file][1]

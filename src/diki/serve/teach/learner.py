@@ -11,8 +11,9 @@ from torch import Tensor
 
 from diki.backbone.encoder import ADAPTED, Encoder, Features, each_result
 from diki.data.labels import distinct_labels, label_key
-from diki.data.origins import Origin
-from diki.model.examples import Classes, Examples, example_digest, example_id
+from diki.data.origins import Origin, example_digest, example_id
+from diki.model.examples import Classes, Examples
+from diki.model.retrain import Revised
 from diki.model.sketches import stacked_sketches
 from diki.model.update import Renaming, apply_changes, with_digests
 from diki.serve.teach.catalogue import Encoding
@@ -86,39 +87,41 @@ class Learner:
         if not _ready(self._current()):
             return
         with self.solving:
-            started, done = time.monotonic(), dict[str, Place]()
+            started, done, deleted = time.monotonic(), dict[str, Place](), set[int]()
 
-            def change(stored: Snapshot) -> Examples | None:
+            def change(stored: Snapshot) -> Revised | None:
                 contents = self._current.teachable()
                 done.update(_ready(contents))
+                deleted.update(map(example_digest, done.keys() - contents.places.keys()))
                 after = self._edited(contents, done)
                 if stored.examples and after is None:
                     self._catalogue.set_flag(UNLEARNED, True)
                 return after
 
-            self._current.file.revise(change)
+            self._current.file.revise(change, deleted)
             self._settle(done)
             self._next_solve = time.monotonic() + _REST * (time.monotonic() - started)
 
     def rename(self, old: str, new: str) -> None:
         """Rename a class in the task's file, so it keeps what a branch has learned of it."""
 
-        def change(stored: Snapshot) -> Examples | None:
+        def change(stored: Snapshot) -> Revised | None:
             if not stored.examples or label_key(old) not in stored.examples.classes.positions:
-                return stored.examples
+                return stored.unchanged
             before, encode = stored.examples, partial(_kept_features, self._current())
             backbone, renaming = self._encoder.backbone, Renaming({old: new})
-            return apply_changes(
+            updated = apply_changes(
                 before, before.take(slice(0)), backbone, encode, renaming=renaming
-            ).examples
+            )
+            return Revised(updated.examples, [], changes=updated.changes)
 
         self._current.file.revise(change)
 
-    def _edited(self, contents: Contents, moves: dict[str, Place]) -> Examples | None:
+    def _edited(self, contents: Contents, moves: dict[str, Place]) -> Revised | None:
         before, encode = contents.stored.examples, partial(_kept_features, contents)
         labelled = {each: to for each, to in moves.items() if to and each in contents.places}
         if not labelled and moves.keys().isdisjoint(contents.stored.rows):
-            return before
+            return contents.stored.unchanged
         if not labelled and moves.keys() >= contents.stored.rows.keys():
             return None
         if before is None:
@@ -134,9 +137,10 @@ class Learner:
         new, backbone = _new_examples(contents, labelled), self._encoder.backbone
         forgotten = {example_digest(each) for each, label in moves.items() if label is None}
         described = {name: contents.description(name) for name in contents.classes.values()}
-        return apply_changes(
+        updated = apply_changes(
             before, new, backbone, encode, forgotten=forgotten, descriptions=described
-        ).examples
+        )
+        return Revised(updated.examples, [], changes=updated.changes)
 
     def _settle(self, done: dict[str, Place]) -> None:
         """Clear the pending labels that were learned. A picture moved meanwhile stays pending."""

@@ -1,7 +1,7 @@
 """A task's file as teaching sees it. Each version is read once, whoever wrote it."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,13 +9,15 @@ from functools import cached_property
 from diki.backbone.encoder import Encoder
 from diki.backbone.model import Backbone
 from diki.bank import Bank, backbone_of
-from diki.model.examples import Examples, example_id
+from diki.data.origins import example_id
+from diki.model.examples import Examples
 from diki.model.frames import with_frames
 from diki.model.pictures import Pictures
+from diki.model.retrain import Revised
 from diki.model.task import Fitted, Task, fit_task
 from diki.results import Suspect
 from diki.review.audit import audit
-from diki.store.folder import BankFolder, version_of
+from diki.store.folder import BankFolder, stamp_of
 from diki.store.task_file import read_stored, read_task, task_content
 from diki.store.writer import Writer
 
@@ -69,6 +71,10 @@ class Snapshot:
         tuning = self.examples.tuning if self.examples else None
         return tuning.branch.fingerprint() if tuning else None
 
+    @property
+    def unchanged(self) -> Revised | None:
+        return Revised(self.examples, []) if self.examples else None
+
     def suspects(self, backbone: Backbone) -> dict[int, Suspect]:
         if self._suspects is None and self.task and self.examples:
             self._suspects = audit(self.task, self.examples, backbone, None)
@@ -85,7 +91,7 @@ class TaskFile:
     def read(self) -> Snapshot:
         with self._lock, suppress(FileNotFoundError):  # removed since the listing
             if file := self._folder.files().get(self.name):
-                if (version := version_of(file)) == self._snapshot.version:
+                if (version := stamp_of(file)) == self._snapshot.version:
                     return self._snapshot
                 task = read_task(file, self._backbone)
                 if task.classes.multi_label or task.ridge_member is None:
@@ -110,15 +116,22 @@ class TaskFile:
             snapshot.fitted = fit_task(snapshot.examples, self._backbone)
         return snapshot.fitted
 
-    def revise(self, change: Callable[[Snapshot], Examples | None]) -> None:
-        """Apply `change` to the file under the bank's lock. Delete it if no example is left."""
+    def revise(
+        self, change: Callable[[Snapshot], Revised | None], deleted: Collection[int] = ()
+    ) -> None:
+        """Apply `change` to the file under the bank's lock. It gives None if no example is left.
+
+        The images that are `deleted` by the time that it returns also leave the task's history.
+        """
         with self._folder.locked():
             before = self.read()
-            if (after := change(before)) is before.examples:
-                return
-            if after is None:
+            after = change(before)
+            if after and after.examples is not before.examples:
+                examples = with_frames(after.examples, Pictures(Encoder(self._backbone)))
+                after = after._replace(examples=examples, forgotten=deleted)
+                fitted = Writer(self._folder, self._backbone).put(self.name, after, by_hand=True)
+                self.read().fitted = fitted
+            elif after:
+                self._folder.forget(self.name, deleted)
+            elif before.examples:
                 self._folder.delete(self.name)
-                return
-            after = with_frames(after, Pictures(Encoder(self._backbone)))
-            fitted = Writer(self._folder, self._backbone).put(self.name, after)
-            self.read().fitted = fitted

@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from diki.bank import Bank
 from diki.errors import ConflictError, DikiError, MissingPicturesError, UsageError
-from diki.model.examples import Examples
+from diki.model.retrain import Revised
 from diki.model.tuned import without_branch
 from diki.results import Training
 from diki.serve.teach.contents import CurrentContents
@@ -67,9 +67,10 @@ class Trainer:
             self._thread.join()
 
     def remove_branch(self) -> None:
-        def change(stored: Snapshot) -> Examples | None:
-            examples = stored.examples
-            return without_branch(examples) if examples and examples.tuning else examples
+        def change(stored: Snapshot) -> Revised | None:
+            if stored.examples and stored.examples.tuning:
+                return Revised(without_branch(stored.examples), [])
+            return stored.unchanged
 
         self._current.teachable()
         with self._learner.solving:

@@ -17,8 +17,7 @@ from diki.data.images import (
     digest,
     read_picture,
 )
-from diki.data.origins import Origin
-from diki.model.examples import example_id
+from diki.data.origins import Origin, example_id
 from diki.model.sketches import sketch
 from diki.serve.teach.catalogue import Entry, Picture
 

@@ -8,9 +8,9 @@ import torch
 
 from diki.backbone.encoder import ADAPTED, Encoder, Features, head_shares
 from diki.data.images import decode, digest
+from diki.data.origins import example_digest, example_id
 from diki.defaults import TOP
 from diki.errors import NotFoundError, UsageError
-from diki.model.examples import example_digest, example_id
 from diki.model.predictions import answer_stream, prediction_of
 from diki.model.question import Question
 from diki.results import Suspect
