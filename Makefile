@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The release of torch that the figures in docs/ were measured with.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test quick lint wheel runtimes gpu install
+.PHONY: demo test quick lint wheel runtimes lowest newest ray gpu install
 
 demo: install
 	$(BIN)/diki demo
@@ -27,6 +27,23 @@ wheel: install
 
 runtimes: install
 	$(BIN)/python tests/check_runtimes.py
+
+# These three each make an environment of their own.
+lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) tests/lowest.py > .venv-lowest/constraints.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/constraints.txt --editable ".[dev]"
+	.venv-lowest/bin/pytest
+
+newest:
+	$(PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/pip install --quiet --editable ".[dev]"
+	.venv-newest/bin/pytest
+
+ray:
+	$(PYTHON) -m venv .venv-ray
+	.venv-ray/bin/pip install --quiet "$(TORCH)" "ray[data]" pandas psutil --editable .
+	.venv-ray/bin/python tests/check_ray.py
 
 # It installs nothing: without `make install`, it takes $(PYTHON) and the packages that it has.
 GPU_PYTHON = PYTHONPATH=src HF_HUB_OFFLINE=1 $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))

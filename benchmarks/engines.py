@@ -4,6 +4,10 @@ OpenVINO is no dependency of diki: pip install openvino nncf
 """
 
 import os
+import pickle
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context
 
 import numpy as np
 import torch
@@ -11,9 +15,10 @@ import torch.nn.functional as F
 from peers import median_seconds, normalised, reference, reference_features
 from PIL import Image
 
-from diki.backbone.encoder import frozen_pass
+from diki.backbone.encoder import frozen_pass, pixels_of
 from diki.backbone.hardware import Hardware
 from diki.backbone.model import Backbone
+from diki.bank import backbone_of
 from diki.data.images import batched, decode
 
 CALIBRATION_IMAGES = 32
@@ -53,11 +58,46 @@ def one_pass(name, images, work, rounds):
     }
 
 
-def from_files(bank, backbone, files, rounds):
-    """`predict`, against the processor and model of `transformers` in the same precision."""
+def from_files(bank, files, rounds):
+    """`predict`, against the processor and model of `transformers` in the same precision.
+
+    They are timed in a process each, as users run them, and then in one. There they share an
+    allocator, which diki has made keep its memory.
+    """
+    figures, spawn = {}, partial(ProcessPoolExecutor, 1, get_context("spawn"))
+    with spawn() as ours, spawn() as theirs:
+        for way, peers_pool in (("apart", theirs), ("together", ours)):
+            pools = {"diki": ours, "pass": ours, "transformers": peers_pool}
+            jobs = {name: partial(_run_in, pool, name, bank, files) for name, pool in pools.items()}
+            seconds = median_seconds(jobs, rounds)
+            figures[way] = {
+                "rates": {name: len(files) / taken for name, taken in seconds.items()},
+                "ratio": seconds["transformers"] / seconds["diki"],
+            }
+    return figures
+
+
+def _run_in(pool, name, bank, files):
+    pool.submit(_run, name, pickle.dumps(bank), tuple(files)).result()
+
+
+def _run(*job):
+    _job(*job)()
+
+
+@cache
+def _job(name, pickled, files):
+    backbone = backbone_of(bank := pickle.loads(pickled))
+    hardware = backbone.hardware
+    if name == "diki":
+        return lambda: bank.predict(files)
+    if name == "pass":
+        pixels = pixels_of(decode(file, backbone.whole_picture) for file in files)
+        return lambda: [
+            frozen_pass(backbone.inference, x) for x in pixels.split(hardware.batch_size)
+        ]
     from transformers import SiglipImageProcessorPil
 
-    hardware = backbone.hardware
     processor = SiglipImageProcessorPil.from_pretrained(backbone.checkpoint.folder)
     model = reference(backbone, hardware.dtype)
 
@@ -67,11 +107,7 @@ def from_files(bank, backbone, files, rounds):
             values = processor([Image.open(file) for file in batch], return_tensors="pt")
             reference_features(model, values["pixel_values"].to(hardware.device, hardware.dtype))
 
-    seconds = median_seconds({"diki": lambda: bank.predict(files), "transformers": peer}, rounds)
-    return {
-        "rates": {name: len(files) / taken for name, taken in seconds.items()},
-        "ratio": seconds["transformers"] / seconds["diki"],
-    }
+    return peer
 
 
 def _diki(backbone):

@@ -3,15 +3,22 @@
 import argparse
 import json
 import logging
+import subprocess
+import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 
+import psutil
+
 from diki import Bank
 from diki.backbone.hardware import Hardware
 from diki.bench.machine import describe_machine
 from diki.store.atomic import write_whole
+
+DIKI = [sys.executable, "-m", "diki"]
 
 
 def record(file, check, figures, hardware):
@@ -47,6 +54,18 @@ def percent(outcomes):
 
 def with_mean(by_task):
     return {"mean": fmean(by_task.values())} | by_task
+
+
+def run_measured(command):
+    """Its seconds, and its peak memory in MB, which is read a hundred times a second."""
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(0.01)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return time.perf_counter() - started, peak // 2**20
 
 
 def alone(function, *arguments):

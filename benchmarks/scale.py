@@ -12,20 +12,21 @@ import subprocess
 import sys
 import time
 import timeit
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import psutil
 from PIL import Image
-from recording import alone, record
+from recording import DIKI, alone, record, run_measured
 
 from diki import Bank
 from diki.backbone.hardware import Hardware
 from diki.bench.machine import peak_memory_mb
 from diki.model.examples import MAX_EXAMPLES
 
-CHECKS = ["diki-plus", "diki", "update", "audit", "limit", "suggest", "predict", "large"]
+CHECKS = ["diki-plus", "diki", "update", "audit", "limit", "suggest", "predict", "out", "large"]
 CLASSES = 1000
 SIDE = 64
 LARGE = [("RGB", 17_000), ("I;16", 17_000), ("RGBA", 7100)]
@@ -119,7 +120,7 @@ def predict(work, paths):
     Bank.open(work / "bank").learn(pairs, task="two", method="ridge", replace=True)
     Image.fromarray(pairs[0][0]).save(work / "image.png")
     (work / "paths.txt").write_text(f"{work / 'image.png'}\n" * (paths + 10_000))
-    command = [sys.executable, "-m", "diki", "predict", work / "bank", "-", "--task", "two"]
+    command = [*DIKI, "predict", work / "bank", "-", "--task", "two"]
     command += ["--format", "csv", "--batch-size", "256"]
     figures, started = {}, time.perf_counter()
     with (work / "paths.txt").open() as listed:
@@ -128,6 +129,25 @@ def predict(work, paths):
         if done in (paths // 10, paths):
             memory = process.memory_info().rss // 2**20
             figures[done] = {"seconds": time.perf_counter() - started, "memory_mb": memory}
+    return figures
+
+
+def out(work, sizes):
+    """The command's peak memory for a folder of distinct files, and again once all are done."""
+    mosaics, figures = Mosaics(max(sizes), classes=10), {}
+    pairs = [mosaics[row] for row in range(200)]
+    Bank.open(work / "bank").learn(pairs, task="ten", method="ridge", replace=True)
+    shutil.rmtree(archive := work / "archive", ignore_errors=True)
+    for start, size in pairwise((0, *sizes)):
+        for row in range(start, size):
+            (folder := archive / f"{row // 1000:03}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(mosaics[row][0]).save(folder / f"{row}.png")
+        for suffix in ("csv", "parquet"):
+            (file := work / f"scores.{suffix}").unlink(missing_ok=True)
+            command = [*DIKI, "predict", work / "bank", archive, "--task", "ten", "--out", file]
+            for run in ("first", "again"):
+                seconds, peak = run_measured([*command, "--batch-size", "256"])
+                figures[f"{size} {suffix} {run}"] = {"seconds": seconds, "peak_memory_mb": peak}
     return figures
 
 
@@ -167,6 +187,8 @@ def main():
     for name in given.checks:
         if name == "predict":
             figures = predict(given.work, given.paths)
+        elif name == "out":
+            figures = out(given.work, sizes)
         elif name == "large":
             figures = large(given.work)
         elif name == "update":

@@ -26,7 +26,7 @@ import numpy as np
 import peers
 import psutil
 from PIL import Image
-from recording import alone, record
+from recording import DIKI, alone, record, run_measured
 
 from diki import Bank
 from diki.backbone.checkpoint import Checkpoint
@@ -48,7 +48,6 @@ CHECKS = [
 CHECKS += ["many_tasks", "serve", "backbones"]
 CPU_CHECKS = ["int8", "exports", "engines"]
 SMALL_SHAPE = {"hidden_size": 384, "num_attention_heads": 6}
-DIKI = [sys.executable, "-m", "diki"]
 
 
 class Checks:
@@ -89,8 +88,7 @@ class Checks:
     def from_files(self):
         files = sorted((self.data / "mini/pets/test").glob("*/*.jpg"))[::9][:32]
         bank = Bank.open(self.work / "ridge", **self.options)
-        backbone = Backbone.load(self.backbone, self.hardware)
-        return engines.from_files(bank, backbone, files, self.rounds)
+        return engines.from_files(bank, files, 3 * self.rounds)
 
     def backbones(self):
         """The accuracy of the first, in fp32 like these, is part of the check `int8`."""
@@ -222,18 +220,6 @@ class Checks:
             AutoModel.from_config(config).save_pretrained(folder)
             (folder / "preprocessor_config.json").write_text("{}")
         return Backbone.load(folder, self.hardware)
-
-
-def run_measured(command):
-    """Its seconds, and its peak memory in MB, which is read a hundred times a second."""
-    started, peak = time.perf_counter(), 0
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    while process.poll() is None:
-        peak = max(peak, process.memory_info().rss)
-        time.sleep(0.01)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return time.perf_counter() - started, peak // 2**20
 
 
 def main():

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from textwrap import dedent
 
+import pandas as pd
 import pytest
 import tiny
 
@@ -58,6 +59,30 @@ def test_learn(siglip, empty_bank, tmp_path, method):
     assert (report["images"], report["accuracy"]) == (33, alone.accuracy)
     banks = (Bank.open(tmp_path / "two", **tiny.FP32), empty_bank)
     tiny.assert_same_answers(*(bank.predict(tiny.images("warm"), task="warm") for bank in banks))
+
+
+def test_predict_shares_the_images_and_goes_on_from_one_process(bank, tmp_path):
+    photos = tiny.write_folders(tmp_path / "photos", tiny.pairs("cold", 25, seed=1))
+    expected, out = bank.predict(photos), tmp_path / "scores.parquet"
+    bank.predict([each.image for each in expected[:10]], out=out)
+    program = f"""if True:
+        import os, diki.cli, diki.data.images as images
+        log, decode = open({str(tmp_path)!r} + "/" + os.environ["RANK"], "w", 1), images.decode
+        images.decode = lambda path, *views: log.write("x\\n") and decode(path, *views)
+        diki.cli.main()
+    """
+    words = ["predict", bank.path, photos, "--out", out, "--batch-size", 1, "--precision", "fp32"]
+    in_two_processes("--no-python", sys.executable, "-c", program, *words)
+    assert [(tmp_path / rank).read_text().count("x") for rank in "01"] == [33, 32]
+    table = pd.read_parquet(out)
+    assert [*zip(table.image, table.label, strict=True)] == [(e.image, e.label) for e in expected]
+    assert [*table.score] == pytest.approx([each.score for each in expected], abs=1e-4)
+
+
+def test_predict_prints_every_row_once(bank, data):
+    rows = torchrun("predict", bank.path, data / "cold/test", "--format", "jsonl").splitlines()
+    expected = [each.image for each in bank.predict(data / "cold/test")]
+    assert [json.loads(row)["image"] for row in rows] == expected
 
 
 def test_bench_run(cli, siglip, data, tmp_path):

@@ -89,8 +89,9 @@ def save_dinov2(folder, seed=0, model_class="Dinov2Model"):
     import transformers
 
     tower = {key: value for key, value in TOWER.items() if key != "intermediate_size"}
-    config = transformers.Dinov2Config(**tower, mlp_ratio=2, image_size=56, patch_size=8)
-    _save(getattr(transformers, model_class), config, folder, seed)
+    model_class = getattr(transformers, model_class)
+    config = model_class.config_class(**tower, mlp_ratio=2, image_size=56, patch_size=8)
+    _save(model_class, config, folder, seed)
     _save_processor("BitImageProcessor", folder, size={"shortest_edge": 36}, crop_size=SIZE)
     return folder
 

@@ -75,9 +75,21 @@ def test_features_without_text_match_transformers(request, family):
     assert_class_token_matches_transformers(request.getfixturevalue(family))
 
 
-def test_a_dinov2_that_was_saved_with_a_classifier_matches_transformers(tmp_path):
-    folder = tiny.save_dinov2(tmp_path, model_class="Dinov2ForImageClassification")
-    assert_class_token_matches_transformers(folder)
+@pytest.mark.parametrize(
+    "kind",
+    ["ForImageClassification", "WithRegistersModel", "WithRegistersForImageClassification"],
+)
+def test_a_dinov2_with_a_classifier_or_registers_matches_transformers(tmp_path, kind):
+    assert_class_token_matches_transformers(tiny.save_dinov2(tmp_path, model_class=f"Dinov2{kind}"))
+
+
+def test_registers_are_no_patches(tmp_path):
+    model = tiny.save_dinov2(tmp_path / "model", model_class="Dinov2WithRegistersModel")
+    bank = Bank.create(tmp_path / "bank", backbone=model, **tiny.FP32)
+    bank.learn(tiny.parts(), task="parts", good="good")
+    (found,) = bank.explain(tiny.part(50, "rust", at=(84, 22)))
+    left, top, right, bottom = found.prediction.region
+    assert left < 89 < right and top < 27 < bottom and right - left < 60
 
 
 @pytest.mark.real

@@ -25,9 +25,12 @@ def test_learn_makes_the_bank_and_reports_accuracy_beside_zero_shot(cli, siglip,
     assert list(report) == [
         *("task", "method", "classes", "images", "held_out", "accuracy", "zero_shot_accuracy"),
         *("seconds", "warnings", "accuracy_interval", "groups", "without_branch", "device"),
-        *("balanced_accuracy", "recall", "worst", "frozen_accuracy"),
+        *("balanced_accuracy", "recall", "worst", "frozen_accuracy", "version", "previous_version"),
+        *("previous_accuracy", "compared", "disagreed", "versions_deleted"),
     ]
-    assert cli("tasks", tmp_path / "new", "--json").json == [
+    tasks = cli("tasks", tmp_path / "new", "--json").json
+    assert report["version"] == tasks[0].pop("version") != tasks[1].pop("version")
+    assert tasks == [
         {"name": "cold", "method": "ridge", "classes": ["blue", "navy", "teal"], "images": 30},
         {"name": "warm", "method": "diki-plus", "classes": ["orange", "pink", "red"], "images": 30},
     ]
@@ -36,7 +39,7 @@ def test_learn_makes_the_bank_and_reports_accuracy_beside_zero_shot(cli, siglip,
 def test_predict_prints_the_documented_keys(cli, bank, data):
     rows = cli("predict", bank.path, data / "warm/test/red", "--format", "jsonl", "--top", 2).rows
     assert len(rows) == 5
-    assert " ".join(rows[0]) == "image task label score familiar top novelty region"
+    assert " ".join(rows[0]) == "image task label score familiar top novelty region version"
     assert rows[0]["top"][0] == {"label": "red", "score": rows[0]["score"]}
     assert len(rows[0]["top"]) == 2
 

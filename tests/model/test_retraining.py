@@ -107,6 +107,8 @@ def test_no_pixels_are_kept_unless_asked(empty_bank, photos):
 def test_kept_copies_follow_the_examples_and_serve_a_moved_bank(empty_bank, tmp_path):
     empty_bank.learn(WARM, task="t", keep_pictures=True)
     empty_bank.update("t", tiny.pairs("plants"), drop="pink")
+    assert len(copies(empty_bank)) == 50  # an undo would need those of the dropped class
+    empty_bank.update("t", forget=WARM[-1][0], branch="keep")
     assert len(copies(empty_bank)) == 40
     assert {(it.size, len(it.info)) for it in map(Image.open, copies(empty_bank))} == {
         ((32, 32), 0)

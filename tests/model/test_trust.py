@@ -89,7 +89,7 @@ def test_only_a_tasks_own_answer_for_a_familiar_image_is_accepted(bank):
 def test_too_few_examples_accept_nothing_and_say_how_many_more(cli, bank, data):
     run = cli("predict", bank.path, data / "cold/test", "--min-accuracy", 0.99, "--format", "csv")
     rows = list(csv.DictReader(run.out.splitlines()))
-    assert list(rows[0])[-5:] == ["error", "novelty", "accepted", "region", "time"]
+    assert list(rows[0])[-6:] == ["error", "novelty", "accepted", "region", "time", "version"]
     assert {row["accepted"] for row in rows} == {"false"}
     assert any(float(row["novelty"]) < 0 for row in rows)
     (more,) = re.findall(r"about (\d+) more", run.err)

@@ -11,6 +11,7 @@ import httpx
 import pytest
 import tiny
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 from serving import png, served
 
 from diki import Bank
@@ -51,7 +52,7 @@ def test_predict_gives_the_librarys_answers(client, bank):
     assert_answers(post(client, IMAGES, task="cold").json(), bank.predict(IMAGES, task="cold"))
     rows = post(client, IMAGES, label=["red", "zebra"]).json()
     assert_answers(rows, bank.predict(IMAGES, labels=["red", "zebra"]))
-    assert " ".join(rows[0]) == "image task label score familiar top novelty region"
+    assert " ".join(rows[0]) == "image task label score familiar top novelty region version"
 
 
 def test_a_minimum_accuracy_adds_accepted_and_warns_in_a_header(client, bank):
@@ -69,7 +70,7 @@ def test_tasks_health_and_openapi(client):
     assert [task["name"] for task in client.get("/tasks").json()] == ["cold", "warm"]
     assert client.get("/health").json() == {"status": "ok"}
     paths = client.get("/openapi.json").json()["paths"]
-    assert set(paths) == {"/predict", "/explain", "/tasks", "/health"}
+    assert set(paths) == {"/predict", "/explain", "/tasks", "/health", "/metrics"}
     assert client.get("/docs").status_code == 200
 
 
@@ -113,14 +114,14 @@ def test_a_large_body_gets_413_whether_or_not_it_states_its_length(client, monke
 
 def test_waiting_requests_share_a_batch_and_a_full_queue_gets_503(bank, monkeypatch):
     monkeypatch.setattr(limits, "MAX_WAITING_REQUESTS", 8)
-    predict, sizes, released = bank.predict, [], threading.Event()
+    predict, sizes, released = bank.iter_predict, [], threading.Event()
 
     def held(images, **hint):
         sizes.append(len(images))
         released.wait(30)
         return predict(images, **hint)
 
-    monkeypatch.setattr(bank, "predict", held)
+    monkeypatch.setattr(bank, "iter_predict", held)
     with served(bank) as client, ThreadPoolExecutor(9) as pool:
         pending = [pool.submit(post, client, IMAGES[:1]) for _ in range(9)]
         assert next(as_completed(pending)).result().status_code == 503
@@ -128,6 +129,28 @@ def test_waiting_requests_share_a_batch_and_a_full_queue_gets_503(bank, monkeypa
         released.set()
         assert sorted(each.result().status_code for each in pending) == [200] * 8 + [503]
     assert sum(sizes) == 8 > len(sizes)
+
+
+def test_metrics_count_the_answers_behind_the_token(bank):
+    images = tiny.images("cold", 2) + tiny.images("plants", 1)
+    found = bank.predict(images, task="cold")
+    with served(bank, token="secret") as client:
+        assert client.get("/metrics").status_code == 401
+        client.headers["Authorization"] = "Bearer secret"
+        post(client, images, task="cold")
+        post(client, images[-1:], label=["a private word", "zebra"])
+        client.post("/predict", files={"images": b"no image"})
+        text = client.get("/metrics").text
+    samples = (each for family in text_string_to_metric_families(text) for each in family.samples)
+    values = {(each.name, *sorted(each.labels.values())): each.value for each in samples}
+    unusual = sum(each.novelty > 1 for each in found)
+    assert values["diki_images_total", "cold"] == 8 and unusual >= 2
+    assert values["diki_labels_total", "blue", "cold"] == sum(it.familiar for it in found[:2])
+    assert values["diki_unusual_images_total", "cold"] == unusual
+    assert values["diki_unusual_share", "cold"] == unusual / 8
+    assert values["diki_expected_unusual_share", "cold"] == 0.05
+    assert values["diki_unreadable_images_total",] == 1
+    assert "private" not in text and "zebra" not in text
 
 
 def test_sixteen_clients_get_the_serial_answers(client, bank):

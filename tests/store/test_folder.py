@@ -21,9 +21,11 @@ from diki.backbone.hardware import Hardware
 from diki.bank import bank_at
 from diki.store import atomic
 from diki.store.folder import BankFolder, TaskContent
+from diki.store.history import History, Note
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and sends signals")
-WRITERS = ("draft", "publish", "write", "put", "_create", "remove", "update", "locked")
+WRITERS = ("draft", "publish", "write", "_put", "_create", "remove", "update", "locked")
+WRITERS += ("undo", "recording", "link", "_make_room")
 PLANTS = tiny.pairs("plants", 4)
 
 
@@ -78,17 +80,19 @@ def killed_at(moment, job):
 
 
 def test_the_kills_below_name_functions_that_exist():
-    assert all(any(hasattr(it, name) for it in (atomic, BankFolder, Bank)) for name in WRITERS)
+    assert all(
+        any(hasattr(it, name) for it in (atomic, BankFolder, Bank, History)) for name in WRITERS
+    )
 
 
 @pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("action", ["learn", "replace", "remove", "first"])
 def test_a_kill_at_any_line_leaves_the_bank_before_or_after(bank, siglip, tmp_path, action):
-    bank.learn(PLANTS, task="plants", method="ridge")
+    version, note = bank.learn(PLANTS, task="plants", method="ridge").version, Note("Learned.")
     content, record = contents(bank.path)["plants"], BankFolder(bank.path).backbone()
     bank.remove("plants")
-    written = TaskContent([content], "ab", b"{}")
+    written = TaskContent([content], version, "ab", b"{}")
     before = {} if action == "first" else contents(bank.path)
     name = "plants" if action in ("learn", "first") else "warm"
     after = {"cold": before["cold"]} if action == "remove" else before | {name: content}
@@ -101,11 +105,11 @@ def test_a_kill_at_any_line_leaves_the_bank_before_or_after(bank, siglip, tmp_pa
         def job(folder=folder):
             if action == "remove":
                 return folder.remove(name)
-            return folder.write(name, written, record, replace=action == "replace")
+            return folder.write(name, written, record, note, replace=action == "replace")
 
         code = killed_at(moment, job)
         outcomes.append(contents(folder.path))
-        folder.write("later", written, record, replace=False)
+        folder.write("later", written, record, note, replace=False)
         assert not [*folder.path.rglob(".diki-draft-*")]
         assert [task.error for task in folder.describe()] == [None] * (len(outcomes[-1]) + 1)
         if code != -signal.SIGKILL:
@@ -131,6 +135,25 @@ def test_a_kill_at_any_line_of_an_update_leaves_the_old_task_or_the_new(bank):
             break
     assert (code, outcomes[0], outcomes[-2], outcomes[-1]) == (0, before, after, after)
     assert all(outcome in (before, after) for outcome in outcomes)
+
+
+@pytest.mark.slow
+@linux_only
+def test_a_kill_at_any_line_of_an_undo_loses_neither_version(bank, tmp_path):
+    old = contents(bank.path)
+    report = bank.update("cold", PLANTS)
+    new, outcomes = contents(bank.path), []
+    for moment in count():
+        folder = BankFolder(shutil.copytree(bank.path, tmp_path / str(moment)))
+        code = killed_at(moment, lambda folder=folder: folder.undo("cold", None))
+        outcomes.append(contents(folder.path))
+        for version, expected in ((report.version, new), (report.previous_version, old)):
+            folder.undo("cold", version)
+            assert contents(folder.path) == expected
+        if code != -signal.SIGKILL:
+            break
+    assert (code, outcomes[0], outcomes[-1]) == (0, new, old)
+    assert all(outcome in (new, old) for outcome in outcomes)
 
 
 @linux_only

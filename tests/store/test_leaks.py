@@ -95,7 +95,7 @@ def test_a_stored_task_loses_its_paths_when_it_is_downloaded_or_written(format_2
     assert holds(content, "blue/003.png") and not holds(content, SECRET)
     assert files_with(bank, SECRET) == {"tasks"}
     bank.update("cold", rename={"blue": "azure"})
-    assert files_with(bank, SECRET) == {"sources"}
+    assert files_with(bank, SECRET) == {"sources", "cold"}  # the latter is its history
     assert bank.audit("cold", top=1)[0].image.startswith(str(photos))
     (bank.path / "tasks/cold.safetensors").write_bytes(content)
     assert bank.predict(tiny.images("cold"), task="cold") == before
@@ -130,7 +130,7 @@ def test_what_a_killed_writer_left_goes_with_the_next_write(bank, action):
         bank.remove("cold")
     else:
         bank.learn(tiny.pairs("plants"), task="cold", method="ridge", replace=True)
-    assert not files_with(bank, "blue/003.png")
+    assert files_with(bank, "blue/003.png") == ({"cold"} if action == "replace" else set())
 
 
 def run_until(signal_number, stage, *arguments, **environment):

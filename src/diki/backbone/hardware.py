@@ -83,6 +83,15 @@ class Hardware:
             ) from error
 
 
+def keep_freed_memory() -> None:
+    """Have glibc keep a pass's activations for the next block, and not fault their pages in anew.
+
+    It gives memory back to the system past twice the largest block that was ever freed, if that had
+    under 32 MiB. So one such block is freed. It is never touched, and other allocators ignore it.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)
+
+
 def _device(name: str | None) -> torch.device:
     present = ["cpu"]
     if torch.backends.mps.is_available():

@@ -20,7 +20,7 @@ from diki.backbone.families import (
     read_shape,
     read_whole_picture,
 )
-from diki.backbone.hardware import Hardware
+from diki.backbone.hardware import Hardware, keep_freed_memory
 from diki.backbone.int8 import quantise
 from diki.backbone.linear import Linear, can_pack
 from diki.backbone.record import BackboneRecord
@@ -215,6 +215,7 @@ class Backbone:
 
     def _frozen(self, tower: T) -> T:
         tower.requires_grad_(False).to(self.hardware.device)
+        keep_freed_memory()
         if can_pack(self.hardware.device, self.hardware.dtype):
             for module in tower.modules():
                 if isinstance(module, Linear):

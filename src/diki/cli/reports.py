@@ -169,11 +169,12 @@ def _show_comparison(found: Comparison) -> None:
         more = len(found.broken) + len(found.mended) - len(rows)
         print(f"And {more} more in --json.\n" if more else "")
     better = "better" if found.accuracy > found.against_accuracy else "worse"
-    verdict = f"{better}, by more than noise" if found.significant else "no different, beyond noise"
+    verdict = f"{found.version} is {better}, by more than noise"
+    verdict = verdict if found.significant else "The difference may well be noise"
     print(
         f"Against {found.against}, on {found.images} images: {len(found.mended)} mended and "
         f"{len(found.broken)} broken, from {percent(found.against_accuracy)} to "
-        f"{percent(found.accuracy)}.\n{found.version} is {verdict} (p = {found.p_value:.2g})."
+        f"{percent(found.accuracy)}.\n{verdict} (p = {found.p_value:.2g})."
     )
 
 

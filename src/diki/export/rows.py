@@ -22,9 +22,13 @@ def csv_row(row: Row, keys: Iterable[str]) -> str:
 
 
 def csv_line(values: Iterable[object]) -> str:
-    """Write one line, without its end."""
+    return line_of_cells(map(_cell, values))
+
+
+def line_of_cells(cells: Iterable[str]) -> str:
+    """Write one line of cells that are text already, without its end."""
     # The writer quotes only the line ends that it writes itself, so it must be given both.
-    csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(map(_cell, values))
+    csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(cells)
     return line.getvalue().removesuffix("\r\n")
 
 

@@ -23,7 +23,7 @@ import xxhash
 from diki.data.images import ImageSource, batched, decode, path_of
 from diki.data.video import file_and_time
 from diki.errors import DikiError
-from diki.export.rows import Row, columns, csv_line, csv_row, prediction_in
+from diki.export.rows import Row, columns, csv_row, line_of_cells, prediction_in
 from diki.model.question import Question
 from diki.results import Prediction
 from diki.store.atomic import check_writable, draft, publish, sweep
@@ -103,7 +103,8 @@ class Table:
         row = found.to_dict()
         for rank, entry in zip(self._job.ranks, found.top, strict=False):
             row |= {f"label_{rank}": entry.label, f"score_{rank}": entry.score}
-        line = self._line(row | {"warning": found.warning, "job": self._name})
+        row |= {"warning": found.warning, "job": self._name}
+        line = _line(csv_row(row, self._keys) if self._is_csv else json.dumps(row))
         try:
             while line:
                 line = line[self._output.write(line) :]
@@ -112,9 +113,6 @@ class Table:
                 f"Cannot write {self._lines} ({error.strerror}). Free some space, and run the "
                 "same command to go on."
             ) from error
-
-    def _line(self, row: Row) -> bytes:
-        return f"{csv_row(row, self._keys) if self._is_csv else json.dumps(row)}\n".encode()
 
     def _take_up(self, resumed: Callable[[Prediction], None]) -> None:
         """Write the lines anew, without a cut-off last one and those that no longer hold."""
@@ -125,13 +123,13 @@ class Table:
 
         def lines() -> Iterator[bytes]:
             if self._is_csv:
-                yield f"{csv_line(self._keys)}\n".encode()
+                yield _line(line_of_cells(self._keys))
             written = source.stat().st_mtime if source.exists() else 0.0
             for row, found in self._rows(source):
                 if self._still_holds(found, written):
                     keys.append(_key(found.image or "", found.time))
                     resumed(found)
-                    yield self._line(row)
+                    yield _line(line_of_cells(row.values()) if self._is_csv else json.dumps(row))
 
         with draft(self._lines, lines(), like=source) as drafted:
             publish(drafted, self._lines, replace=True)
@@ -154,11 +152,12 @@ class Table:
             for row, following in pairwise(chain(self._records(file), [None])):
                 assert row is not None
                 job = row.get("job") or ""
-                if job != self._name and following is None and self._name.startswith(job):
+                is_cut = job != self._name and self._name.startswith(job.rstrip("\0"))
+                if is_cut and following is None:
                     return
                 found = prediction_in(row)
                 if job != self._name or found.image is None:
-                    raise self._refusal(file, found if job else None)
+                    raise self._refusal(file, None if is_cut else found)
                 yield row, found
         except (ValueError, TypeError, AttributeError, csv.Error) as error:
             raise self._refusal(file, None) from error
@@ -215,6 +214,10 @@ class Table:
             opened.close()
             publish(drafted, self._file, replace=True)
         self._lines.unlink()
+
+
+def _line(text: str) -> bytes:
+    return f"{text}\n".encode()
 
 
 def _json_row(line: str) -> Row:

@@ -53,8 +53,8 @@ def explain(
                 question.backbone.image, pixels, question.texts[label]
             ).numpy()
         near: tuple[Neighbour, ...] = ()
-        if neighbours and found.task and (member := question.tasks[found.task].ridge_member):
-            examples = stored(found.task).examples
+        member = question.tasks[found.task].ridge_member if found.task else None
+        if neighbours and member and (examples := stored(found.task).examples):  # a copy has none
             (near,) = nearest(examples, member.ridge, found.features, neighbours)
         picture, grid, marked = seen_and_marked(question, image, found)
         explanation = Explanation(

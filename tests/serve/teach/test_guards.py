@@ -105,8 +105,10 @@ def test_names_stay_text_and_never_become_paths(client, bank):
     assert teacher.get("/pictures", label="<b>x")[0]["image"] == "<b>x.html"
     made = {path.name for path in set(bank.path.parent.rglob("*")) - before}
     assert {
-        name for name in made if not re.fullmatch(r"[0-9a-f]{16}|[0-9a-f-]{41}\.json", name)
-    } - {".diki-lock"} == {
+        name
+        for name in made
+        if not re.fullmatch(r"[0-9a-f]{16}|[0-9a-f-]{41}\.json|v\w{12}\..*", name)
+    } - {".diki-lock", "log.json"} == {
         "pictures",
         "50% #1 猫",
         "50% #1 猫.safetensors",

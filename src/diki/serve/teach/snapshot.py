@@ -106,8 +106,10 @@ class TaskFile:
 
     def for_sharing(self) -> bytes:
         """Write the task anew, so that the copy holds no path of this machine."""
-        _, task, examples = read_stored(self._folder.file(self.name), self._backbone)
-        return b"".join(task_content(task, examples, self._backbone).pieces)
+        stored = read_stored(file := self._folder.file(self.name), self._backbone)
+        if stored.is_copy:
+            return file.read_bytes()
+        return b"".join(task_content(stored.task, stored.examples, self._backbone).pieces)
 
     def fitted(self) -> Fitted | None:
         """Give the result of fitting the task. The file lacks it, so this may fit again."""
