@@ -82,6 +82,11 @@ def test_the_guides_commands_run(cli):
     assert all(Path(file).exists() for file in ("check.html", "why.png", "sorted", "weeds.onnx"))
 
 
+def test_the_page_on_updates_runs(cli):
+    cli("learn", "my-bank", "photos/april", "--task", "steel", "--method", "ridge")
+    assert "steel is at version" in run_commands(cli, "docs/updating.md")
+
+
 def test_the_data_page_runs(cli):
     assert "Format: split-folders" in run_commands(cli, "docs/data.md")
 
