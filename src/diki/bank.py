@@ -67,7 +67,7 @@ from diki.store.atomic import check_writable, write_whole
 from diki.store.backbones import backbone_for, recorded_backbone
 from diki.store.contents import SUFFIX
 from diki.store.folder import BankFolder, checked_name
-from diki.store.lone import folder_or_file
+from diki.store.lone import LoneFile, folder_or_file
 from diki.store.task_file import StoredTask, TaskCache, read_stored, read_version
 from diki.store.writer import Writer, Written
 
@@ -688,6 +688,9 @@ class Bank:
         asked = None if labels is None else tuple(labels)
         if isinstance(labels, str) or asked == ():
             raise UsageError("Give the labels as a list of at least one, like ['cat', 'dog'].")
+        if isinstance(self._folder, LoneFile) and task is None and labels is None:
+            ((name, own),) = self._tasks.all().items()
+            task = name if own.classes.multi_label else None
         tasks = self._tasks.all() if task is None else {task: self._tasks.one(task)}
         tagging = [name for name, each in tasks.items() if each.classes.multi_label and not task]
         tasks = {name: each for name, each in tasks.items() if name not in tagging}

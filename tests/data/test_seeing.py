@@ -318,6 +318,8 @@ def palette(entries):
     ],
 )
 def test_a_tiff_of_coded_colours_is_read_in_any_byte_order(tmp_path, form, values, options, colour):
+    if options.get("photometric") == "ycbcr" and int(Image.__version__.split(".")[0]) < 13:
+        pytest.skip("this Pillow refuses uncompressed YCbCr")
     tifffile.imwrite(tmp_path / "a.tif", values, **options, **form)
     found = read_picture(tmp_path / "a.tif", at_least=16).getpixel((3, 3))
     assert found == pytest.approx(colour, abs=2)

@@ -25,6 +25,8 @@ def write_video(file, images, codec="mpeg4", start=0, turn=0):
         stream.width, stream.height = images[0].size
         stream.bit_rate = 4_000_000
         if turn:
+            if not hasattr(stream, "set_display_rotation"):
+                pytest.skip("this PyAV cannot write a turned video")
             stream.set_display_rotation(turn)
         for number, image in enumerate(images):
             frame = av.VideoFrame.from_image(image)

@@ -37,6 +37,7 @@ def test_a_copy_answers_exactly_as_the_task_and_holds_no_hash(empty_bank, tmp_pa
     report = empty_bank.export("t", file := tmp_path / "t.safetensors")
     asked = {"images": [*IMAGES, tiny.part(50, "rust")], "task": "t", "min_accuracy": 0.8}
     assert Bank.open(file, **FP32).predict(**asked) == empty_bank.predict(**asked)
+    assert Bank.open(file).predict(IMAGES[0])[0].task == "t"
     assert (report.version, report.size) == (version, file.stat().st_size)
     content, digests = file.read_bytes(), tiny.stored(empty_bank, "t")[1]["digests"]
     assert len(digests) and not any(np.int64(each).tobytes() in content for each in digests)

@@ -140,7 +140,7 @@ def test_only_new_changed_and_mended_images_are_answered_again(bank, photos, suf
     for file in again:
         shutil.copy(photos / "teal/008.png", file)
     monkeypatch.chdir(photos)
-    assert [each.label for each in bank.predict(".", out=out)] == ["teal"] * 3
+    assert [each.label for each in bank.predict(["navy", "blue/new.png"], out=out)] == ["teal"] * 3
     assert len(read(out)) == 26 and (read(out).label == "teal").sum() == 11
 
 
@@ -154,6 +154,39 @@ def test_odd_names_stay_text_and_are_known_again(bank, tmp_path, monkeypatch, su
     assert len(bank.predict(names, out=(out := tmp_path / f"scores.{suffix}"))) == 4
     assert bank.predict(names, out=out) == []
     assert suffix != "csv" or read(out).image[0] == "'=1+1.png"
+
+
+@pytest.mark.parametrize("edit", ["line", "cell", "column", "parquet"])
+def test_what_someone_added_to_a_table_is_never_lost(bank, photos, edit):
+    out = photos.parent / ("scores.parquet" if edit == "parquet" else "scores.csv")
+    bank.predict(photos, out=out)
+    if edit in ("column", "parquet"):
+        table = read(out).assign(reviewed="yes")
+        (table.to_csv if edit == "column" else table.to_parquet)(out, index=False)
+    else:
+        more = b"\ntotal,,,0.9\n" if edit == "line" else b",a note\n"
+        out.write_bytes(out.read_bytes().rstrip() + more)
+    content = out.read_bytes()
+    with pytest.raises(DikiError, match="left as it is"):
+        bank.predict(photos, out=out)
+    assert out.read_bytes() == content
+
+
+def test_relative_paths_are_not_taken_for_those_of_another_folder(bank, photos, monkeypatch):
+    monkeypatch.chdir(photos / "blue")
+    bank.predict(".", out=(out := photos.parent / "scores.csv"))
+    monkeypatch.chdir(photos / "teal")
+    with pytest.raises(DikiError, match="another folder"):
+        bank.predict(".", out=out)
+
+
+def test_a_mistyped_path_leaves_no_lasting_error_and_earlier_rows_are_sorted(
+    cli, bank, data, tmp_path
+):
+    words = ["predict", bank.path, data / "cold/test", "--out", tmp_path / "scores.csv"]
+    assert cli(*words, "nowhere").code == 1
+    assert cli(*words, "--sort-into", tmp_path / "sorted").code == 0
+    assert len(read(tmp_path / "scores.csv")) == len([*tmp_path.glob("sorted/*/*")]) == 15
 
 
 def test_images_without_a_path_cannot_be_gone_on_with(bank, tmp_path):

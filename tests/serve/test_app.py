@@ -137,8 +137,8 @@ def test_metrics_count_the_answers_behind_the_token(bank):
     with served(bank, token="secret") as client:
         assert client.get("/metrics").status_code == 401
         client.headers["Authorization"] = "Bearer secret"
-        post(client, images, task="cold")
-        post(client, images[-1:], label=["a private word", "zebra"])
+        post(client, [*map(png, images)], task="cold")
+        post(client, [png(images[-1])], label=["a private word", "zebra"])
         client.post("/predict", files={"images": b"no image"})
         text = client.get("/metrics").text
     samples = (each for family in text_string_to_metric_families(text) for each in family.samples)

@@ -76,6 +76,48 @@ def test_undo_steps_back_along_what_was_built_on_and_can_be_undone(bank):
     assert bank.undo("cold", to=bad[:9]).version == bank.tasks()[0].version == bad
 
 
+def test_undo_goes_on_back_through_a_version_that_came_about_twice(bank):
+    (first,), second = versions(bank), add_one(bank, 0)
+    renamed = bank.update("cold", rename={"teal": "turquoise"}).version
+    assert bank.update("cold", rename={"turquoise": "teal"}).version == second
+    assert [bank.undo("cold").version for _ in range(3)] == [renamed, second, first]
+
+
+def test_a_copy_that_was_put_over_its_task_costs_no_version(bank, tmp_path):
+    bank.export("cold", copy := tmp_path / "cold.safetensors")
+    (first,), _ = versions(bank), add_one(bank, 0)
+    shutil.move(copy, bank.path / "tasks/cold.safetensors")
+    bank.undo("cold", to=first)
+    assert bank.audit("cold", top=1)
+
+
+def test_a_task_that_is_emptied_on_the_page_keeps_its_history_until_it_is_deleted(empty_bank):
+    pairs = tiny.pairs("cold")[:8]
+    first = empty_bank.learn(pairs, task="cold", good=False, keep_pictures=True).version
+    with served(empty_bank, teach=True) as client:
+        teacher = Teacher(client, "cold")
+        teacher.undo(teacher.move(ids := teacher.ids("blue"), "blue", None))
+        assert first in versions(empty_bank) and len([*empty_bank.path.glob("kept/cold/*")]) == 8
+        teacher.move(ids, "blue", None)
+        assert [*empty_bank.path.glob("history/cold/*.safetensors")]
+        teacher.delete(ids[:1], None)
+        assert not [*empty_bank.path.glob("history/cold/*.safetensors")]
+        teacher.call("DELETE")
+    assert not [*empty_bank.path.glob("history/*"), *empty_bank.path.glob("kept/*")]
+
+
+def test_a_picture_in_the_history_counts_before_a_name_in_the_task(bank, tmp_path):
+    (old, _), (new, _), file = *PLANTS[:2], tmp_path / "a.png"
+    old.save(file)
+    bank.update("cold", [(file, "blue")])
+    bank.undo("cold")
+    new.save(file)
+    bank.update("cold", [(file, "blue")])
+    old.save(file)
+    report = bank.update("cold", forget=file)
+    assert (report.changes.removed, report.versions_deleted) == (0, 1)
+
+
 @pytest.mark.parametrize("wanted", ["v0123456789ab", "", "v", "../../tasks/warm"])
 def test_an_unknown_version_is_refused_with_those_that_are_kept(cli, bank, wanted):
     now = add_one(bank, 0)

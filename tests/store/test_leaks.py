@@ -98,7 +98,7 @@ def test_a_stored_task_loses_its_paths_when_it_is_downloaded_or_written(format_2
     assert files_with(bank, SECRET) == {"sources", "cold"}  # the latter is its history
     assert bank.audit("cold", top=1)[0].image.startswith(str(photos))
     (bank.path / "tasks/cold.safetensors").write_bytes(content)
-    assert bank.predict(tiny.images("cold"), task="cold") == before
+    tiny.assert_same_answers(bank.predict(tiny.images("cold"), task="cold"), before, 0)
 
 
 @posix_only

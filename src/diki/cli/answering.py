@@ -92,6 +92,8 @@ def predict(
         every=every,
         out=out,
     )
+    if sorter:
+        predictions.on_resumed = sorter.copy
 
     def handled() -> Iterator[Prediction]:
         for prediction in predictions:

@@ -82,10 +82,10 @@ def learn(
     from diki import parallel
     from diki.backbone.hardware import Hardware
     from diki.bank import bank_at
-    from diki.store.folder import BankFolder
+    from diki.store.lone import folder_or_file
 
     hardware = Hardware.choose(device, precision, batch_size)
-    opened = bank_at(BankFolder(bank), backbone, hardware, cache)
+    opened = bank_at(folder_or_file(bank), backbone, hardware, cache)
     show_device(opened.device)
     with parallel.joined(hardware.device), progress_display() as progress:
         report = opened.learn(
@@ -140,9 +140,9 @@ def tasks(bank: options.BankOrFile, json: options.Json = False) -> None:
 
 def remove(bank: options.BankPath, name: Annotated[str, Argument(help="The task.")]) -> None:
     """Delete a task and its history. The others are untouched."""
-    from diki.store.folder import BankFolder
+    from diki.store.lone import folder_or_file
 
-    folder = BankFolder(bank)
+    folder = folder_or_file(bank)
     folder.remove(name)
     print(f"Removed {printable(name)}.")
     if any(has_image_suffix(file.name) for file in (folder.pictures / name).glob("*")):

@@ -52,11 +52,11 @@ def serve(
         from diki.backbone.hardware import Hardware
         from diki.bank import Bank, bank_at
         from diki.serve.teach.workspace import Workspace
-        from diki.store.folder import BankFolder
+        from diki.store.lone import folder_or_file
 
         if teach:
             hardware = Hardware.choose(device, precision, batch_size)
-            opened = bank_at(BankFolder(bank), backbone, hardware, create=True)
+            opened = bank_at(folder_or_file(bank), backbone, hardware, create=True)
         else:
             opened = Bank.open(bank, device=device, precision=precision, batch_size=batch_size)
         room = QUOTA_GB if quota is None else quota

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from diki import parallel
@@ -26,7 +26,12 @@ class Predictions(Iterator[Prediction]):
 
     def __init__(self, predict: Predict, runs: Runs, job: Job, out: Path | None):
         self._tally, table = Tally(job.question.tasks), Table(out, job) if out else None
-        self._stream = _recorded(predict, runs, job, table, self._tally)
+        self._stream = _recorded(predict, runs, job, table, self._tally, self._resumed)
+        self.on_resumed: Callable[[Prediction], None] = lambda found: None
+
+    def _resumed(self, found: Prediction) -> None:
+        self._tally.add(found, resumed=True)
+        self.on_resumed(found)
 
     def __next__(self) -> Prediction:
         return next(self._stream)
@@ -39,20 +44,25 @@ class Predictions(Iterator[Prediction]):
 
 
 def _recorded(
-    predict: Predict, runs: Runs, job: Job, table: Table | None, tally: Tally
+    predict: Predict,
+    runs: Runs,
+    job: Job,
+    table: Table | None,
+    tally: Tally,
+    resumed: Callable[[Prediction], None],
 ) -> Generator[Prediction, None, None]:
     is_shared = parallel.is_joined()
     if is_shared and len(set(parallel.gather(job.name))) > 1:
         raise DikiError("The processes see different versions of the tasks. Run the job again.")
     with ExitStack() as stack:
         if table:
-            opened = table.opened(partial(tally.add, resumed=True))
+            opened = table.opened(resumed)
             begin = partial(stack.enter_context, opened)
             if is_shared:
                 parallel.once(begin)
             else:
                 begin()
-            runs = (filter(table.lacks, run) for run in runs)
+            runs = chain((filter(table.lacks, run) for run in runs), [table.unnamed()])
         size = _BATCHES_A_TURN * job.question.backbone.hardware.batch_size
         for found in _shared(predict, runs, size) if is_shared else predict(runs, Warnings().add):
             tally.add(found)

@@ -39,6 +39,9 @@ def prediction_in(row: Row) -> Prediction:
         cell = row.get(key) or None
         return cell[1:] if cell and cell == spreadsheet_text(cell[1:]) else cell
 
+    def holds(key: str) -> bool:
+        return str(row.get(key)).lower() == "true"
+
     def number(key: str) -> float | None:
         return None if row.get(key) in (None, "") else float(row[key])
 
@@ -48,9 +51,10 @@ def prediction_in(row: Row) -> Prediction:
         image=text("image"),
         task=text("task"),
         label=text("label"),
-        familiar=str(row.get("familiar")).lower() == "true",
+        familiar=holds("familiar"),
         error=text("error"),
         novelty=number("novelty"),
+        accepted=None if row.get("accepted") in (None, "") else holds("accepted"),
         labels=None if labels is None else tuple(labels),
         time=number("time"),
         version=text("version"),

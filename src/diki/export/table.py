@@ -21,7 +21,7 @@ import numpy as np
 import xxhash
 
 from diki.data.images import ImageSource, batched, decode, path_of
-from diki.data.video import file_and_time
+from diki.data.video import file_and_time, frame_name, is_on_disk, is_video
 from diki.errors import DikiError
 from diki.export.rows import Row, columns, csv_row, line_of_cells, prediction_in
 from diki.model.question import Question
@@ -61,7 +61,10 @@ class Job:
 
 class Table:
     def __init__(self, file: Path, job: Job):
+        file = file.resolve() if file.is_symlink() else file
         self._file, self._job, self._name, self._keys = file, job, job.name, job.keys
+        self._here = xxhash.xxh32_hexdigest(os.fsencode(Path.cwd()))
+        self._stale: dict[int, str] = {}  # the images whose rows were dropped
         self._is_csv, self._is_parquet = (file.suffix.lower() == it for it in (".csv", ".parquet"))
         self._lines = file.with_name(f"{file.name}.unfinished.jsonl") if self._is_parquet else file
         self._done, self._repeats = np.empty(0, np.uint64), np.empty(0, np.int64)
@@ -90,20 +93,29 @@ class Table:
 
     def lacks(self, source: ImageSource) -> bool:
         """Say whether an image still needs a row. One that is given twice gets two."""
-        if not len(self._done) or (path := path_of(source)) is None:
+        if (path := path_of(source)) is None:
             return True
-        key = np.uint64(_key(path))
-        at = min(int(self._done.searchsorted(key)), len(self._done) - 1)
-        if self._done[at] != key or not self._repeats[at]:
+        self._stale.pop(key := _key(path), None)
+        at = int(self._done.searchsorted(np.uint64(key)))
+        if at == len(self._done) or self._done[at] != key or not self._repeats[at]:
             return True
         self._repeats[at] -= 1
         return False
+
+    def unnamed(self) -> Iterator[str]:
+        """List, once all images have been named, the others whose rows need a new answer."""
+        yield from self._stale.values()
+
+    def _name_for(self, image: str | None) -> str:
+        """A relative path means the same image only from the same folder."""
+        is_relative = image and not Path(image).is_absolute()
+        return f"{self._name}-{self._here}" if is_relative else self._name
 
     def append(self, found: Prediction) -> None:
         row = found.to_dict()
         for rank, entry in zip(self._job.ranks, found.top, strict=False):
             row |= {f"label_{rank}": entry.label, f"score_{rank}": entry.score}
-        row |= {"warning": found.warning, "job": self._name}
+        row |= {"warning": found.warning, "job": self._name_for(found.image)}
         line = _line(csv_row(row, self._keys) if self._is_csv else json.dumps(row))
         try:
             while line:
@@ -126,8 +138,13 @@ class Table:
                 yield _line(line_of_cells(self._keys))
             written = source.stat().st_mtime if source.exists() else 0.0
             for row, found in self._rows(source):
-                if self._still_holds(found, written):
-                    keys.append(_key(found.image or "", found.time))
+                image = found.image or ""
+                image = image if found.time is None else frame_name(image, found.time)
+                if not self._still_holds(found, written):
+                    if is_on_disk(image) and not is_video(image):
+                        self._stale[_key(image)] = image
+                else:
+                    keys.append(_key(image))
                     resumed(found)
                     yield _line(line_of_cells(row.values()) if self._is_csv else json.dumps(row))
 
@@ -136,10 +153,14 @@ class Table:
         self._done, self._repeats = np.unique(np.array(keys, np.uint64), return_counts=True)
 
     def _still_holds(self, found: Prediction, written: float) -> bool:
-        """An image is answered again if its file has changed since, or can now be read."""
+        """An image is answered again if its file has changed since, or can now be read.
+
+        The row of a path that leads nowhere comes back only if that path is named again.
+        """
         image = found.image or ""
         if found.error is not None:
-            return decode(image, *self._job.question.views).error == found.error
+            views = self._job.question.views
+            return is_on_disk(image) and decode(image, *views).error == found.error
         with suppress(OSError, ValueError):
             return not written < Path(image).stat().st_mtime <= time.time()
         return True
@@ -151,16 +172,25 @@ class Table:
         try:
             for row, following in pairwise(chain(self._records(file), [None])):
                 assert row is not None
-                job = row.get("job") or ""
-                is_cut = job != self._name and self._name.startswith(job.rstrip("\0"))
-                if is_cut and following is None:
+                job = (row.get("job") or "").rstrip("\0")
+                if following is None and self._is_cut(file, job):
                     return
                 found = prediction_in(row)
-                if job != self._name or found.image is None:
-                    raise self._refusal(file, None if is_cut else found)
+                if not job or None in row:  # a line or a cell that someone added
+                    raise self._refusal(file, None)
+                if job != self._name_for(found.image) or found.image is None:
+                    raise self._refusal(file, found)
                 yield row, found
         except (ValueError, TypeError, AttributeError, csv.Error) as error:
             raise self._refusal(file, None) from error
+
+    def _is_cut(self, file: Path, job: str) -> bool:
+        """Say whether the last line, which names that job, lacks its end."""
+        if file == self._file and self._is_parquet:
+            return False
+        with file.open("rb") as opened:
+            opened.seek(-1, os.SEEK_END)
+            return opened.read() != b"\n" and self._name_for(".").startswith(job)
 
     def _records(self, file: Path) -> Iterator[Row]:
         if file == self._file and self._is_parquet:
@@ -168,21 +198,22 @@ class Table:
 
             with file.open("rb") as opened:
                 table = pyarrow.parquet.ParquetFile(opened)
-                if "job" not in table.schema_arrow.names:
-                    raise self._refusal(file, None)
+                self._check_columns(file, table.schema_arrow.names)
                 for batch in table.iter_batches(_ROWS_AT_ONCE):
                     yield from batch.to_pylist()
             return
         with file.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as opened:
             if self._is_csv:
                 reader = csv.DictReader(opened)
-                if reader.fieldnames not in (None, self._keys):
-                    is_ours = (reader.fieldnames or [""])[-1] == "job"
-                    raise self._refusal(file, Prediction("") if is_ours else None)
+                self._check_columns(file, reader.fieldnames or self._keys)
                 yield from reader
                 return
             for line in filter(str.strip, opened):
                 yield _json_row(line)
+
+    def _check_columns(self, file: Path, names: Sequence[str]) -> None:
+        if [*names] != self._keys:
+            raise self._refusal(file, Prediction("") if names[-1] == "job" else None)
 
     def _refusal(self, file: Path, found: Prediction | None) -> DikiError:
         """Say why `found`, which is None for a row that no job wrote, is not of this job."""
@@ -197,7 +228,7 @@ class Table:
         elif found.image is None:
             cause = "holds answers for images that had no path, so none can be known as done"
         else:
-            cause = "was begun with other options, or with other versions of the bank's tasks"
+            cause = "was begun with other options or other versions of tasks, or in another folder"
         return DikiError(f"{file} {cause}. {remedy}.")
 
     def _write_parquet(self) -> None:
@@ -233,9 +264,9 @@ def _json_row(line: str) -> Row:
     return row
 
 
-def _key(path: str, time: float | None = None) -> int:
+def _key(path: str) -> int:
     """Hash an image's place, however its path is spelled."""
-    path, time = file_and_time(path) if time is None else (path, time)
+    path, time = file_and_time(path)
     place = f"{os.path.abspath(path)} {time and round(time, 3)}"  # noqa: PTH100
     return xxhash.xxh3_64_intdigest(place.encode(errors="backslashreplace"))
 

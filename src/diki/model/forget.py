@@ -48,7 +48,7 @@ def digests_to_forget(names: Names, earlier: Names, unwanted: Iterable[ForgetReq
     gone = {each: its for each, its in earlier.items() if each not in names}
     found, unknown = set(), []
     for position, request in enumerate(unwanted):
-        meant = _meant(names, request, must_be_one=True) | _meant(gone, request, must_be_one=False)
+        meant = _meant(names, gone, request)
         if not meant:
             unknown.append(request.text or f"image {position} of those given")
         found |= meant
@@ -60,21 +60,24 @@ def digests_to_forget(names: Names, earlier: Names, unwanted: Iterable[ForgetReq
     return found
 
 
-def _meant(names: Names, request: ForgetRequest, *, must_be_one: bool) -> set[int]:
-    """A picture counts before its name, since a file's name may have been used again."""
-    text, meant = request.text, {each for each in request.pictures if each in names}
-    if not text or (meant := meant | _below(names, text)):
+def _meant(names: Names, gone: Names, request: ForgetRequest) -> set[int]:
+    """A picture counts before its name, since a file's name may have been used again.
+
+    A name must fit one of the task's images at most. It stands for all that are gone and fit it.
+    """
+    text, meant = request.text, {it for it in request.pictures if it in names or it in gone}
+    if not text or (meant := meant | _below(names, text) | _below(gone, text)):
         return meant
-    if _ID.fullmatch(text) and example_digest(text) in names:
-        return {example_digest(text)}
-    found = _named(names, text, by_ending=not request.pictures)
-    if must_be_one and len(found) > 1:
+    if _ID.fullmatch(text) and ((digest := example_digest(text)) in names or digest in gone):
+        return {digest}
+    found, before = (_named(its, text, by_ending=not request.pictures) for its in (names, gone))
+    if len(found) > 1:
         choices = [f"{name} ({example_id(each)})" for each, name in sorted(found.items())]
         raise DikiError(
             f"{text!r} names {len(found)} of the task's images, so nothing was changed: "
             f"{listed(choices, 5)}. Give more of the path, or the id in brackets."
         )
-    return set(found)
+    return {*found, *before}
 
 
 def _below(names: Names, folder: str) -> set[int]:

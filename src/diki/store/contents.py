@@ -111,10 +111,11 @@ def version_in(header: Header, arrays: Arrays) -> str:
 
 
 def version_of(file: Path) -> str | None:
-    """Give a file's version, or None for a bad file. Its header will do if it has checksums."""
+    """Name a file in a history, where a copy for sharing is not its task. A bad file gives None."""
     with suppress(DamagedBankError, FileNotFoundError), naming_damage(file):
         header = read_header(file)
         found = (header, {}) if "checksums" in header else read_contents(file, examples=False)
+        header.pop(COPY_OF, None)
         if re.fullmatch("v[0-9a-f]{12}", version := version_in(*found)):  # it will name a file
             return version
     return None

@@ -71,10 +71,14 @@ class BankFolder:
 
     def history(self, name: str) -> History:
         self._require()
-        return self._history(name, self.file(name))
+        self.file(name)
+        return self._history(name)
 
-    def _history(self, name: str, file: Path) -> History:
-        return History(self._histories / unicodedata.normalize("NFC", name), file)
+    def _history(self, name: str) -> History:
+        """Give the history of a task that may have no file now."""
+        name = unicodedata.normalize("NFC", name)
+        file = self.files().get(name) or self._tasks / f"{name}{SUFFIX}"
+        return History(self._histories / name, file)
 
     def backbone(self) -> BackboneRecord:
         with self._reading() as manifest:
@@ -199,7 +203,7 @@ class BankFolder:
             history = self.history(name)
             if not (row := history.find(to)).current:
                 file, backbone = history.files()[row.version], self.backbone()
-                header, version = _checked_header(file, stamp_of(file))
+                header, version = _checked_header(file, stamp_of(file))[0], row.version
                 check_backbone(file, BackboneRecord(**header["backbone"]), backbone)
                 sources = sources_beside(file)
                 record = sources.read_bytes() if sources.exists() else None
@@ -234,7 +238,7 @@ class BankFolder:
                     publish(sources, record, replace=True)
             with (
                 keeping(self.kept(name), content.copies) if content.copies else nullcontext(),
-                self._history(name, old or target).recording(row, drafted, forgotten),
+                self._history(name).recording(row, drafted, forgotten),
             ):
                 try:
                     publish(drafted, target, replace=old is not None)
@@ -244,7 +248,13 @@ class BankFolder:
 
     def forget(self, name: str, digests: Collection[int]) -> None:
         """Clear from a task's history some images that it no longer has, under `locked`."""
-        self.history(name).forget(digests)
+        self._history(name).forget(digests)
+        self._prune_copies(name)
+
+    def empty(self, name: str, forgotten: Collection[int]) -> None:
+        """Take away the file of a task that was emptied by hand, under `locked`. The rest stays."""
+        self._history(name).set_aside(forgotten)
+        self.file(name).unlink()
         self._prune_copies(name)
 
     def remove(self, name: str) -> None:
@@ -255,8 +265,9 @@ class BankFolder:
 
     def delete(self, name: str) -> None:
         """Delete a task with its history and the copies of its pictures, under `locked`."""
-        discard(self.history(name).folder)
-        self.file(name).unlink()
+        discard(self._history(name).folder)
+        if file := self.files().get(unicodedata.normalize("NFC", name)):
+            file.unlink()
         discard(self.kept(name))
 
     @contextmanager
@@ -269,7 +280,7 @@ class BankFolder:
         from filelock import FileLock
 
         with self._writing(), FileLock(self.path / _LOCK):
-            for folder in (self.path, self._tasks):
+            for folder in (self.path, self._tasks, *self._histories.glob("*/")):
                 sweep(folder)
             for linked in map(Path.resolve, filter(Path.is_symlink, self.files().values())):
                 sweep(linked.parent, of=linked.name)
@@ -308,17 +319,17 @@ class BankFolder:
 
     def _prune_histories(self) -> None:
         """Delete the history of a task that is gone, where no `--forget` could reach it."""
+        names = [file.stem for file in self._tasks.glob(f"*{SUFFIX}")]
+        names += [folder.name for folder in self.pictures.glob("*/")]
         for folder in self._histories.glob("*/"):
-            if not os.path.lexists(self._tasks / f"{folder.name}{SUFFIX}") and (
-                unicodedata.normalize("NFC", folder.name) not in self.files()
-            ):
+            if folded(folder.name) not in map(folded, names):
                 discard(folder)
 
     def _prune_copies(self, name: str) -> None:
         """Keep the copy of a picture only while some version has it."""
         if self.kept(name).is_dir():
             digests = set()
-            for file in self.history(name).files().values():
+            for file in self._history(name).files().values():
                 with suppress(DamagedBankError):
                     digests |= pictures_in(file).examples
             prune(self.kept(name), digests)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from diki.errors import DamagedBankError, DikiError, listed
 from diki.results import Version
-from diki.store.atomic import draft, link, publish, sweep
+from diki.store.atomic import draft, link, publish
 from diki.store.contents import SUFFIX, examples_checksum, pictures_in, version_of
 from diki.store.sources import sources_beside, sources_of
 
@@ -84,7 +84,10 @@ class History:
         if rows and not rows[0].current:  # the task's file is damaged
             return rows[0]
         if rows and rows[0].previous in by_version:
-            return by_version[rows[0].previous]
+            # A version can come about twice, so look back from the write that first led here.
+            step = rows[0].version, rows[0].previous
+            first = max(at for at, row in enumerate(rows) if (row.version, row.previous) == step)
+            return next(row for row in (*rows[first:], *rows) if row.version == step[1])
         others = " `diki history` lists the others, for --to." * (len(by_version) > 1)
         raise DikiError(
             f"No version of {name!r} from just before the present one is kept, so there is "
@@ -100,29 +103,39 @@ class History:
         rows = self.versions()[::-1]
         in_use = rows[-1].version if rows and rows[-1].current else None
         if row.version != in_use:
-            rows = [replace(each, current=False) for each in (*rows, row)]
+            rows.append(row)
         self.folder.mkdir(parents=True, exist_ok=True)
-        sweep(self.folder)
         log = json.dumps([asdict(replace(each, current=False)) for each in rows], indent=1)
         with draft(self._log, log.encode(), like=drafted) as drafted_log:
-            self.forget(forgotten, drafted)
-            if in_use not in (None, row.version) and not _holds(self._current, forgotten, drafted):
-                self._keep(self.folder / f"{in_use}{SUFFIX}")
+            if row.version == in_use:
+                self.forget(forgotten, drafted)
+            else:
+                self.set_aside(forgotten, drafted)
             yield
             with suppress(OSError):  # the task is written, and the next write tidies up
                 publish(drafted_log, self._log, replace=True)
                 self._make_room(rows)
 
-    def forget(self, digests: Collection[int], like: Path | None = None) -> None:
-        """Delete the versions that hold any of those images, as the task in `like` reads them."""
-        for file in self.earlier():
-            if _holds(file, digests, like or self._current):
-                _delete(file)
+    def set_aside(self, forgotten: Collection[int], like: Path | None = None) -> None:
+        """Keep the version in use, which is about to go, unless it holds a forgotten image."""
+        self.forget(forgotten, like)
+        version = version_of(self._current)
+        if version and not _holds(self._current, forgotten, like or self._current):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            file = self.folder / f"{version}{SUFFIX}"
+            if record := sources_of(self._current, examples_checksum(self._current)):
+                link(record, sources_beside(file))
+            link(self._current.resolve(), file)
 
-    def _keep(self, file: Path) -> None:
-        if record := sources_of(self._current, examples_checksum(self._current)):
-            link(record, sources_beside(file))
-        link(self._current.resolve(), file)
+    def forget(self, digests: Collection[int], like: Path | None = None) -> None:
+        """Delete the versions that hold any of those images.
+
+        The digests are of the images as `like` reads them, or else the latest version.
+        """
+        if digests and (rows := self.versions()):
+            like = like or self.files()[rows[0].version]
+            for file in [each for each in self.earlier() if _holds(each, digests, like)]:
+                _delete(file)
 
     def _make_room(self, rows: list[Version]) -> None:
         """Drop the oldest versions, but first those in the midst of a run of changes by hand."""

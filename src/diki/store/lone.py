@@ -42,7 +42,7 @@ class LoneFile(BankFolder):
             "be changed. Give the folder of its bank."
         )
 
-    check_free = check_writable = history = locked = _refuse
+    check_free = check_vacant = check_writable = history = locked = remove = _refuse
 
 
 def _models_in(saved: Any) -> Iterator[Any]:

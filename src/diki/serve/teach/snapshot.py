@@ -133,7 +133,7 @@ class TaskFile:
                 after = after._replace(examples=examples, forgotten=deleted)
                 fitted = Writer(self._folder, self._backbone).put(self.name, after, by_hand=True)
                 self.read().fitted = fitted
-            elif after:
+            elif after is None and before.examples:
+                self._folder.empty(self.name, deleted)
+            else:
                 self._folder.forget(self.name, deleted)
-            elif before.examples:
-                self._folder.delete(self.name)

@@ -162,8 +162,8 @@ class Workspace:
         if task:
             task.training.stop()
         with self._lock, self._working, task.learner.solving if task else nullcontext():
-            if name in self._folder.files():
-                self.bank.remove(name)
+            with self._folder.locked():
+                self._folder.delete(name)
             if task := self._open.pop(name, None):
                 task.catalogue.close()
             destroy(self._folder.pictures / name)
