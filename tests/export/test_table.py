@@ -156,13 +156,15 @@ def test_odd_names_stay_text_and_are_known_again(bank, tmp_path, monkeypatch, su
     assert suffix != "csv" or read(out).image[0] == "'=1+1.png"
 
 
-@pytest.mark.parametrize("edit", ["line", "cell", "column", "parquet"])
+@pytest.mark.parametrize("edit", ["line", "cell", "column", "parquet", "encoding"])
 def test_what_someone_added_to_a_table_is_never_lost(bank, photos, edit):
     out = photos.parent / ("scores.parquet" if edit == "parquet" else "scores.csv")
     bank.predict(photos, out=out)
     if edit in ("column", "parquet"):
         table = read(out).assign(reviewed="yes")
         (table.to_csv if edit == "column" else table.to_parquet)(out, index=False)
+    elif edit == "encoding":
+        out.write_bytes(out.read_text("utf-8").encode("cp1252"))
     else:
         more = b"\ntotal,,,0.9\n" if edit == "line" else b",a note\n"
         out.write_bytes(out.read_bytes().rstrip() + more)

@@ -180,6 +180,8 @@ class Table:
                     raise self._refusal(file, None)
                 if job != self._name_for(found.image) or found.image is None:
                     raise self._refusal(file, found)
+                if self._is_csv:  # only a cut-off line may end in the midst of a character
+                    "".join(row.values()).encode()
                 yield row, found
         except (ValueError, TypeError, AttributeError, csv.Error) as error:
             raise self._refusal(file, None) from error
@@ -219,7 +221,10 @@ class Table:
         """Say why `found`, which is None for a row that no job wrote, is not of this job."""
         remedy, tasks = "Give --out another name, or delete the file", self._job.question.tasks
         if found is None:
-            cause = "is not as `predict --out` writes it, and is left as it is"
+            cause = (
+                "has other columns, rows or text than `predict --out` writes, as after another "
+                "program saved it, and is left as it is"
+            )
         elif found.task in tasks and found.version != (now := tasks[found.task].version):
             cause = f"was begun with version {found.version} of {found.task!r}, which is now {now}"
             remedy = (
