@@ -42,7 +42,7 @@ newest:
 
 ray:
 	$(PYTHON) -m venv .venv-ray
-	.venv-ray/bin/pip install --quiet "$(TORCH)" "ray[data]" pandas psutil --editable .
+	.venv-ray/bin/pip install --quiet "$(TORCH)" "ray[data]" pandas psutil pytest --editable .
 	.venv-ray/bin/python tests/check_ray.py
 
 # It installs nothing: without `make install`, it takes $(PYTHON) and the packages that it has.
