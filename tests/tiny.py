@@ -227,6 +227,15 @@ def rewrite(bank, task, edit, *, sign=True):
     save_file(arrays, file, {"diki": json.dumps(header)})
 
 
+def holds(content, text):
+    return any(str(text).encode(encoding) in content for encoding in ("utf-8", "utf-32-le"))
+
+
+def files_with(bank, text):
+    files = filter(Path.is_file, bank.path.rglob("*"))
+    return {file.parent.name for file in files if holds(file.read_bytes(), text)}
+
+
 def examples_of(embeddings, targets, texts=None, **known):
     """Examples with those features and classes, for the components that need no backbone."""
     count = int(targets.max()) + 1

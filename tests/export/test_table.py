@@ -230,3 +230,10 @@ def test_many_answers_end_with_their_counts_and_a_word_of_drift(cli, bank, tmp_p
     assert f"'blue' {sum(it.familiar and it.label == 'blue' for it in found)}," in said
     assert f"{sum(it.novelty > 1 for it in found)}.0%, against 5.0% expected" in said
     assert "Warning: More images are unusual to 'cold'" in said
+
+
+def test_a_stream_that_is_dropped_lets_go_of_its_file(bank, photos):
+    out = photos.parent / "scores.csv"
+    for _ in bank.iter_predict(photos, out=out):
+        break
+    assert len(bank.predict(photos, out=out)) == len(read(out)) == 25

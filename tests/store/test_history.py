@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 import pytest
 import tiny
 from serving import Teacher, served
+from tiny import files_with
 
 from diki import Bank, DikiError
 from diki.data.origins import example_digest
@@ -24,11 +25,6 @@ def add_one(bank, number):
 
 def versions(bank, task="cold"):
     return [each.version for each in bank.history(task)]
-
-
-def files_with(bank, text):
-    files = filter(os.path.isfile, bank.path.rglob("*"))
-    return [file for file in files if text.encode() in file.read_bytes()]
 
 
 def test_each_write_has_a_version_that_its_answers_carry(bank):

@@ -11,20 +11,12 @@ import tempfile
 import pytest
 import tiny
 from serving import Teacher, served
+from tiny import files_with, holds
 
 from diki.data.sources import read_labelled
 
 posix_only = pytest.mark.skipif(os.name == "nt", reason="it needs POSIX's modes or signals")
 SECRET = "ward-seven"
-
-
-def holds(content, text):
-    return any(str(text).encode(encoding) in content for encoding in ("utf-8", "utf-32-le"))
-
-
-def files_with(bank, text):
-    files = filter(os.path.isfile, bank.path.rglob("*"))
-    return {file.parent.name for file in files if holds(file.read_bytes(), text)}
 
 
 @pytest.fixture

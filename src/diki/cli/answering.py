@@ -93,7 +93,7 @@ def predict(
         out=out,
     )
     if sorter:
-        predictions.on_resumed = sorter.copy
+        predictions.on_resumed.append(sorter.copy)
 
     def handled() -> Iterator[Prediction]:
         for prediction in predictions:
@@ -109,15 +109,12 @@ def predict(
             show_predictions(handled(), format, runners_up=bool(top and top > 1))
     if not is_first:
         return
-    summary = predictions.summary()
-    if out or summary.images >= _MANY:
-        show_summary(summary)
+    if out or len(predictions.tally) >= _MANY:
+        show_summary(predictions.summary())
     if sorter:
         print(f"Made {sorter.copied} copies in {printable(str(sort_into))}.", file=sys.stderr)
-    if summary.unreadable:
-        raise DikiError(
-            f"{summary.unreadable} of the images could not be read. Their rows say why."
-        )
+    if failed := predictions.tally.unreadable:
+        raise DikiError(f"{failed} of the images could not be read. Their rows say why.")
 
 
 def explain(
@@ -198,7 +195,7 @@ def _table_row(found: Prediction, judged: bool, places: list[str], runners_up: b
     label = f"{found.label}" if found.labels is None else "; ".join(found.labels) or "no tag"
     if found.label is None:
         label, score = "unknown", "-"
-    elif not found.familiar and found.task:
+    elif found.is_unknown:
         label, score = f"unknown (best guess: {label})", "-"
     elif not found.familiar:  # the bank does not know the image, but the asker named its labels
         task = "unknown (zero-shot)"

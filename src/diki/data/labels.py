@@ -67,9 +67,14 @@ def prompt(template: str, name: str) -> str:
     return name and template.replace("{}", name).replace("_", " ")
 
 
+def valid_text(text: str) -> str:
+    """Spell out the bytes of a file's name that are no Unicode."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def spreadsheet_text(text: str) -> str:
     """Escape a CSV cell so that a spreadsheet will not run it as a formula."""
-    text = text.encode(errors="backslashreplace").decode()  # a file name may be invalid Unicode
+    text = valid_text(text)
     return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 

@@ -11,7 +11,7 @@ from diki import parallel
 from diki.data.images import ImageSource, batched
 from diki.data.video import VideoFrame
 from diki.errors import DikiError
-from diki.export.table import Job, Table
+from diki.export.table import Job, Listener, Table
 from diki.reporting import Warnings
 from diki.results import Prediction, Summary
 from diki.review.drift import Tally
@@ -25,13 +25,11 @@ class Predictions(Iterator[Prediction]):
     """What `iter_predict` returns. Its `summary` counts the answers so far."""
 
     def __init__(self, predict: Predict, runs: Runs, job: Job, out: Path | None):
-        self._tally, table = Tally(job.question.tasks), Table(out, job) if out else None
-        self._stream = _recorded(predict, runs, job, table, self._tally, self._resumed)
-        self.on_resumed: Callable[[Prediction], None] = lambda found: None
-
-    def _resumed(self, found: Prediction) -> None:
-        self._tally.add(found, resumed=True)
-        self.on_resumed(found)
+        self.tally, table = Tally(job.question.tasks), Table(out, job) if out else None
+        # Each gets the rows of an earlier run. The stream holds this list and not `self`, so that
+        # it ends, and lets go of its file, as soon as its caller drops it.
+        self.on_resumed: list[Listener] = [partial(self.tally.add, resumed=True)]
+        self._stream = _recorded(predict, runs, job, table, self.tally, self.on_resumed)
 
     def __next__(self) -> Prediction:
         return next(self._stream)
@@ -40,7 +38,7 @@ class Predictions(Iterator[Prediction]):
         self._stream.close()
 
     def summary(self) -> Summary:
-        return self._tally.summary()
+        return self.tally.summary()
 
 
 def _recorded(
@@ -49,15 +47,14 @@ def _recorded(
     job: Job,
     table: Table | None,
     tally: Tally,
-    resumed: Callable[[Prediction], None],
+    on_resumed: list[Listener],
 ) -> Generator[Prediction, None, None]:
     is_shared = parallel.is_joined()
     if is_shared and len(set(parallel.gather(job.name))) > 1:
         raise DikiError("The processes see different versions of the tasks. Run the job again.")
     with ExitStack() as stack:
         if table:
-            opened = table.opened(resumed)
-            begin = partial(stack.enter_context, opened)
+            begin = partial(stack.enter_context, table.opened(on_resumed))
             if is_shared:
                 parallel.once(begin)
             else:

@@ -76,7 +76,7 @@ def export(
             images=len(pairs),
             agreement=fmean(label == verdict.label for label, verdict in pairs),
             accuracy=fmean(label == verdict.truth for label, verdict in new) if new else None,
-            bank_accuracy=fmean(each.label == each.truth for _, each in new) if new else None,
+            bank_accuracy=fmean(each.is_right for _, each in new) if new else None,
             warnings=judged.warnings + [taught] * bool(judged.taught),
         )
 

@@ -21,6 +21,7 @@ import numpy as np
 import xxhash
 
 from diki.data.images import ImageSource, batched, decode, path_of
+from diki.data.labels import valid_text
 from diki.data.video import file_and_time, frame_name, is_on_disk, is_video
 from diki.errors import DikiError
 from diki.export.rows import Row, columns, csv_row, line_of_cells, prediction_in
@@ -30,6 +31,14 @@ from diki.store.atomic import check_writable, draft, publish, sweep
 
 SUFFIXES = (".csv", ".jsonl", ".parquet")
 _ROWS_AT_ONCE = 4096
+_FOREIGN = (
+    "has other columns, rows or text than `predict --out` writes, as after another program saved "
+    "it, and is left as it is"
+)
+_OTHER_JOB = "was begun with other options or other versions of tasks, or in another folder"
+_ANEW = "Give --out another name, or delete the file"
+
+Listener = Callable[[Prediction], None]
 
 
 @dataclass(frozen=True)
@@ -70,7 +79,7 @@ class Table:
         self._done, self._repeats = np.empty(0, np.uint64), np.empty(0, np.int64)
 
     @contextmanager
-    def opened(self, resumed: Callable[[Prediction], None]) -> Iterator[None]:
+    def opened(self, on_resumed: Sequence[Listener]) -> Iterator[None]:
         """Take up the rows that are there, and finish the file if the block ends well."""
         from filelock import FileLock, Timeout
 
@@ -79,7 +88,7 @@ class Table:
         try:
             with FileLock(lock, blocking=False, thread_local=False):
                 try:
-                    self._take_up(resumed)
+                    self._take_up(on_resumed)
                     with self._lines.open("ab", buffering=0) as self._output:
                         yield
                         os.fsync(self._output.fileno())
@@ -126,7 +135,7 @@ class Table:
                 "same command to go on."
             ) from error
 
-    def _take_up(self, resumed: Callable[[Prediction], None]) -> None:
+    def _take_up(self, on_resumed: Sequence[Listener]) -> None:
         """Write the lines anew, without a cut-off last one and those that no longer hold."""
         for each in {self._file, self._lines}:
             sweep(each.parent, of=each.name)
@@ -145,7 +154,8 @@ class Table:
                         self._stale[_key(image)] = image
                 else:
                     keys.append(_key(image))
-                    resumed(found)
+                    for listener in on_resumed:
+                        listener(found)
                     yield _line(line_of_cells(row.values()) if self._is_csv else json.dumps(row))
 
         with draft(self._lines, lines(), like=source) as drafted:
@@ -177,14 +187,14 @@ class Table:
                     return
                 found = prediction_in(row)
                 if not job or None in row:  # a line or a cell that someone added
-                    raise self._refusal(file, None)
+                    raise _refusal(file, _FOREIGN)
                 if job != self._name_for(found.image) or found.image is None:
-                    raise self._refusal(file, found)
+                    raise self._not_of_this_job(file, found)
                 if self._is_csv:  # only a cut-off line may end in the midst of a character
                     "".join(row.values()).encode()
                 yield row, found
         except (ValueError, TypeError, AttributeError, csv.Error) as error:
-            raise self._refusal(file, None) from error
+            raise _refusal(file, _FOREIGN) from error
 
     def _is_cut(self, file: Path, job: str) -> bool:
         """Say whether the last line, which names that job, lacks its end."""
@@ -215,26 +225,18 @@ class Table:
 
     def _check_columns(self, file: Path, names: Sequence[str]) -> None:
         if [*names] != self._keys:
-            raise self._refusal(file, Prediction("") if names[-1] == "job" else None)
+            raise _refusal(file, _OTHER_JOB if names[-1] == "job" else _FOREIGN)
 
-    def _refusal(self, file: Path, found: Prediction | None) -> DikiError:
-        """Say why `found`, which is None for a row that no job wrote, is not of this job."""
-        remedy, tasks = "Give --out another name, or delete the file", self._job.question.tasks
-        if found is None:
-            cause = (
-                "has other columns, rows or text than `predict --out` writes, as after another "
-                "program saved it, and is left as it is"
+    def _not_of_this_job(self, file: Path, found: Prediction) -> DikiError:
+        tasks = self._job.question.tasks
+        if found.task in tasks and found.version != (now := tasks[found.task].version):
+            return _refusal(
+                file,
+                f"was begun with version {found.version} of {found.task!r}, which is now {now}",
+                f"To go on, run `diki undo` with --to {found.version}. Or else: {_ANEW.lower()}",
             )
-        elif found.task in tasks and found.version != (now := tasks[found.task].version):
-            cause = f"was begun with version {found.version} of {found.task!r}, which is now {now}"
-            remedy = (
-                f"To go on, run `diki undo` with --to {found.version}. Or else: {remedy.lower()}"
-            )
-        elif found.image is None:
-            cause = "holds answers for images that had no path, so none can be known as done"
-        else:
-            cause = "was begun with other options or other versions of tasks, or in another folder"
-        return DikiError(f"{file} {cause}. {remedy}.")
+        pathless = "holds answers for images that had no path, so none can be known as done"
+        return _refusal(file, pathless if found.image is None else _OTHER_JOB)
 
     def _write_parquet(self) -> None:
         import pyarrow
@@ -250,6 +252,10 @@ class Table:
             opened.close()
             publish(drafted, self._file, replace=True)
         self._lines.unlink()
+
+
+def _refusal(file: Path, cause: str, remedy: str = _ANEW) -> DikiError:
+    return DikiError(f"{file} {cause}. {remedy}.")
 
 
 def _line(text: str) -> bytes:
@@ -277,12 +283,9 @@ def _key(path: str) -> int:
 
 
 def _valid(row: Row) -> Row:
-    """Spell out the bytes of a file's name that are no Unicode, as CSV does."""
-    texts = {key: row[key] for key in ("image", "warning", "error") if row.get(key)}
-    return {
-        **row,
-        **{key: it.encode(errors="backslashreplace").decode() for key, it in texts.items()},
-    }
+    """Parquet takes only Unicode, and these keys may hold a file's name."""
+    keys = filter(row.get, ("image", "warning", "error"))
+    return {**row, **{key: valid_text(row[key]) for key in keys}}
 
 
 def _schema(keys: Sequence[str]) -> Any:

@@ -54,10 +54,10 @@ def _became(task: Task, after: Examples, renamed: dict[str, str]) -> Tensor:
 
 def _report(task: Task, differs: Tensor) -> tuple[str, ...]:
     """Warn if the task's own mistakes cannot explain so many. Corrections are not among them."""
+    if not differs.any() or not (record := task.record) or (accuracy := record.accuracy) is None:
+        return ()
     from scipy.stats import binom
 
-    if not (record := task.record) or (accuracy := record.accuracy) is None:
-        return ()
     most_wrong = 1 - interval(accuracy, record.groups)[0]
     if binom.sf(int(differs.sum()) - 1, len(differs), most_wrong) >= _BY_CHANCE:
         return ()

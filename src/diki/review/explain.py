@@ -101,7 +101,7 @@ def draw(explanations: Iterable[Explanation], question: Question) -> bytes:
         answered = f"{found.label}: {found.score:.2f}"
         if found.label is None:
             answered = "unknown"
-        elif found.task and not found.familiar:
+        elif found.is_unknown:
             answered = f"unknown (best guess: {found.label})"
         if found.region and found.novelty is not None:
             answered += f", novelty {found.novelty:z.1f}"

@@ -12,6 +12,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
+from diki.data.labels import valid_text
+
 
 class Panel(NamedTuple):
     picture: Image.Image | None  # None if its file is gone
@@ -25,7 +27,7 @@ def new_figure(width: float, height: float) -> Figure:
 
 def literal(text: str) -> str:
     """Text that Matplotlib will not read as mathematics."""
-    return text.encode(errors="backslashreplace").decode().replace("$", r"\$")
+    return valid_text(text).replace("$", r"\$")
 
 
 def png(figure: Figure) -> bytes:

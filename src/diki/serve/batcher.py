@@ -75,5 +75,5 @@ class Batcher:
         images: list[Any] = [image for job in batch for image in job.images]
         stream = self._bank.iter_predict(images, **batch[0].hint._asdict())
         found = list(stream)
-        self._metrics.add(stream.summary(), gave_labels=batch[0].hint.labels is not None)
+        self._metrics.add(stream.tally, gave_labels=batch[0].hint.labels is not None)
         return found

@@ -5,7 +5,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 
-from diki.results import Summary
+from diki.review.drift import Tally
 
 _UNKNOWN, _GIVEN = "(unknown)", "(given)"
 
@@ -20,24 +20,23 @@ class Metrics:
         self._expected = Gauge("diki_expected_unusual_share", "Their usual share.", **by_task)
         self._labels = Counter("diki_labels", "Answers.", ["task", "label"], registry=registry)
         self._unreadable = Counter("diki_unreadable_images", "Bad uploads.", registry=registry)
-        self._totals = Counts[tuple[str, str]]()
+        self._all_images, self._all_unusual = Counts[str](), Counts[str]()
 
-    def add(self, summary: Summary, gave_labels: bool) -> None:
+    def add(self, tally: Tally, gave_labels: bool) -> None:
         """Count some answers. A client's own labels are unbounded, and not for others to see."""
-        self._unreadable.inc(summary.unreadable)
-        for its in summary.tasks:
-            task = its.task or ""
-            self._images.labels(task).inc(its.images)
-            self._labels.labels(task, _UNKNOWN).inc(its.unknown)
-            for label, count in its.labels.items():
+        self._unreadable.inc(tally.unreadable)
+        for name, images in tally.images.items():
+            task = name or ""
+            self._images.labels(task).inc(images)
+            self._labels.labels(task, _UNKNOWN).inc(tally.unknown[name])
+            for label, count in tally.labels[name].items():
                 self._labels.labels(task, _GIVEN if gave_labels else label).inc(count)
-            if its.expected_share is not None:
-                self._totals.update({(task, "all"): its.images, (task, "unusual"): its.unusual})
-                self._unusual.labels(task).inc(its.unusual)
-                self._share.labels(task).set(
-                    self._totals[task, "unusual"] / self._totals[task, "all"]
-                )
-                self._expected.labels(task).set(its.expected_share)
+            if (expected := tally.expected_share(name)) is not None:
+                self._all_images[task] += images
+                self._all_unusual[task] += tally.unusual[name]
+                self._unusual.labels(task).inc(tally.unusual[name])
+                self._share.labels(task).set(self._all_unusual[task] / self._all_images[task])
+                self._expected.labels(task).set(expected)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

@@ -121,10 +121,15 @@ def version_of(file: Path) -> str | None:
     return None
 
 
-class Learned(NamedTuple):
-    """The images that a task knows, and how it read them. Digests compare only under one view."""
+def view_in(file: Path) -> Header:
+    """Read how a task reads images. Digests compare only under one view."""
+    with naming_damage(file):
+        return migrate.preprocessing_of(read_header(file))
 
-    view: Header
+
+class Learned(NamedTuple):
+    """The images that a task knows."""
+
     digests: set[int]
     examples: set[int]  # those of them that it can still be fitted to
 
@@ -135,8 +140,7 @@ def pictures_in(file: Path) -> Learned:
             set(opened.get_tensor(name).tolist() if name in opened.offset_keys() else ())
             for name in ("digests", f"{EXAMPLES}digests")
         )
-        view = migrate.preprocessing_of(_header(opened, file))
-        return Learned(view, digests | examples, examples)
+        return Learned(digests | examples, examples)
 
 
 def examples_checksum(file: Path) -> str | None:

@@ -203,14 +203,14 @@ class BankFolder:
             history = self.history(name)
             if not (row := history.find(to)).current:
                 file, backbone = history.files()[row.version], self.backbone()
-                header, version = _checked_header(file, stamp_of(file))[0], row.version
+                header, _ = _checked_header(file, stamp_of(file))
                 check_backbone(file, BackboneRecord(**header["backbone"]), backbone)
                 sources = sources_beside(file)
                 record = sources.read_bytes() if sources.exists() else None
                 checksum = examples_checksum(file) or "0"
-                content = TaskContent(pieces_of(file), version, checksum, record)
+                content = TaskContent(pieces_of(file), row.version, checksum, record)
                 facts = row.accuracy, row.images, row.previous
-                row = Version(version, now(), "Returned to this version.", *facts)
+                row = Version(row.version, now(), "Returned to this version.", *facts)
                 self._put(name, content, backbone, row)
             return history.versions()[0]
 
@@ -319,10 +319,10 @@ class BankFolder:
 
     def _prune_histories(self) -> None:
         """Delete the history of a task that is gone, where no `--forget` could reach it."""
-        names = [file.stem for file in self._tasks.glob(f"*{SUFFIX}")]
-        names += [folder.name for folder in self.pictures.glob("*/")]
+        names = {folded(file.stem) for file in self._tasks.glob(f"*{SUFFIX}")}
+        names |= {folded(folder.name) for folder in self.pictures.glob("*/")}
         for folder in self._histories.glob("*/"):
-            if folded(folder.name) not in map(folded, names):
+            if folded(folder.name) not in names:
                 discard(folder)
 
     def _prune_copies(self, name: str) -> None:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from diki.errors import DamagedBankError, DikiError, listed
 from diki.results import Version
 from diki.store.atomic import draft, link, publish
-from diki.store.contents import SUFFIX, examples_checksum, pictures_in, version_of
+from diki.store.contents import SUFFIX, examples_checksum, pictures_in, version_of, view_in
 from diki.store.sources import sources_beside, sources_of
 
 VERSIONS = 10  # earlier ones of each task
@@ -177,9 +177,8 @@ def _holds(file: Path, digests: Collection[int], like: Path) -> bool:
     if not digests:
         return False
     with suppress(DamagedBankError):
-        its = pictures_in(file)
-        is_unclear = its.view != pictures_in(like).view or min(digests) < 0
-        return is_unclear or not its.digests.isdisjoint(digests)
+        is_unclear = view_in(file) != view_in(like) or min(digests) < 0
+        return is_unclear or not pictures_in(file).digests.isdisjoint(digests)
     return True
 
 

@@ -138,8 +138,9 @@ class Writer:
         after = replace(stored.task, classes=classes)
         content = task_content(after, stored.examples, self._backbone)
         self._folder.put(name, content, self._record, Note(str(changes), images=after.images))
-        after, facts = replace(after, version=content.version), stored.task.version
-        return Written(after, None, [], changes=changes, facts={"previous_version": facts})
+        after = replace(after, version=content.version)
+        facts = {"previous_version": stored.task.version}
+        return Written(after, None, [], changes=changes, facts=facts)
 
     def _with_content(
         self, fitted: Fitted, pictures: Pictures | None, keep: bool | None = None
