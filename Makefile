@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The release of torch that the figures in docs/ were measured with.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test quick lint wheel runtimes lowest newest ray gpu install
+.PHONY: demo test quick lint wheel runtimes pages lowest newest ray gpu install
 
 demo: install
 	$(BIN)/diki demo
@@ -27,6 +27,11 @@ wheel: install
 
 runtimes: install
 	$(BIN)/python tests/check_runtimes.py
+
+# `test` runs these in Chromium alone. They need the programs firefox-esr, nginx and openssl.
+pages: install
+	$(BIN)/pytest tests/serve/teach/test_*_page.py --firefox
+	$(BIN)/pytest tests/serve/teach/test_*_page.py --proxy
 
 # These three each make an environment of their own.
 lowest:

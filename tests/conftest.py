@@ -24,6 +24,11 @@ ASSETS = tempfile.TemporaryDirectory()  # so that tiny models' fingerprints stay
 os.environ["HF_ASSETS_CACHE"] = ASSETS.name
 
 
+def pytest_addoption(parser):
+    parser.addoption("--firefox", action="store_true", help="Test the pages in Firefox.")
+    parser.addoption("--proxy", action="store_true", help="Test the pages behind nginx, with TLS.")
+
+
 @pytest.fixture(scope="session")
 def siglip(tmp_path_factory):
     """The folder of a tiny SigLIP."""

@@ -90,8 +90,9 @@ class Teacher:
     def delete(self, ids, label):
         return self.post("/pictures/delete", pictures=[{"id": i, "label": label} for i in ids])
 
-    def undo(self, done, status=None):
-        return self.post(f"/steps/{done['step']}/undo", status)
+    def undo(self, done, status=None, along=()):
+        params = {"along": [each["step"] for each in along]}
+        return self.call("POST", f"/steps/{done['step']}/undo", status, params=params)
 
     def answer(self, image, **params):
         return self.call("POST", "/answers", files={"images": png(image)}, params=params)[0]

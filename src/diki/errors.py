@@ -32,6 +32,14 @@ class ConflictError(DikiError):
     """A teacher's action that is at odds with what is there, such as a name that is taken."""
 
 
+class LaterStepsError(ConflictError):
+    """An undo of a step that others rest on. `later` has their texts, by their numbers."""
+
+    def __init__(self, message: str, later: dict[int, str]):
+        super().__init__(message)
+        self.later = later
+
+
 class IrreversibleError(DikiError):
     """A teacher's action that could not be undone, and so must be asked for as such."""
 

@@ -413,6 +413,15 @@ def test_notes_beside_columns_of_marks_are_passed_over(tmp_path, caplog):
     assert labels(tmp_path) == {"1.png": "cat", "2.png": "dog"} and "'note'" in caplog.text
 
 
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_damaged_zip_is_named_however_it_was_compressed(tmp_path, method):
+    with zipfile.ZipFile(file := tmp_path / "a.zip", "w", method) as archive:
+        archive.writestr("cat/1.png", bytes(range(256)))
+    file.write_bytes(file.read_bytes()[:45] + b"\xff" * 16 + file.read_bytes()[61:])
+    with pytest.raises(DikiError, match=r"Cannot read the zip archive .*a\.zip"):
+        SplitReader(file)
+
+
 def test_a_zip_may_have_backslashes(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         for name in ANIMALS:

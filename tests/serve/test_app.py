@@ -92,7 +92,9 @@ def test_a_path_is_never_read(client, data):
     [
         (0, {}, "images"),
         (65, {}, "limit of 64"),
-        (1, {"label": [str(n) for n in range(1001)]}, "1000"),
+        (1, {"label": [str(n) for n in range(1001)]}, "1001 labels are over the limit of 1000"),
+        (1, {"label": [str(n) for n in range(5000)]}, "limit of 64 images or 1000 labels"),
+        (1001, {}, "limit of 64 images"),
         (1, {"label": "x" * 501}, "limit is 500"),
         (1, {"labels": "red"}, "`label`"),
         (1, {"task": "hot"}, "no task 'hot'"),
@@ -102,6 +104,12 @@ def test_a_path_is_never_read(client, data):
 def test_a_wrong_request_gets_422(client, images, fields, message):
     response = post(client, IMAGES[:1] * images, **fields)
     assert response.status_code == 422 and message in response.json()["detail"]
+
+
+def test_the_most_labels_leave_room_for_the_other_fields(client):
+    labels = [f"kind {n}" for n in range(limits.MAX_LABELS)]
+    (found,) = post(client, IMAGES[:1], label=labels, template="a {}", top=2).json()
+    assert found["label"] in labels and len(found["top"]) == 2
 
 
 def test_a_large_body_gets_413_whether_or_not_it_states_its_length(client, monkeypatch):

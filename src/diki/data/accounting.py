@@ -33,8 +33,11 @@ _FEW_ROWS = 5
 
 
 def read_folder(root: Path, options: ReadOptions) -> Reading:
-    found = Inventory(root, videos=options.every is not None)
-    files = LabelFiles(found, options)
+    return account_for(Inventory(root, videos=options.every is not None), options)
+
+
+def account_for(found: Inventory, options: ReadOptions) -> Reading:
+    root, files = found.root, LabelFiles(found, options)
     format = "class-folders" if (root / INDEX).is_file() else options.data_format
     readings = _readings(found, files, replace(options, data_format=format))
     complete = [reading for reading in readings.values() if not reading.doubts]

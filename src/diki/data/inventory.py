@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -23,12 +23,13 @@ _GREY, _FLAT, _STARK = 1, 2, 3  # grey; a few colours on black; black and white
 
 
 class Inventory:
-    def __init__(self, root: Path, *, videos: bool):
+    def __init__(self, root: Path, *, videos: bool, files: Iterable[Path] | None = None):
+        """`files` stands in for a listing of `root`. They need not exist, and then go by name."""
         self.root = root
         self.images: list[Path] = []
         self.other_files: list[Path] = []
         self.unusable: dict[Path, str] = {}  # pictures that no reading takes, with the reason
-        for file in files_below(root, twice=True):
+        for file in files_below(root, twice=True) if files is None else files:
             if (kind := kind_of_file(file, videos=videos)) is True:
                 self.images.append(file)
                 continue

@@ -75,8 +75,7 @@ def fit_and_train(
     if (before := frozen.accuracy) is None:
         outcome = "not needed" if examples.classes.only_one else "too few images"
         return replace(frozen, training=Training(outcome))
-    balanced = fmean(each.recall for each in before.recalls) if before.recalls else 1.0
-    if min(before.learned, balanced) >= NEARLY_ALWAYS and not (effort.epochs or effort.size):
+    if room_to_gain(before) <= 1 - NEARLY_ALWAYS and not (effort.epochs or effort.size):
         return replace(frozen, training=Training("not needed", before.learned))
 
     tuning = tune(pictures, frozen.examples.take(slice(grouping.distinct)), effort)
@@ -85,6 +84,12 @@ def fit_and_train(
     kept, outcome = (tuned, "helped") if helps(tuned.accuracy, before) else (frozen, "no gain")
     found = Training(outcome, before.learned, tuned.accuracy.learned, tuning.changes)
     return replace(kept, training=found)
+
+
+def room_to_gain(accuracy: Accuracy) -> float:
+    """Give the share of wrong answers, over the images or over the classes, whichever is larger."""
+    balanced = fmean(each.recall for each in accuracy.recalls) if accuracy.recalls else 1.0
+    return 1 - min(accuracy.learned, balanced)
 
 
 def helps(trained: Accuracy, frozen: Accuracy) -> bool:

@@ -38,12 +38,13 @@ class Revised(NamedTuple):
     forgotten: Collection[int] = ()
     compared: int = 0
     disagreed: int = 0
+    said: str = ""  # what changed, if it was neither the examples nor a training
 
     def __str__(self) -> str:
         """Say what changed, for the task's history."""
         said = [str(self.changes)] if self.changes else []
         said += [f"Training: {self.training.outcome}."] if self.training else []
-        return " ".join(said) or "Removed the branch."
+        return " ".join(said) or self.said
 
 
 class Retraining:

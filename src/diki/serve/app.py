@@ -20,6 +20,7 @@ from diki.errors import (
     DamagedBankError,
     DikiError,
     IrreversibleError,
+    LaterStepsError,
     NotFoundError,
     QuotaError,
     UsageError,
@@ -31,6 +32,7 @@ from diki.serve.limits import (
     MAX_LABELS,
     MAX_PIXELS,
     MAX_WAITING_REQUESTS,
+    FormRoute,
     Images,
     RequestGuard,
     check_image_count,
@@ -76,6 +78,7 @@ async def _hint(
 def create_app(bank: Bank, token: str | None = None, workspace: Workspace | None = None) -> FastAPI:
     """Build the app. No route can change the bank unless a running `workspace` is given."""
     app = FastAPI(title="diki", version=__version__, docs_url=None, redoc_url=None)
+    app.router.route_class = FormRoute
     app.add_middleware(RequestGuard)
     app.add_middleware(Access, token=token, own_site_only=workspace is not None)
     for kind in (DikiError, RequestValidationError, 400):
@@ -170,4 +173,7 @@ def _refuse(request: Request, error: Exception) -> JSONResponse:
         remedy = " Upload files in the form field `images`." if "body.images" in faults else ""
         return JSONResponse({"detail": f"{faults}.{remedy}"}, 422)
     status = next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 422)
-    return JSONResponse({"detail": getattr(error, "detail", str(error))}, status)
+    body: dict[str, Any] = {"detail": getattr(error, "detail", str(error))}
+    if isinstance(error, LaterStepsError):
+        body["later"] = [{"step": step, "text": text} for step, text in error.later.items()]
+    return JSONResponse(body, status)

@@ -2,12 +2,15 @@
 
 import asyncio
 import time
-from typing import Annotated
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
 
-from fastapi import File, HTTPException, UploadFile
+from fastapi import File, HTTPException, Request, Response, UploadFile
 from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
 from python_multipart.multipart import parse_options_header
-from starlette.datastructures import Headers
+from starlette.datastructures import FormData, Headers
+from starlette.exceptions import HTTPException as Refusal
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from diki.errors import UsageError
@@ -16,18 +19,42 @@ MAX_BODY_BYTES = 64 * 2**20
 MAX_IMAGES = 64
 MAX_PIXELS = 51_000_000  # leaves room in PIXELS_IN_FLIGHT for a phone's photo beside it
 MAX_LABELS = 1000
+_MAX_FIELDS = MAX_LABELS + 100  # of a form. Starlette alone would stop at 1,000
 MAX_WAITING_REQUESTS = 64
 STALL_SECONDS = 10
 LEAST_BYTES_A_SECOND = 2000
 SHUTDOWN_SECONDS = 5  # for requests under way; Docker kills after 10
 _TOO_LARGE = f"The request is over the limit of {MAX_BODY_BYTES // 2**20} MiB. Send fewer images."
-_CLOSE = {"Connection": "close"}
+_CLOSE, _RETRY = {"Connection": "close"}, {"Retry-After": "1"}
 Images = Annotated[list[UploadFile], File(description=f"An image file. Up to {MAX_IMAGES}.")]
 
 
 def check_image_count(count: int) -> None:
     if count > MAX_IMAGES:
         raise UsageError(f"{count} images are over the limit of {MAX_IMAGES}. Send fewer.")
+
+
+class FormRoute(APIRoute):
+    """A route whose form has room for all that the limits above allow."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def with_room(request: Request) -> Response:
+            return await handle(_FormRequest(request.scope, request.receive))
+
+        return with_room
+
+
+class _FormRequest(Request):
+    async def form(self, **limits: Any) -> FormData:  # type: ignore[override]
+        try:
+            return await super().form(max_fields=_MAX_FIELDS)
+        except Refusal as error:
+            if not error.detail.startswith("Too many"):
+                raise
+            limit = f"{MAX_IMAGES} images or {MAX_LABELS} labels"
+            raise Refusal(422, f"The form is over the limit of {limit}. Send fewer.") from None
 
 
 class RequestGuard:
@@ -59,7 +86,7 @@ class RequestGuard:
             await self._app(scope, checked, send)
         except asyncio.CancelledError:
             detail = "The server is shutting down. Try again shortly."
-            await JSONResponse({"detail": detail}, 503, _CLOSE)(scope, receive, send)
+            await JSONResponse({"detail": detail}, 503, _CLOSE | _RETRY)(scope, receive, send)
         finally:
             self._uploads.remove(upload)
 
@@ -68,7 +95,7 @@ class RequestGuard:
         held = sum(upload.received for upload in self._uploads)
         if waiting > MAX_WAITING_REQUESTS or held > MAX_WAITING_REQUESTS * MAX_BODY_BYTES:
             detail = f"{MAX_WAITING_REQUESTS} requests are already waiting. Try again shortly."
-            raise HTTPException(503, detail, {"Retry-After": "1"})
+            raise HTTPException(503, detail, _RETRY)
 
 
 class _Upload:

@@ -4,6 +4,7 @@ No torch is imported here, so that listing a bank stays quick.
 """
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -157,7 +158,7 @@ def naming_damage(file: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        if not file.exists():
+        if not file.exists() or os.access(file, os.R_OK):  # gone, and perhaps written anew
             raise
         raise DamagedBankError(f"Cannot read {file}. Check its permissions.") from None
     except (SafetensorError, OSError, LookupError, TypeError, ValueError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""The page of a server that only reads, and the evaluation's, in Chromium."""
+"""The page of a server that only reads, and the evaluation's, in a browser."""
 
 import pytest
 import tiny
@@ -68,11 +68,10 @@ def test_each_failure_keeps_its_card_and_can_be_tried_again(bank, open_tab, tmp_
 
 
 def test_it_counts_what_is_left(tab):
-    held = []
-    tab.page.route("**/explain", lambda route: held.append(route))
+    release = tab.hold("explain")
     tab.choose(tab("#choose"), tab.saved([RED, PLANT, RED]))
     expect(tab(".left")).to_have_text("3 pictures left")
-    tab.page.unroute("**/explain")
+    release()
     expect(tab(".left")).to_have_text("")
 
 
@@ -87,6 +86,22 @@ def test_labels_count_as_they_are_typed_and_stay_text(tab):
     expect(tab(".label")).to_contain_text(MARKUP)
     expect(tab("#labels")).to_be_focused()
     assert tab("#results b, #parsed b").count() == 0
+
+
+def test_back_returns_to_the_question_that_was_asked(tab):
+    tab.page.add_init_script("window.onunload = () => {}")  # so that Back loads the page anew
+    tab.page.reload()
+    tab.page.select_option("#task", "cold")
+    for labels, source in (("", "task cold"), ("cat, dog", "words alone")):
+        tab("#labels").fill(labels)
+        tab("header a", "Routes").click()
+        expect(tab("#labels")).to_have_count(0)
+        tab.page.evaluate("history.back()")
+        expect(tab("#task")).to_have_value("cold")
+        expect(tab("#task")).to_be_enabled(enabled=not labels)
+        expect(tab("#parsed .chip")).to_have_count(2 if labels else 0)
+        tab.choose(tab("#choose"), tab.saved([RED]))
+        expect(tab(".detail").first).to_contain_text(source)
 
 
 def test_a_removed_task_is_not_replaced_by_another(tab, bank):

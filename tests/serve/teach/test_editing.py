@@ -7,6 +7,7 @@ import pytest
 import tiny
 from serving import Teacher, eventually, png
 
+from diki.errors import NotFoundError
 from diki.serve.teach import history
 
 WARM, COLD = tiny.images("warm", 2), tiny.images("cold", 2)
@@ -151,25 +152,49 @@ def test_a_picture_in_two_folders_of_one_upload_is_undone_whole(teacher):
 
 
 def test_a_former_name_leads_to_its_class_unless_a_new_one_is_meant(teacher):
-    moved, deleted = (
-        teacher.move(teacher.ids("red")[:1], "red", OTHER),
-        teacher.delete(teacher.ids("red")[:1], "red"),
-    )
     teacher.post("/classes/rename", name="red", to="ruby")
     teacher.add([RED], "red")
-    teacher.undo(moved)
-    teacher.undo(deleted)
     assert "red" not in teacher.counts() and teacher.counts()["ruby"] == 9
     picture = {"id": teacher.ids("ruby")[0], "label": "ruby", "to": "red"}
     teacher.post("/pictures/move?new=true", pictures=[picture])
     assert teacher.counts() == EVEN | {"red": 1, "ruby": 8}
 
 
-def test_a_merge_is_undone_after_its_class_was_renamed(teacher):
-    merged = teacher.post("/classes/rename", name=OTHER, to="red", merge=True)
+def test_a_class_that_was_seen_follows_its_rename_but_is_not_made_again(teacher):
+    teacher.add(COLD[:2])
+    first, second = ({"id": each, "label": None, "to": "red"} for each in teacher.ids())
     teacher.post("/classes/rename", name="red", to="ruby")
-    assert teacher.undo(merged)["skipped"] == 0
-    assert (teacher.counts()["ruby"], teacher.counts()[OTHER]) == (8, 8)
+    teacher.post("/pictures/move?existing=true", pictures=[first])
+    teacher.post("/classes", name="red")
+    teacher.post("/classes/delete", name="red")
+    refusal = teacher.post("/pictures/move?existing=true", 404, pictures=[second])
+    assert "no class “red”" in refusal["detail"]
+    assert teacher.counts() == {name: 8 for name in COLOURS if name != "red"} | {"ruby": 9}
+
+
+def test_a_move_that_is_sent_twice_passes_nothing_over(teacher):
+    some = teacher.ids("red")[:2]
+    teacher.move(some, "red", OTHER)
+    assert teacher.move(some, "red", OTHER) == {
+        "step": None,
+        "text": "Nothing changed",
+        "skipped": 0,
+    }
+
+
+def test_a_class_keeps_its_number_key_whatever_happens_to_the_others(teacher):
+    def keys():
+        return {each["name"]: each["key"] for each in teacher.get()["classes"]}
+
+    assert keys() == {"red": 1, "orange": 2, "pink": 3}
+    teacher.post("/classes", name="amber")
+    renamed = teacher.post("/classes/rename", name="red", to="brick")
+    deleted = teacher.post("/classes/delete", name="orange")
+    teacher.add([RED], "aqua")
+    assert keys() == {"brick": 1, "pink": 3, "amber": 4, "aqua": 5}
+    teacher.undo(renamed)
+    teacher.undo(deleted)
+    assert keys() == {"red": 1, "orange": 2, "pink": 3, "amber": 4, "aqua": 5}
 
 
 def test_a_task_is_not_emptied_of_what_undo_could_not_bring_back(client):
@@ -236,14 +261,6 @@ def test_an_action_from_a_stale_view_leaves_the_newer_work(teacher):
     assert teacher.counts() == EVEN | {"by hand": 1, "guessed": 1}
 
 
-def test_undo_leaves_what_was_done_since(teacher):
-    done = teacher.add(COLD[:3], "ice")
-    teacher.move(teacher.ids("ice")[:1], "ice", "snow")
-    teacher.add(COLD[3:], "ice")
-    assert teacher.undo(done)["skipped"] == 1
-    assert teacher.counts() == EVEN | {"ice": len(COLD) - 3, "snow": 1}
-
-
 def test_tabs_and_the_library_teaching_at_once_lose_nothing(teacher, bank):
     pairs = tiny.pairs("cold", 4, seed=7)
     with ThreadPoolExecutor(5) as pool:
@@ -303,6 +320,74 @@ def test_a_task_that_inspects_reads_the_patches_of_what_the_page_adds(client, ba
     (twin,) = bank.predict(frame, task="twin")
     assert (found["label"], found["region"]) == ("dent", list(twin.region))
     assert found["novelty"] == pytest.approx(twin.novelty, rel=0.01)
+
+
+def test_a_class_marked_as_good_gives_the_task_that_learn_gives(client, bank):
+    pairs, frame = tiny.parts(kinds=("dent",)), tiny.part(1, "dent")
+    bank.learn(pairs, task="twin", good="good", method="ridge")
+    teacher = Teacher.of_new(client, "part", pairs)
+    marked = teacher.post("/classes/good", name="GOOD")
+    found, (twin,) = teacher.answer(frame), bank.predict(frame, task="twin")
+    assert (teacher.get()["good"], found["region"]) == ("good", list(twin.region))
+    assert found["novelty"] == pytest.approx(twin.novelty, rel=0.02)
+    assert teacher.get("/versions")[0]["change"] == "Marked 'good' as the good class."
+    teacher.add([tiny.part(77)])
+    assert teacher.get("/inbox")["pictures"][0]["label"] == "good"
+    teacher.undo(marked)
+    assert teacher.get()["good"] is None and teacher.answer(frame)["region"] is None
+
+
+@pytest.mark.parametrize(
+    "lose",
+    [
+        lambda t: t.post("/classes/delete", name="good"),
+        lambda t: t.move(t.ids("good"), "good", None),
+        lambda t: t.post("/classes/rename", name="good", to="dent", merge=True),
+    ],
+)
+def test_undo_brings_the_good_class_back_as_the_good_one(client, lose):
+    teacher = Teacher.of_new(client, "part", tiny.parts(8, 4, kinds=("dent",)))
+    teacher.post("/classes/good", name="good")
+    before = teacher.answer(frame := tiny.part(1, "dent"))
+    teacher.undo(lose(teacher))
+    after = teacher.answer(frame)
+    assert (teacher.get()["good"], after["region"]) == ("good", before["region"])
+    assert after["novelty"] == pytest.approx(before["novelty"], rel=0.02)
+
+
+def test_a_good_class_without_its_pictures_says_so_and_holds_up_no_other_work(client, bank):
+    bank.learn(tiny.parts(6, kinds=()), task="part", good=False)
+    teacher = Teacher(client, "part")
+    assert "Drop them" in teacher.post("/classes/good", 422, name="good")["detail"]
+    assert "Drop them" in eventually(lambda: teacher.get()["problem"])
+    teacher.add([tiny.part(0, "dent")], "dent")
+    teacher.add([image for image, _ in tiny.parts(6, kinds=())], "good")
+    eventually(lambda: not teacher.get()["marking"] and not teacher.get()["problem"])
+    assert teacher.answer(tiny.part(1, "dent"))["region"]
+
+
+@pytest.mark.slow
+def test_requests_that_race_with_the_deletion_of_their_task_find_it_gone(client):
+    def ask(rest):
+        found = set()
+        while 404 not in found:
+            found.add(client.get(f"/teach/tasks/brief{rest}").status_code)
+        return found
+
+    for _ in range(8):
+        teacher = Teacher.of_new(client, "brief", tiny.pairs("warm", 4))
+        views = ["", "/assessment", "/inbox", "/suspects", "/versions", "/file", "/pictures"]
+        with ThreadPoolExecutor(len(views)) as pool:
+            statuses = pool.map(ask, views)
+            teacher.get()
+            teacher.call("DELETE")
+        assert set().union(*statuses) <= {200, 404}
+
+
+def test_a_request_that_outlives_its_task_is_told_that_it_is_gone(teacher, client):
+    with pytest.raises(NotFoundError, match="deleted"), client.workspace.using("mine") as task:
+        teacher.call("DELETE")
+        task.editor.add_class("late")
 
 
 def test_removing_a_task_elsewhere_leaves_its_uploads_in_the_inbox(teacher, client, bank, cli):

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import tiny
-from serving import Teacher, served
+from serving import Teacher, png, served
 
 from diki import Bank
 
@@ -55,6 +55,44 @@ def test_the_advice_follows_a_task_as_it_grows(client):
     teacher.add(COLD[:2], "blue")
     teacher.add(WARM)
     assert kinds(teacher)[:2] == [("add", "blue"), ("inbox", None)]
+
+
+def test_pictures_that_wait_to_be_learned_are_not_taken_for_near_copies(client, monkeypatch):
+    monkeypatch.setattr("diki.serve.teach.learner.Learner.work", lambda self: False)
+    teacher = Teacher.of_new(client, "new")
+    teacher.add(WARM, "warm", wait=False)
+    teacher.add(COLD, "cold", wait=False)
+    assert teacher.get("/assessment")["advice"] == []
+
+
+def test_training_is_advised_where_it_can_pay_and_its_gain_is_told_afterwards(teacher, client):
+    assert teacher.get("/assessment")["training_gain"] == "nothing"
+    teacher = Teacher.of_new(client, "lines", tiny.stripes())
+    before = teacher.get("/assessment")
+    assert before["training_gain"] == "much" and ("train", None) in kinds(teacher)
+    teacher.post("/training")
+    assert not teacher.trained()["outdated"] and ("train", None) not in kinds(teacher)
+    after = teacher.get("/assessment")
+    assert after["frozen_accuracy"] == pytest.approx(before["accuracy"], abs=0.02)
+    assert after["accuracy"] > after["frozen_accuracy"] and after["training_gain"] is None
+    teacher.add(COLD[:1], "down")
+    assert teacher.get()["training"]["outdated"]
+
+
+def test_the_file_for_sharing_answers_alone_and_names_no_picture(teacher, bank, tmp_path):
+    teacher.call(
+        "POST",
+        "/pictures",
+        files={"images": ("patient-4711.png", png(WARM[1]))},
+        data={"label": "red"},
+    )
+    (file := tmp_path / "shared.safetensors").write_bytes(
+        teacher.get("/file", sharing=True).content
+    )
+    assert b"patient-4711" in teacher.get("/file").content
+    assert b"patient-4711" not in file.read_bytes()
+    (found,) = Bank.open(file, **tiny.FP32).predict(WARM[0])
+    assert (found.label, found.version) == ("red", teacher.get("/versions")[0]["version"])
 
 
 def test_the_inbox_is_in_the_order_of_suggest_with_its_guesses(teacher, bank):

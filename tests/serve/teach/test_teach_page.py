@@ -1,4 +1,4 @@
-"""Each flow of the teaching page, in Chromium."""
+"""Each flow of the teaching page, in a browser."""
 
 import re
 
@@ -13,13 +13,9 @@ COLOURS = sorted(tiny.DOMAINS["warm"])
 EVEN = dict.fromkeys(COLOURS, 8)
 OTHER = next(name for name in COLOURS if name != "red")
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-@pytest.fixture
-def tab(teacher, client, open_tab):
-    tab = open_tab(client, "#task=mine")
-    expect(tab(".accuracy")).to_be_visible()
-    return tab
+NAMES = "#view h2, #view .chip, figcaption"
+CUT_OFF = """all => all.filter(it => it.scrollWidth > it.clientWidth + 1
+  || it.getBoundingClientRect().right > 360).map(it => it.textContent)"""
 
 
 def comes_to(tab, teacher, **changes):
@@ -28,6 +24,10 @@ def comes_to(tab, teacher, **changes):
     rows = [re.compile(f"^{re.escape(name)}{counts[name]}") for name in sorted(counts)]
     expect(tab("#summary tbody tr")).to_have_text(rows)
     assert teacher.counts() == counts
+
+
+def key_of(teacher, name):
+    return next(str(it["key"]) for it in teacher.get()["classes"] if it["name"] == name)
 
 
 def open_class(tab, name):
@@ -51,7 +51,7 @@ def test_a_task_is_made_from_nothing(empty_bank, open_tab, data):
         expect(tab("section.card", MARKUP)).to_contain_text("4 pictures")
         expect(tab(".covers img").first).to_have_js_property("naturalWidth", 40)
 
-        tab.drop(tab(".dropzone"), [data / "warm/train"])
+        tab.drop_folder(data / "warm/train")
         expect(tab("#summary tbody th")).to_have_text([MARKUP, *COLOURS])
         expect(tab(".method")).to_contain_text(f"{4 + 10 * len(COLOURS)} pictures")
         expect(tab(".interval")).to_have_text(re.compile(r"likely \d+% to 100%"))
@@ -78,7 +78,7 @@ def test_pictures_come_from_a_dialog_a_folder_and_the_camera(tab, teacher):
     expect(tab(".failures")).to_have_count(0)
 
 
-def test_every_failed_upload_is_named_and_can_be_sent_again(bank, open_tab, tmp_path):
+def test_every_failed_upload_is_named_and_the_others_wait_for_the_server(bank, open_tab, tmp_path):
     for name in ("a.png", "b.jpg"):
         (tmp_path / name).write_bytes(b"no")
     with served(bank, teach=True) as client:
@@ -89,15 +89,14 @@ def test_every_failed_upload_is_named_and_can_be_sent_again(bank, open_tab, tmp_
         tab.button("Dismiss").click()
     expect(tab("#problem")).to_contain_text("The server does not answer")
     tab.drop(tab(".grid"), tab.saved(tiny.images("plants", 10)))
-    expect(tab(".failures li", "does not answer")).to_have_count(20)
+    expect(tab("#activity")).to_contain_text("20 pictures left")
     with served(bank, teach=True, port=client.base_url.port):
         expect(tab("#problem")).to_be_hidden()
-        tab.button("Try again").click()
         expect(tab("#tabs a", "Inbox")).to_contain_text("21")
 
 
 def test_an_upload_shows_how_many_are_left(tab, teacher):
-    tab.page.route("**/pictures?wait=false", lambda route: None)
+    tab.hold(r"pictures\?wait")
     tab.drop(tab("section[aria-label=red]"), tab.saved(COLD[:3]))
     expect(tab("#activity")).to_contain_text("3 pictures left")
 
@@ -125,7 +124,8 @@ def test_the_inbox_is_reviewed_by_keyboard(tab, teacher):
     tab.show("Inbox")
     expect(tab(".guess")).to_have_text(["red"] * 7)
     expect(tab(".grid")).to_be_focused()
-    tab.keys("Enter", "Shift+ArrowRight", str(COLOURS.index(OTHER) + 1), "Delete", "l")
+    tab.keys("Enter", "Shift+ArrowRight", key_of(teacher, OTHER))
+    tab.keys("Space", "Delete", "l")
     tab.page.keyboard.type("ruby\n")
     comes_to(tab, teacher, red=9, ruby=1, **{OTHER: 10})
     assert order[0] in teacher.ids("red") and set(order[1:3]) < set(teacher.ids(OTHER))
@@ -168,7 +168,7 @@ def test_suspects_are_changed_kept_or_deleted(tab, teacher):
     expect(tab(".suspect")).to_have_count(len(COLOURS))
     expect(tab(".suspect").first.locator(".neighbours img")).to_have_count(4)
     kept = tab(".suspect", f"Labelled {COLOURS[0]}")
-    kept.get_by_text("Keep").dblclick()
+    tab.double_click(kept.get_by_text("Keep"))
     tab(".suspect", f"Labelled {COLOURS[1]}").get_by_text("Change to").click()
     tab(".suspect", f"Labelled {COLOURS[2]}").get_by_text("Delete").click()
     expect(tab("#view")).to_contain_text("No label is at odds")
@@ -181,7 +181,7 @@ def test_a_class_is_relabelled_renamed_merged_and_deleted_with_undo(tab, teacher
     comes_to(tab, teacher, red=6)
     tab(".toast button", "Undo").click()
     expect(tab(".tile")).to_have_count(8)
-    tab(".tile").first.dblclick()
+    tab.double_click(tab(".tile").first)
     expect(tab("dialog img")).to_have_js_property("naturalWidth", 40)
     tab.keys("Escape")
 
@@ -207,9 +207,10 @@ def test_a_deletion_for_good_is_asked_about_and_undo_does_not_reach_past_it(
 ):
     monkeypatch.setattr("diki.serve.teach.history.HELD_BYTES", 1)
     open_class(tab, "red")
-    tab.keys("i", "Delete")
+    tab.keys("i", "Space", "Delete")
     tab.button("Cancel").click()
     expect(tab(".tile")).to_have_count(7)
+    tab(".tile").first.click()
     tab.keys("Delete")
     tab.button("Delete for good").click()
     comes_to(tab, teacher, red=6)
@@ -237,8 +238,11 @@ def test_two_tabs_see_each_other_and_undo_only_their_own(tab, teacher, client, o
     expect(other("#task")).to_have_value("cold")
 
 
-def test_a_branch_is_cancelled_and_trained_and_the_task_downloaded(tab, bank, held_training):
+def test_a_branch_is_cancelled_and_trained_and_shows_among_the_versions(
+    tab, teacher, bank, held_training
+):
     tab.show("Ship")
+    expect(tab("#view")).to_contain_text("Training would not pay")
     tab.button("Train").click()
     expect(tab("#view")).to_contain_text("Step 3 of 4")
     tab.button("Cancel").click()
@@ -246,11 +250,55 @@ def test_a_branch_is_cancelled_and_trained_and_the_task_downloaded(tab, bank, he
     held_training.set()
     tab.button("Train").click()
     expect(tab("#view")).to_contain_text("The branch took the accuracy from")
-    for text, name in (("Task file", "mine.safetensors"), ("Small ONNX model", "mine-int8.onnx")):
+    teacher.add(COLD[:1], "red")
+    expect(tab("#view")).to_contain_text("The branch takes the accuracy from")
+    expect(tab(".versions li").first).to_contain_text(f"{bank.history('mine')[0].version}in use")
+    expect(tab(".versions li").nth(1)).to_contain_text("Training: helped")
+
+
+def test_the_task_is_downloaded_in_each_form(tab):
+    if tab.is_firefox:
+        pytest.skip("Firefox's driver reports no download of a blob")
+    tab.show("Ship")
+    for text, name in {
+        "File for sharing": "mine-shared.safetensors",
+        "Task file": "mine.safetensors",
+        "Small ONNX model": "mine-int8.onnx",
+    }.items():
         with tab.page.expect_download(timeout=120_000) as download:
             tab.button(text).click()
         assert download.value.suggested_filename == name
         assert b"classes" in download.value.path().read_bytes()
+
+
+def test_a_class_is_marked_as_good_and_try_then_draws_the_defect(client, open_tab):
+    Teacher.of_new(client, "part", tiny.parts(kinds=()))
+    tab = open_tab(client, "#task=part")
+    open_class(tab, "good")
+    tab.button("Mark as good").click()
+    tab.button("Mark it").click()
+    expect(tab("h2 .good")).to_be_visible()
+    tab.show("Try")
+    tab.drop(tab(".dropzone"), tab.saved([tiny.part(1, "dent")]))
+    expect(tab(".label")).to_have_text("Defect")
+    expect(tab(".map")).to_have_js_property("naturalWidth", 88)
+    tab.keys("Control+z")
+    expect(tab(".map")).to_have_js_property("naturalWidth", 32)
+
+
+def test_nested_folders_take_the_outer_name_and_a_former_name_makes_a_class(tab, teacher, tmp_path):
+    teacher.post("/classes/rename", name="red", to="ruby")
+    for folder, image in zip(("red", "red/dark", "ice/2024"), COLD, strict=False):
+        tiny.write_folders(tmp_path / "set", [(image, folder)])
+    tab.drop_folder(tmp_path / "set")
+    comes_to(tab, teacher, red=2, ruby=8, ice=1)
+
+
+def test_folders_in_doubt_are_asked_about(tab, teacher, tmp_path):
+    folders = [f"site{n}/{label}" for n in (1, 2) for label in ("ice", "snow")]
+    tab.drop_folder(tiny.write_folders(tmp_path / "set", zip(COLD, folders, strict=False)))
+    tab(".reading", "4 pictures of “ice”, “snow”").click()
+    comes_to(tab, teacher, ice=2, snow=2)
 
 
 def test_a_task_without_pictures_is_shown_and_one_of_tags_can_only_be_tried(client, bank, open_tab):
@@ -274,12 +322,13 @@ def test_a_long_grid_holds_only_the_pictures_in_view(client, bank, open_tab):
     eventually(lambda: tab.page.title() and Teacher(client, "many").get()["inbox"] == 300)
 
 
-def test_every_view_fits_a_phone_in_the_dark(teacher, client, open_tab):
+def test_every_view_fits_a_phone_in_the_dark(teacher, client, open_tab, pytestconfig):
     teacher.add(COLD, "a very long name " * 6)
     teacher.add(tiny.images("plants", 5))
     teacher.move(teacher.ids("red")[:1], "red", OTHER)
-    phone = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
-    tab = open_tab(client, "#task=mine", color_scheme="dark", **phone)
+    options = {"color_scheme": "dark", "is_mobile": True, "has_touch": True}
+    options = {} if pytestconfig.getoption("firefox") else options  # it can pretend none of these
+    tab = open_tab(client, "#task=mine", viewport={"width": 360, "height": 740}, **options)
     spills = "it => it.scrollWidth > Math.min(it.clientWidth, 360)"
     views = {"Classes": ".covers", "Inbox": ".group", "Check": ".suspect", "Ship": ".offer"}
     for view, content in views.items():
@@ -287,4 +336,6 @@ def test_every_view_fits_a_phone_in_the_dark(teacher, client, open_tab):
         expect(tab(content).first).to_be_visible()
         expect(tab(".accuracy")).to_be_in_viewport()
         assert not any(tab(part).evaluate(spills) for part in ("html", "#workspace > main")), view
-    expect(tab("body")).to_have_css("background-color", "rgb(18, 21, 26)")
+        assert tab(NAMES).evaluate_all(CUT_OFF) == [], view
+    if options:
+        expect(tab("body")).to_have_css("background-color", "rgb(18, 21, 26)")

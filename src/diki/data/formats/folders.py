@@ -52,6 +52,12 @@ class Tree:
         return {name: tree for name, tree in self.branches.items() if name not in waiting}
 
     @property
+    def subfolders(self) -> list[str]:
+        """The names of the branches, and of the folders on the disk that hold no image."""
+        on_disk = subfolders(self.path) if self.path.is_dir() else []
+        return [*dict.fromkeys([*(folder.name for folder in on_disk), *self.branches])]
+
+    @property
     def loose(self) -> int:
         return len(self.images) - sum(len(tree.images) for tree in self.branches.values())
 
@@ -62,7 +68,7 @@ class Tree:
         """
         found = inner = self
         while not (inner.path / INDEX).is_file():
-            names = {label_key(folder.name) for folder in subfolders(inner.path)}
+            names = {*map(label_key, inner.subfolders)}
             if len(inner.folders) > 1 or names & {*self.taught, *(classes or ())}:
                 break
             if not inner.folders:
@@ -181,7 +187,7 @@ def _add_classes(reading: Reading, tree: Tree, split: str, options: ReadOptions)
                 "would be one class, since case does not count in a name. Rename one, or join them."
             )
         reading.entries += [Entry(image, tuple(labels), split) for image in folder.images]
-    bare = (it.name for it in subfolders(tree.path) if it.name not in tree.branches)
+    bare = (name for name in tree.subfolders if name not in tree.branches)
     empty = [label for name in bare for label in index.get(name, [name]) or ()]
     reading.empty[split] = [it for it in empty if not says_mask(it) and not unlabelled_among([it])]
     _doubt_classes(reading, tree)

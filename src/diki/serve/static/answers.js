@@ -123,11 +123,7 @@ export class Answers {
       src ? h(selector, { src, alt, draggable: false }) : h(".blank");
     const views = h(
       answer?.region ? ".views.frame" : ".views",
-      h(
-        "figure",
-        view("img.picture", answer?.picture, "The picture"),
-        h("figcaption.clip", file.name),
-      ),
+      h("figure", view("img.picture", answer?.picture, "The picture"), h("figcaption", file.name)),
       h(
         "figure",
         view("img.map", map, "The map"),
@@ -154,20 +150,24 @@ export class Answers {
   }
 }
 
-const subject = (answer) => JSON.stringify([answer.task, answer.label]);
+const subject = (answer) => JSON.stringify([answer.task, answer.label, answer.region]);
 
 function verdict(answer) {
   const isUnknown = answer.label === null || (answer.task !== null && !answer.familiar);
   const label = answer.labels ? answer.labels.join(", ") || "No tag" : answer.label;
   const others = answer.top.slice(1, 3).filter(({ score }) => score >= 0.05);
+  const [unknown, why] =
+    answer.region && answer.novelty > 1
+      ? ["Defect", "It is of no kind that was taught"]
+      : ["Unknown", "It is not like anything that was taught"];
   const detail = isUnknown
-    ? [`It is not like anything that was taught${label === null ? "" : `. Best guess: ${label}`}`]
+    ? [why + (label === null ? "" : `. Best guess: ${label}`)]
     : [`${percent(answer.score)} sure`, others.map((it) => `${it.label} ${percent(it.score)}`)];
   const source = answer.task === null ? "from the labels' words alone" : `task ${answer.task}`;
   return [
     h(
       "",
-      h(isUnknown ? "h2.label.warn" : "h2.label", isUnknown ? "Unknown" : label),
+      h(isUnknown ? "h2.label.warn" : "h2.label", isUnknown ? unknown : label),
       h("p.detail.note", [...detail.flat(), source].join(" · ")),
     ),
     answer.novelty !== null && novelty(answer.novelty, answer.region),

@@ -4,15 +4,20 @@ import { byId } from "./dom.js";
 
 const MAX_FILE_BYTES = 63 * 2 ** 20;
 
-/** Its `status` is the server's, or 0 if there was no answer. */
+const NO_ANSWER = "The server does not answer. Check that it is still running.";
+const BY_PROXY = {
+  413: "A proxy in front of the server refuses so large an upload. Raise its limit to 64 MiB.",
+};
+
+/** Its `status` is the server's, or 0 if there was no answer. If it `isPassing`, try again. */
 export class Refusal extends Error {
-  constructor(message, status) {
+  constructor(message, status, facts = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, isPassing: [0, 401].includes(status), ...facts });
   }
 }
 
-export async function call(route, { method, json, form, as = "json" } = {}) {
+export async function call(route, { method, json, form, signal, as = "json" } = {}) {
   const token = sessionStorage.getItem("token");
   const headers = json ? { "Content-Type": "application/json" } : {};
   if (token) {
@@ -21,18 +26,22 @@ export async function call(route, { method, json, form, as = "json" } = {}) {
   const body = json ? JSON.stringify(json) : form;
   let response;
   try {
-    response = await fetch(route, { method: method ?? (body ? "POST" : "GET"), headers, body });
+    method ??= body ? "POST" : "GET";
+    response = await fetch(route, { method, headers, body, signal });
     if (response.ok) return response.status === 204 ? {} : await response[as]();
   } catch {
-    throw new Refusal("The server does not answer. Check that it is still running.", 0);
+    throw new Refusal(NO_ANSWER, 0);
   }
   if (response.status === 401) {
     if (token === sessionStorage.getItem("token")) askForToken(Boolean(token));
     throw new Refusal("The server needs its token, in the field at the top.", 401);
   }
-  const { detail } = await response.json().catch(() => ({}));
-  const fault = `The server failed (${response.status}). Its terminal may say why.`;
-  throw new Refusal(detail ?? fault, response.status);
+  const { status } = response;
+  const { detail, later } = await response.json().catch(() => ({}));
+  if (!detail && [502, 503, 504].includes(status)) throw new Refusal(NO_ANSWER, 0); // by a proxy
+  const fault = BY_PROXY[status] ?? `The server failed (${status}). Its terminal may say why.`;
+  const isPassing = status === 408 || response.headers.has("Retry-After");
+  throw new Refusal(detail ?? fault, status, { later, isPassing });
 }
 
 /** Why a file cannot be sent, if so. The browser would only say that the request failed. */

@@ -2,7 +2,7 @@
 
 import { Answers } from "./answers.js";
 import { call, formOf, showProblem, whenUnlocked } from "./api.js";
-import { arrange, byId, fill, h } from "./dom.js";
+import { arrange, byId, fill, h, ignoreSecondClicks } from "./dom.js";
 import { chooseFiles, watchDrops } from "./files.js";
 
 const TYPING_PAUSE_MS = 400;
@@ -51,12 +51,24 @@ function take(found) {
 }
 
 function askAgain() {
+  keepQuestion();
   listTasks();
   answers.askAgain();
 }
 
-let typing;
-box?.addEventListener("input", () => {
+/** The history keeps the question, since Back would restore the fields without what they imply. */
+function keepQuestion() {
+  history.replaceState({ task: task.value, labels: box?.value }, "");
+}
+
+function restoreQuestion() {
+  const { task: name, labels: text = "" } = history.state ?? {};
+  if (name) task.append(new Option(name, name, false, true));
+  if (box) box.value = text;
+  if (box) showLabels();
+}
+
+function showLabels() {
   const typed = labels();
   task.disabled = typed.length > 0;
   fill(
@@ -64,6 +76,12 @@ box?.addEventListener("input", () => {
     typed.map((label) => h("span.chip", label)),
     typed.length === 1 && "Add another to choose between.",
   );
+}
+
+let typing;
+box?.addEventListener("input", () => {
+  showLabels();
+  keepQuestion();
   clearTimeout(typing);
   typing = setTimeout(askAgain, TYPING_PAUSE_MS);
 });
@@ -71,6 +89,8 @@ task.onchange = askAgain;
 byId("choose").onclick = () => chooseFiles(take);
 byId("results").append(answers.element);
 window.addEventListener("focus", listTasks);
-watchDrops(take);
+watchDrops(() => take);
 whenUnlocked(askAgain);
+ignoreSecondClicks();
+restoreQuestion();
 listTasks();

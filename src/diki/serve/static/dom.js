@@ -10,6 +10,7 @@ export function h(selector, ...children) {
   const properties = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(properties)) {
     if (name.includes("-") || name === "role") element.setAttribute(name, value);
+    else if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else element[name] = value;
   }
   return fill(element, ...children);
@@ -24,6 +25,23 @@ export function fill(element, ...children) {
 export function button(selector, text, onclick, key) {
   const hint = key && h("kbd", { "aria-hidden": true }, key);
   return h(`button${selector}`, { type: "button", onclick: () => onclick() }, text, hint);
+}
+
+/**
+ * A double click acts once. Its second click would meet whatever the first has put in that place.
+ * Only an element with `data-repeats` gets both.
+ */
+export function ignoreSecondClicks() {
+  let last = null;
+  const guard = (event) => {
+    const repeater = event.target.closest("[data-repeats]");
+    if (event.detail < 2) last = repeater;
+    else if (!repeater || repeater !== last) {
+      event.stopPropagation();
+      event.preventDefault();
+    }
+  };
+  document.addEventListener("click", guard, true);
 }
 
 const drawn = new WeakMap();

@@ -1,11 +1,14 @@
-// Pictures from a drop or a file dialog, each as {file, folder}: the folder that held it, if any.
+// Pictures from a drop or a file dialog, each as {file, path}: its folders and then its name.
 
 import { h } from "./dom.js";
 
 const LITTER = /^(\.|__MACOSX$|Thumbs\.db$|desktop\.ini$)/i;
 
-/** `take(found, target)` gets each drop, with the `[data-drop]` element under it, or null. */
-export function watchDrops(take) {
+/**
+ * `takerFor(target)` is asked at the moment of a drop, with the `[data-drop]` element under it, or
+ * null. What it gives gets the files, once their folders have been read.
+ */
+export function watchDrops(takerFor) {
   let isOwn = false; // something of this page is being dragged, which a browser offers as a file
   let over = null;
   const hasFiles = (event) => !isOwn && event.dataTransfer.types.includes("Files");
@@ -29,40 +32,47 @@ export function watchDrops(take) {
     if (!hasFiles(event)) return;
     event.preventDefault();
     mark(false, null);
+    const take = takerFor(targetOf(event));
     const items = [...event.dataTransfer.items].filter((item) => item.kind === "file");
     const found = await Promise.all(
       items.map((item) => {
         const entry = item.webkitGetAsEntry();
-        return entry?.isDirectory ? below(entry) : [{ file: item.getAsFile(), folder: null }];
+        return entry?.isDirectory ? below(entry, []) : [loose(item.getAsFile())];
       }),
     );
-    take(found.flat(), targetOf(event));
+    take(found.flat());
   });
 }
 
+export const loose = (file) => ({ file, path: [file.name] });
+
+let input = null;
+
 /** Opens the system's dialog. `how` is {}, {webkitdirectory: true} or {capture: "environment"}. */
 export function chooseFiles(take, how = {}) {
-  const input = h("input", { type: "file", multiple: !how.capture, ...how });
-  if (how.capture) input.accept = "image/*";
-  input.onchange = () => {
-    const found = [...input.files].map((file) => ({
+  const onchange = ({ target }) => {
+    const found = [...target.files].map((file) => ({
       file,
-      path: file.webkitRelativePath.split("/"),
+      path: (file.webkitRelativePath || file.name).split("/"),
     }));
-    const kept = found.filter(({ path }) => !path.slice(1).some((name) => LITTER.test(name)));
-    take(kept.map(({ file, path }) => ({ file, folder: path.at(-2) ?? null })));
+    take(found.filter(({ path }) => !path.slice(1).some((name) => LITTER.test(name))));
   };
+  input?.remove();
+  input = h("input", { type: "file", hidden: true, multiple: !how.capture, onchange, ...how });
+  if (how.capture) input.accept = "image/*";
+  document.body.append(input); // Safari on iOS reports no choice from an input outside the page
   input.click();
 }
 
-async function below(folder) {
+async function below(folder, above) {
+  const path = [...above, folder.name];
   const reader = folder.createReader();
   const next = () => new Promise((resolve) => reader.readEntries(resolve, () => resolve([])));
   const found = [];
   for (let entries = await next(); entries.length; entries = await next()) {
     for (const entry of entries.filter(({ name }) => !LITTER.test(name))) {
-      if (entry.isDirectory) found.push(await below(entry));
-      else found.push({ file: await fileOf(entry), folder: folder.name });
+      if (entry.isDirectory) found.push(await below(entry, path));
+      else found.push({ file: await fileOf(entry), path: [...path, entry.name] });
     }
   }
   return found.flat();

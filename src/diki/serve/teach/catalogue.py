@@ -181,9 +181,16 @@ class Catalogue:
         else:
             self.remove("flags", [name])
 
+    def setting(self, name: str) -> Any:
+        with self.parsing():
+            return next((json.loads(text) for _, text in self.rows("settings", name)), None)
+
+    def set_setting(self, name: str, value: object) -> None:
+        self.put("settings", {name: json.dumps(value)})
+
     def set_preprocessing(self, preprocessing: Preprocessing) -> None:
         with self.transaction():
-            self.put("settings", {"preprocessing": json.dumps(asdict(preprocessing))})
+            self.set_setting("preprocessing", asdict(preprocessing))
             self.preprocessing: Preprocessing | None = preprocessing
 
     def add(self, entries: Iterable[Entry]) -> None:
@@ -294,8 +301,8 @@ class Catalogue:
     def _load(self) -> None:
         self.pictures = {row[0]: _picture(*row) for row in self.rows("pictures")}
         self.encodings = {identity: _encoding(*rest) for identity, *rest in self.rows("features")}
-        saved = self.table("settings").get("preprocessing")
-        self.preprocessing = Preprocessing.of(json.loads(saved)) if saved else None
+        saved = self.setting("preprocessing")
+        self.preprocessing = Preprocessing.of(saved) if saved else None
 
     @contextmanager
     def _explaining(self, *more: type[Exception]) -> Iterator[None]:

@@ -17,6 +17,9 @@ from diki.serve.teach.history import History, Place
 from diki.serve.teach.relisting import list_anew, list_lost
 from diki.serve.teach.snapshot import Snapshot, TaskFile
 
+GOOD, KEYS = "good", "keys"  # the catalogue's settings for `pending_good` and `keys`
+_NUMBER_KEYS = 9
+
 
 @dataclass(frozen=True, eq=False)
 class Contents:
@@ -30,6 +33,8 @@ class Contents:
     encodings: dict[str, Encoding]
     pending: dict[str, Place]  # labels not learned yet; None takes an example out of the task
     unlearned_classes: dict[str, str]  # with their descriptions
+    pending_good: str | None  # a good class that the file lacks yet, or "" if it is to have none
+    keys: list[str | None]  # the class that each number key stood for at the last action
 
     @cached_property
     def places(self) -> dict[str, Place]:
@@ -69,6 +74,19 @@ class Contents:
     def counts(self) -> dict[str, int]:
         counted = Counter(self.places.values())
         return {name: counted[name] for name in self.classes.values()}
+
+    @property
+    def good(self) -> str | None:
+        """The class that pictures are searched for defects against."""
+        name = self.stored.good if self.pending_good is None else self.pending_good
+        return self.classes.get(label_key(name or ""))
+
+    @property
+    def is_marking(self) -> bool:
+        """Whether a change of the good class waits. For a class that was emptied, it rests."""
+        if self.pending_good is None or self.stored.refusal:
+            return False
+        return not self.pending_good or bool(self.good and self.counts[self.good])
 
     def at(self, place: Place) -> list[str]:
         return [each for each, its in self.places.items() if its == place]
@@ -150,6 +168,8 @@ class CurrentContents:
                 dict(catalogue.encodings),
                 catalogue.table("pending"),
                 catalogue.table("classes"),
+                catalogue.setting(GOOD),
+                catalogue.setting(KEYS) or [],
             )
             return self._last
 
@@ -158,6 +178,16 @@ class CurrentContents:
         if contents.stored.refusal:
             raise UsageError(contents.stored.refusal)
         return contents
+
+    def number_keys(self) -> list[str | None]:
+        """Give each number key's class. A key is free once no undo can bring its class back."""
+        with self.catalogue.lock:
+            contents, steps = self(), self.history.steps().values()
+        taken = {*contents.classes.values(), *(name for it in steps for name in it.old_classes)}
+        keys = [name if name in taken else None for name in contents.keys]
+        keys += [None] * (_NUMBER_KEYS - len(keys))
+        waiting = (name for name in contents.classes.values() if name not in keys)
+        return [name or next(waiting, None) for name in keys]
 
     def _listed_under(self) -> Preprocessing | None:
         """Give the catalogue's preprocessing, without levels if no deep picture is left."""

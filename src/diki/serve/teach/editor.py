@@ -4,19 +4,22 @@ An action says where it saw each picture, and leaves alone one that is no longer
 two people at one task lose none of each other's work.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from typing import Literal
 
 from diki.data.images import Preprocessing
 from diki.data.labels import DEFAULT_TEMPLATE, distinct_labels, label_key, tidy_label
-from diki.errors import ConflictError, DikiError, IrreversibleError
+from diki.errors import ConflictError, DikiError, IrreversibleError, LaterStepsError, NotFoundError
 from diki.serve.teach.catalogue import Encoding, Entry
-from diki.serve.teach.contents import Contents, CurrentContents
+from diki.serve.teach.contents import GOOD, KEYS, Contents, CurrentContents
 from diki.serve.teach.history import Place, Step, can_hold
 from diki.serve.teach.learner import Learner
 
 Move = tuple[str, Place, Place]  # a picture's id, where it was seen, and where it is to go
+# What a label that is no class's name now stands for: a new class, the class that it was renamed
+# to, or that class if there is one and else a new one.
+Meaning = Literal["new", "existing", "either"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Editor:
 
     def add_class(self, name: str) -> Done:
         with self._catalogue.transaction():
-            contents = self._current.teachable()
+            contents = self._begin()
             (name,) = distinct_labels([name])
             if label_key(name) in contents.classes:
                 raise ConflictError(f"There is already a class “{contents.spelling(name)}”.")
@@ -48,18 +51,18 @@ class Editor:
         preprocessing: Preprocessing,
         label: Place,
         joining: int | None = None,
-        *,
-        new: bool,
+        meaning: Meaning = "either",
     ) -> Done:
         """Add pictures, which were read under `preprocessing`, to a class or to the inbox.
 
         A picture that the task already has moves to that class, but never to the inbox.
         """
         with self._catalogue.transaction():
-            contents = self._current.teachable()
+            contents = self._begin()
             if contents.preprocessing not in (preprocessing, replace(preprocessing, levels=None)):
                 raise ConflictError("The task has changed how it reads pictures. Send these again.")
-            to, by_id = self._resolve(contents, label, new), {it.picture.id: it for it in entries}
+            to = self._resolve(contents, label, meaning)
+            by_id = {entry.picture.id: entry for entry in entries}
             known = contents.places.keys() | contents.stored.unpaired
             step = Step(f"to {_called(to)}", "Added")
             step.added = [(each, to) for each in by_id if each not in known]
@@ -74,21 +77,23 @@ class Editor:
                 self._read_under(preprocessing)
             return self._done(step, joining=joining)
 
-    def move(self, moves: Sequence[Move], *, new: bool) -> Done:
+    def move(self, moves: Sequence[Move], meaning: Meaning) -> Done:
         with self._catalogue.transaction():
-            contents = self._current.teachable()
-            meant = {to: self._resolve(contents, to, new) for to in {to for _, _, to in moves}}
-            found = [(each, at, meant[to]) for each, at, to in moves if contents.is_at(each, at)]
+            contents = self._begin()
+            meant = {to: self._resolve(contents, to, meaning) for to in {to for _, _, to in moves}}
+            seen = {move for move in moves if contents.is_at(*move[:2])}
+            found = [(each, at, meant[to]) for each, at, to in moves if (each, at, to) in seen]
             moved, new_classes = self._move(contents, found)
             targets = {to for _, _, to in moved}
             text = f"to {_called(*targets)}" if len(targets) == 1 else f"to {len(targets)} classes"
             step = Step(text, "Moved", moved, new_classes=new_classes)
-            return self._done(step, len(moves) - len(found))
+            arrived = [move for move in moves if contents.is_at(move[0], meant[move[2]])]
+            return self._done(step, len({*moves} - {*arrived} - seen))
 
     def confirm(self, labels: dict[str, str]) -> Done:
         """Confirm labels, so that their pictures are not suspects while they keep them."""
         with self._catalogue.transaction():
-            contents = self._current.teachable()
+            contents = self._begin()
             kept = {
                 it: contents.spelling(at) for it, at in labels.items() if contents.is_at(it, at)
             }
@@ -98,7 +103,7 @@ class Editor:
 
     def delete(self, pictures: Sequence[tuple[str, Place]], *, for_good: bool) -> Done:
         with self._catalogue.lock:
-            contents = self._current.teachable()
+            contents = self._begin()
             found = dict(pair for pair in pictures if contents.is_at(*pair))
             step = Step("", "Deleted", deleted=list(found.items()))
             done = self._delete(contents, step, for_good)
@@ -106,16 +111,30 @@ class Editor:
 
     def delete_class(self, name: str, *, for_good: bool) -> Done:
         with self._catalogue.lock:
-            contents = self._current.teachable()
+            contents = self._begin()
             name = contents.known_class(name)
             step = Step(f"Deleted the class “{name}”", old_classes=_described(contents, name))
             step.deleted = [(each, name) for each in contents.at(name)]
+            step.good = (name, None) if name == contents.good else None
             return self._delete(contents, step, for_good)
+
+    def mark_good(self, name: str | None) -> Done:
+        """Mark the class that pictures are searched for defects against, or with None none."""
+        with self._catalogue.transaction():
+            contents = self._begin()
+            name = None if name is None else contents.known_class(name)
+            if name == contents.good:
+                return Done(None, "Nothing changed")
+            if name and not contents.counts[name]:
+                raise ConflictError(f"“{name}” has no pictures yet. Add good ones first.")
+            text = f"Marked “{name}” as the good class" if name else "Stopped looking for defects"
+            self._catalogue.set_setting(GOOD, name or "")
+            return self._done(Step(text, good=(contents.good, name)))
 
     def rename(self, old: str, new: str, *, merge: bool) -> Done:
         """Rename a class. It may take another class's name only with `merge`."""
         with self._learner.solving:
-            contents = self._current.teachable()
+            contents = self._begin()
             old, (new,) = contents.known_class(old), distinct_labels([new])
             if label_key(new) in contents.classes.keys() - {label_key(old)}:
                 new = contents.spelling(new)
@@ -123,6 +142,7 @@ class Editor:
                     raise ConflictError(f"There is already a class “{new}”. Merge the two instead.")
                 step = Step(f"Merged “{old}” into “{new}”", old_classes=_described(contents, old))
                 step.moved = [(each, old, new) for each in contents.at(old)]
+                step.good = (old, new) if old == contents.good else None
             else:
                 new = tidy_label(new)
                 step = Step(f"Renamed “{old}” to “{new}”")
@@ -133,17 +153,30 @@ class Editor:
             except DikiError:
                 self.history.remove(done.step or 0)
                 raise
-            self._relabel(old, new)
+            self._relabel(old, new, is_merge=bool(step.old_classes))
             return done
 
+    def check_undo(self, number: int, along: Collection[int] = ()) -> list[int]:
+        """List the later steps that must be undone first. Refuse unless all are among `along`."""
+        later = {each: str(step) for each, step in self.history.resting_on(number).items()}
+        if later.keys() - along:
+            raise LaterStepsError(
+                f"Later steps rest on this one, so nothing was undone: {'; '.join(later.values())}."
+                " Undo those first.",
+                later,
+            )
+        return sorted(later, reverse=True)
+
     def undo(self, number: int, *, for_good: bool) -> Done:
-        """Undo a step. Undoing an upload is a deletion, which can be undone in turn."""
+        """Undo a step on which none rests. Undoing an upload can be undone in turn."""
         with self._catalogue.transaction():
             step, entries = self.history.get(number)
             if step.old_classes or not step.renamed:
+                self.check_undo(number)
                 return self._reverse(number, step, entries, for_good)
         with self._learner.solving:
-            contents, (old, new) = self._current.teachable(), step.renamed
+            self.check_undo(number)
+            contents, (old, new) = self._begin(), step.renamed
             if label_key(old) in contents.classes.keys() - {label_key(new)}:
                 raise ConflictError(f"There is another class “{old}” now. Rename that one first.")
             new = contents.known_class(new)
@@ -153,25 +186,46 @@ class Editor:
             except DikiError:
                 self.history.record(step)
                 raise
-            self._relabel(new, old)
+            with self._catalogue.transaction():
+                self._relabel(new, old, is_merge=False)
+                self.history.rename_held(new, old, after=number)
         return Done(None, f"Undone: {step}")
 
     def _reverse(self, number: int, step: Step, entries: list[Entry], for_good: bool) -> Done:
-        contents, now = self._current.teachable(), cache(partial(self.history.became, after=number))
-        moves = [(it, now(to), now(at)) for it, at, to in step.moved if contents.is_at(it, now(to))]
-        added = [(each, now(at)) for each, at in step.added if contents.is_at(each, now(at))]
-        back = {each: now(at) for each, at in step.deleted if each not in contents.places}
-        entries = [entry for entry in entries if entry.picture.id in back]
-        deletion = self._delete(contents, Step("", "Deleted", deleted=added), for_good)
-        self._move(self._current(), moves, [*back.values()])
+        """Reverse a step. What was changed outside the history, as by `diki update`, stays."""
+        contents = self._begin()
+        moves = [(each, to, at) for each, at, to in step.moved if contents.is_at(each, to)]
+        added = [(each, at) for each, at in step.added if contents.is_at(each, at)]
+        back = {each: at for each, at in step.deleted if each not in contents.places}
+        confirmed = self._catalogue.table("confirmed").keys() & step.confirmed
+        self.history.undone(number)
+        again = self._delete(contents, Step("", "Deleted", deleted=added, is_undo=True), for_good)
+        _, new_classes = self._move(self._current(), moves, [*back.values()])
         self._catalogue.put("classes", step.old_classes)
-        self._catalogue.add(entries)
+        self._catalogue.add(entry for entry in entries if entry.picture.id in back)
         self._catalogue.put("pending", back)
-        self._catalogue.remove("confirmed", step.confirmed)
-        self._catalogue.remove("classes", filter(None, map(now, step.new_classes)))
-        self.history.remove(number)
-        skipped = step.pictures - len(step.confirmed) - len(moves) - len(added) - len(back)
-        return Done(deletion.step, f"Undone: {step}", skipped)
+        self._catalogue.remove("confirmed", confirmed)
+        unused = [name for name in step.new_classes if not self.history.hand_on(name, number)]
+        self._catalogue.remove("classes", unused)
+        if step.good:
+            self._catalogue.set_setting(GOOD, step.good[0] or "")
+        if step.is_undo:
+            again = self._done(
+                Step("again", "Added", added=[*back.items()], new_classes=new_classes)
+            )
+        restored, after = len(moves) + len(added) + len(back) + len(confirmed), self._current()
+        skipped = step.pictures - restored
+        if not restored and (after.classes, after.good) == (contents.classes, contents.good):
+            return Done(None, f"Nothing was left to undo of: {step}", skipped)
+        return Done(again.step, f"Undone{' in part' * bool(skipped)}: {step}", skipped)
+
+    def _begin(self) -> Contents:
+        """Give the contents to act on, and first fix the number keys that their classes have."""
+        with self._catalogue.lock:
+            contents = self._current.teachable()
+            if (keys := self._current.number_keys()) != contents.keys:
+                self._catalogue.set_setting(KEYS, keys)
+            return contents
 
     def _read_under(self, preprocessing: Preprocessing) -> None:
         """Save the preprocessing. New levels clear the history, as held pictures used the old."""
@@ -182,12 +236,15 @@ class Editor:
             self.history.clear()
         self._catalogue.set_preprocessing(preprocessing)
 
-    def _resolve(self, contents: Contents, label: Place, new: bool) -> Place:
-        """Resolve a label. A renamed class's old name means its new one, unless `new` is set."""
+    def _resolve(self, contents: Contents, label: Place, meaning: Meaning) -> Place:
         label = contents.checked(label)
-        if new or label is None or label_key(label) in contents.classes:
+        if meaning == "new" or label is None or label_key(label) in contents.classes:
             return label
-        return contents.checked(self.history.became(label))
+        if label_key(became := self.history.became(label)) in contents.classes:
+            return contents.spelling(became)
+        if meaning == "existing":
+            raise NotFoundError(f"There is no class “{label}” any more, so nothing was labelled.")
+        return label
 
     def _move(
         self, contents: Contents, moves: Sequence[Move], also: Sequence[Place] = ()
@@ -215,6 +272,8 @@ class Editor:
         with self._catalogue.transaction():
             self._declare(contents, [at for _, at in step.deleted])
             self._catalogue.remove("classes", step.old_classes)
+            if step.good:
+                self._catalogue.set_setting(GOOD, "")
             self._catalogue.put("pending", dict.fromkeys(identities))
             done = self._done(step) if can_undo else Done(None, f"{step} for good")
             self._catalogue.delete(identities)
@@ -227,13 +286,18 @@ class Editor:
             return self._catalogue.entry(identity)
         return _entry_of_example(contents, identity)
 
-    def _relabel(self, old: str, new: str) -> None:
+    def _relabel(self, old: str, new: str, *, is_merge: bool) -> None:
         """Rename a class in the catalogue, once it has its new name in the task's file."""
         with self._catalogue.transaction():
             for table in ("pending", "confirmed"):
                 labels = self._catalogue.table(table).items()
                 renamed = [each for each, it in labels if it and label_key(it) == label_key(old)]
                 self._catalogue.put(table, dict.fromkeys(renamed, new))
+            if self._catalogue.setting(GOOD) == old:
+                self._catalogue.set_setting(GOOD, new)
+            if not is_merge:
+                swap, keys = {new: old, old: new}, self._catalogue.setting(KEYS) or ()
+                self._catalogue.set_setting(KEYS, [swap.get(name, name) for name in keys])
             description = self._catalogue.table("classes").get(old, old)
             self._catalogue.remove("classes", [old])
             if label_key(new) not in self._current().classes:

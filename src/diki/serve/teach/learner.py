@@ -2,9 +2,11 @@
 
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import PurePath
 
 import torch
 from torch import Tensor
@@ -12,12 +14,15 @@ from torch import Tensor
 from diki.backbone.encoder import ADAPTED, Encoder, Features, each_result
 from diki.data.labels import distinct_labels, label_key
 from diki.data.origins import Origin, example_digest, example_id
+from diki.errors import MissingPicturesError
 from diki.model.examples import Classes, Examples
+from diki.model.frames import inspecting
+from diki.model.pictures import Pictures
 from diki.model.retrain import Revised
 from diki.model.sketches import stacked_sketches
 from diki.model.update import Renaming, apply_changes, with_digests
 from diki.serve.teach.catalogue import Encoding
-from diki.serve.teach.contents import Contents, CurrentContents
+from diki.serve.teach.contents import GOOD, Contents, CurrentContents
 from diki.serve.teach.history import Place
 from diki.serve.teach.snapshot import Snapshot
 
@@ -50,6 +55,8 @@ class Learner:
         if not is_coming or time.monotonic() > self._next_solve:
             self.solve()
         self.encode(waiting[:size])
+        if not waiting and not contents.pending:
+            self.mark_good()
         return bool(waiting or contents.pending)
 
     def learn(self, identities: Iterable[str]) -> None:
@@ -96,11 +103,42 @@ class Learner:
                 after = self._edited(contents, done)
                 if stored.examples and after is None:
                     self._catalogue.set_flag(UNLEARNED, True)
+                with self._catalogue.lock:  # a good class that is emptied stays marked
+                    is_lost = stored.good and not (after and after.examples.frames)
+                    if is_lost and self._catalogue.setting(GOOD) is None:
+                        self._catalogue.set_setting(GOOD, stored.good)
                 return after
 
             self._current.file.revise(change, deleted)
             self._settle(done)
             self._next_solve = time.monotonic() + _REST * (time.monotonic() - started)
+
+    def mark_good(self) -> None:
+        """Give the task's file the good class that was marked. That reads the pictures again."""
+        if not self._current().is_marking:
+            return
+        with self.solving:
+            contents = self._current()
+            wanted, known = contents.pending_good, contents.stored.labels.values()
+            if wanted is None or (wanted and label_key(wanted) not in map(label_key, known)):
+                return
+
+            def change(stored: Snapshot) -> Revised | None:
+                if not stored.examples or (stored.good or "") == wanted:
+                    return stored.unchanged
+                if not wanted:
+                    after = replace(stored.examples, frames=None)
+                    return Revised(after, [], said="Stopped looking for defects.")
+                after = inspecting(
+                    stored.examples, wanted, Pictures(Encoder(self._encoder.backbone))
+                )
+                return Revised(after, [], said=f"Marked {wanted!r} as the good class.")
+
+            with asking_for_pictures():
+                self._current.file.revise(change)
+            with self._catalogue.lock:
+                if self._catalogue.setting(GOOD) == wanted:
+                    self._catalogue.set_setting(GOOD, None)
 
     def rename(self, old: str, new: str) -> None:
         """Rename a class in the task's file, so it keeps what a branch has learned of it."""
@@ -153,6 +191,17 @@ class Learner:
             self._catalogue.remove("classes", staying)
             if contents.stored.task:
                 self._catalogue.set_flag(UNLEARNED, False)
+
+
+@contextmanager
+def asking_for_pictures() -> Iterator[None]:
+    """Name missing pictures without their folders, and with the remedy that the page has."""
+    try:
+        yield
+    except MissingPicturesError as error:
+        remedy = "Drop them on their classes again, or delete those examples."
+        names = [PurePath(each).name for each in error.missing]
+        raise MissingPicturesError(error.args[0], names, remedy) from None
 
 
 def _ready(contents: Contents) -> dict[str, Place]:

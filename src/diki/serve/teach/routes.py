@@ -2,6 +2,7 @@
 
 import tempfile
 import threading
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -12,13 +13,14 @@ from fastapi.responses import FileResponse
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.background import BackgroundTask
 
-from diki.serve.limits import MAX_PIXELS, Images, check_image_count
-from diki.serve.teach.editor import Done
+from diki.serve.limits import MAX_PIXELS, FormRoute, Images, check_image_count
+from diki.serve.teach.editor import Done, Meaning
+from diki.serve.teach.folders import FolderReading, read_paths
 from diki.serve.teach.uploads import entries_of
 from diki.serve.teach.views import Json
 from diki.serve.teach.workspace import OpenTask, Workspace
 
-router = APIRouter(prefix="/teach")
+router = APIRouter(prefix="/teach", route_class=FormRoute)
 _exporting = threading.Lock()  # torch traces one model at a time
 _BYTES = "application/octet-stream"
 
@@ -34,19 +36,29 @@ Space = Annotated[Workspace, Depends(_workspace)]
 TaskName = Annotated[str, InPath(description="The task's name.")]
 
 
-def _task(space: Space, task: TaskName) -> OpenTask:
-    return space.task(task)
+def _task(space: Space, task: TaskName) -> Iterator[OpenTask]:
+    with space.using(task) as found:
+        yield found
 
 
 Task = Annotated[OpenTask, Depends(_task)]
 Wait = Annotated[bool, Query(description="Answer only once it is learned. True by default.")]
-New = Annotated[
-    bool, Query(description="A class's former name makes a new class, and does not lead to it.")
-]
 ForGood = Annotated[
     bool, Query(description="Go on even if the pictures are too large to hold for undo.")
 ]
 ClassName = Annotated[str, Body(embed=True, description="The class's name.")]
+
+
+def _meaning(
+    new: Annotated[
+        bool, Query(description="A class's former name makes a new class, and does not lead to it.")
+    ] = False,
+    existing: Annotated[bool, Query(description="Refuse a label that would make a class.")] = False,
+) -> Meaning:
+    return "existing" if existing else "new" if new else "either"
+
+
+Meant = Annotated[Meaning, Depends(_meaning)]
 
 
 class Seen(BaseModel):
@@ -93,7 +105,7 @@ def assess_task(task: Task) -> Json:
     """Its `accuracy` with the interval, each class's `recall`, what it has `confused`, and
     `advice` on what would help most.
     """
-    return task.views.assessment()
+    return task.views.assessment(may_train=task.training.is_worth_offering)
 
 
 @router.post("/tasks/{task}/classes")
@@ -123,6 +135,30 @@ def delete_class(
     return done
 
 
+@router.post("/tasks/{task}/classes/good")
+def mark_good_class(
+    space: Space,
+    task: Task,
+    name: Annotated[str | None, Body(embed=True, description="A class, or null for none.")] = None,
+    wait: Wait = True,
+) -> Done:
+    """Mark the class that pictures are searched for defects against."""
+    done = task.editor.mark_good(name)
+    space.learn(task, (), wait=wait)
+    return done
+
+
+@router.post("/tasks/{task}/folders")
+def read_folders(
+    task: Task,
+    paths: Annotated[list[str], Body(embed=True, description="Names such as cat/day 1/a.jpg.")],
+) -> list[FolderReading]:
+    """Which class `diki learn` would give each file. It reads the names alone, and changes nothing.
+    Without one clear reading, each that is possible comes with its `doubts`.
+    """
+    return read_paths(paths, task.contents().classes)
+
+
 @router.get("/tasks/{task}/pictures")
 def list_pictures(
     task: Task,
@@ -137,10 +173,10 @@ def add_pictures(
     space: Space,
     task: Task,
     images: Images,
+    meaning: Meant,
     label: Annotated[str | None, Form(description="Their class. Without it, the inbox.")] = None,
     step: Annotated[int | None, Form(description="An earlier upload to undo these with.")] = None,
     wait: Wait = True,
-    new: New = False,
 ) -> Json:
     """Keep these pictures, and learn them if they have a class. One that the task already has
     takes that class. Each of `pictures` gets its `id` and whether it was `known`, or an `error`.
@@ -157,7 +193,7 @@ def add_pictures(
             entries.append(entry)
             known = entry.picture.id in contents.places
             pictures.append({"image": image.filename, "id": entry.picture.id, "known": known})
-    done = space.add(task, entries, preprocessing, label or None, step, new=new)
+    done = space.add(task, entries, preprocessing, label or None, step, meaning)
     space.learn(task, [entry.picture.id for entry in entries], wait=wait)
     return asdict(done) | {"pictures": pictures}
 
@@ -180,13 +216,13 @@ def move_pictures(
         list[Moved],
         Body(embed=True, description="Each has an id, its label now, and the label to go to."),
     ],
+    meaning: Meant,
     wait: Wait = True,
-    new: New = False,
 ) -> Done:
     """Label or relabel pictures. A label of null is the inbox. One that no longer has the `label`
     that was sent is `skipped`.
     """
-    done = task.editor.move([(each.id, each.label, each.to) for each in pictures], new=new)
+    done = task.editor.move([(each.id, each.label, each.to) for each in pictures], meaning)
     space.learn(task, [each.id for each in pictures], wait=wait)
     return done
 
@@ -215,11 +251,14 @@ def undo_step(
     space: Space,
     task: Task,
     step: Annotated[int, InPath(description="The `step` that an action gave.")],
+    along: Annotated[
+        list[int] | None, Query(description="A later step that may be undone with it. Repeat it.")
+    ] = None,
     wait: Wait = True,
     for_good: ForGood = False,
 ) -> Done:
-    """Reverse one step. A picture that has been moved since is `skipped`."""
-    done = space.undo(task, step, for_good=for_good)
+    """Reverse one step. If others rest on it, the refusal lists them as `later`."""
+    done = space.undo(task, step, along or (), for_good=for_good)
     space.learn(task, (), wait=wait)
     return done
 
@@ -276,11 +315,23 @@ def remove_branch(task: Task) -> None:
     task.training.remove_branch()
 
 
+@router.get("/tasks/{task}/versions")
+def list_versions(task: Task) -> list[Json]:
+    """What `diki history --json` prints."""
+    return [version.to_dict() for version in task.contents.file.versions()]
+
+
 @router.get("/tasks/{task}/file", response_class=Response)
-def download_task(space: Space, task: Task) -> Response:
+def download_task(
+    space: Space,
+    task: Task,
+    sharing: Annotated[bool, Query(description="The copy without the examples.")] = False,
+) -> Response:
     """The task's file, for the folder `tasks` of another bank on the same backbone."""
+    if sharing:
+        return _exported(space, task, "task.safetensors")
     space.finish(task)
-    return Response(task.contents.file.for_sharing(), media_type=_BYTES)
+    return Response(task.contents.file.whole(), media_type=_BYTES)
 
 
 @router.get("/tasks/{task}/onnx", response_class=Response)
@@ -290,8 +341,12 @@ def download_onnx(
     int8: Annotated[bool, Query(description="With 8-bit weights.")] = False,
 ) -> Response:
     """What `diki export` writes."""
+    with _exporting:
+        return _exported(space, task, "task.onnx", int8=int8)
+
+
+def _exported(space: Workspace, task: OpenTask, name: str, *, int8: bool = False) -> Response:
     space.finish(task)
     folder = tempfile.TemporaryDirectory()  # it also goes if the download is broken off
-    with _exporting:
-        report = space.bank.export(task.name, Path(folder.name, "task.onnx"), int8=int8)
+    report = space.bank.export(task.name, Path(folder.name, name), int8=int8)
     return FileResponse(report.file, media_type=_BYTES, background=BackgroundTask(folder.cleanup))

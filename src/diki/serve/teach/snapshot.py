@@ -15,7 +15,7 @@ from diki.model.frames import with_frames
 from diki.model.pictures import Pictures
 from diki.model.retrain import Revised
 from diki.model.task import Fitted, Task, fit_task
-from diki.results import Suspect
+from diki.results import Suspect, Version
 from diki.review.audit import audit
 from diki.store.folder import BankFolder, stamp_of
 from diki.store.task_file import read_stored, read_task, task_content
@@ -72,8 +72,21 @@ class Snapshot:
         return tuning.branch.fingerprint() if tuning else None
 
     @property
+    def good(self) -> str | None:
+        examples = self.examples
+        if examples and examples.frames:
+            return examples.classes.names[examples.frames.good]
+        return self.task.good_name if self.task and self.task.inspection else None
+
+    @property
     def unchanged(self) -> Revised | None:
         return Revised(self.examples, []) if self.examples else None
+
+    def fit(self, backbone: Backbone) -> Fitted | None:
+        """Give the result of fitting the task. The file lacks it, so this may fit again."""
+        if self.fitted is None and self.examples:
+            self.fitted = fit_task(self.examples, backbone)
+        return self.fitted
 
     def suspects(self, backbone: Backbone) -> dict[int, Suspect]:
         if self._suspects is None and self.task and self.examples:
@@ -104,19 +117,15 @@ class TaskFile:
                 return self._snapshot
         return Snapshot()
 
-    def for_sharing(self) -> bytes:
-        """Write the task anew, so that the copy holds no path of this machine."""
+    def whole(self) -> bytes:
+        """Write the task anew with its examples, so that it holds no path of this machine."""
         stored = read_stored(file := self._folder.file(self.name), self._backbone)
         if stored.is_copy:
             return file.read_bytes()
         return b"".join(task_content(stored.task, stored.examples, self._backbone).pieces)
 
-    def fitted(self) -> Fitted | None:
-        """Give the result of fitting the task. The file lacks it, so this may fit again."""
-        snapshot = self.read()
-        if snapshot.fitted is None and snapshot.examples:
-            snapshot.fitted = fit_task(snapshot.examples, self._backbone)
-        return snapshot.fitted
+    def versions(self) -> list[Version]:
+        return self._folder.history(self.name).versions() if self.read().task else []
 
     def revise(
         self, change: Callable[[Snapshot], Revised | None], deleted: Collection[int] = ()

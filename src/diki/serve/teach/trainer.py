@@ -4,15 +4,14 @@ import logging
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import PurePath
 
 from diki.bank import Bank
-from diki.errors import ConflictError, DikiError, MissingPicturesError, UsageError
+from diki.errors import ConflictError, DikiError, UsageError
 from diki.model.retrain import Revised
 from diki.model.tuned import without_branch
 from diki.results import Training
 from diki.serve.teach.contents import CurrentContents
-from diki.serve.teach.learner import Learner
+from diki.serve.teach.learner import Learner, asking_for_pictures
 from diki.serve.teach.snapshot import Snapshot
 
 logger = logging.getLogger("diki")
@@ -28,6 +27,7 @@ class Status:
     total: int = 0
     error: str | None = None
     result: Training | None = None
+    outdated: bool = False  # the task has changed since the training ended
 
 
 class _Interrupted(Exception):
@@ -43,6 +43,7 @@ class Trainer:
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
         self.status = Status()
+        self._ended_at: tuple[int, ...] = ()  # the version of the task's file
 
     def resume(self) -> None:
         if self._current.catalogue.has_flag(_FLAG):
@@ -69,7 +70,7 @@ class Trainer:
     def remove_branch(self) -> None:
         def change(stored: Snapshot) -> Revised | None:
             if stored.examples and stored.examples.tuning:
-                return Revised(without_branch(stored.examples), [])
+                return Revised(without_branch(stored.examples), [], said="Removed the branch.")
             return stored.unchanged
 
         self._current.teachable()
@@ -78,8 +79,16 @@ class Trainer:
         self.status = Status() if self.status.state == "finished" else self.status
 
     def report(self) -> Status:
-        is_cancelling = self.status.state == "running" and self._stop.is_set()
-        return replace(self.status, state="cancelling") if is_cancelling else self.status
+        status = self.status
+        if status.state == "running":
+            return replace(status, state="cancelling") if self._stop.is_set() else status
+        is_outdated = status.state != "idle" and self._ended_at != self._current.file.read().version
+        return replace(status, outdated=is_outdated)
+
+    @property
+    def is_worth_offering(self) -> bool:
+        status = self.status
+        return status.state != "running" and not (status.result and status.result.trained_accuracy)
 
     def _begin(self) -> None:
         self._stop.clear()
@@ -96,7 +105,7 @@ class Trainer:
             finally:
                 self._turn.release()
         except _Interrupted:
-            self.status = Status("cancelled")
+            self._end(Status("cancelled"))
             return
         except Exception as error:  # no caller is there to get it
             if not isinstance(error, DikiError):
@@ -104,6 +113,11 @@ class Trainer:
             status = Status("failed", error=str(error))
         with suppress(DikiError):  # a full disk, which the status already names
             self._current.catalogue.set_flag(_FLAG, False)
+        self._end(status)
+
+    def _end(self, status: Status) -> None:
+        with suppress(DikiError):
+            self._ended_at = self._current.file.read().version
         self.status = status
 
     def _train(self) -> Training | None:
@@ -114,12 +128,8 @@ class Trainer:
         examples = self._current.teachable().stored.examples
         if examples is None or len(examples.classes) < 2:
             raise UsageError("A branch needs two classes with pictures. Add those first.")
-        try:
+        with asking_for_pictures():
             return self._bank.train(self._current.file.name, progress=self._progress).training
-        except MissingPicturesError as error:
-            remedy = "Drop them on their classes again, or delete those examples."
-            names = [PurePath(each).name for each in error.missing]
-            raise MissingPicturesError(error.args[0], names, remedy) from None
 
     def _progress(self, stage: str, done: int, total: int) -> None:
         if self._stop.is_set():

@@ -18,7 +18,7 @@ from diki.review.audit import neighbours_of
 from diki.review.explain import picture_seen, seen_and_marked
 from diki.review.neighbours import nearest
 from diki.review.pages import inline_picture
-from diki.serve.teach.assessment import SURE_SUSPECT, advise, assess
+from diki.serve.teach.assessment import SURE_SUSPECT, Standing, advise, assess
 from diki.serve.teach.contents import Contents, CurrentContents
 from diki.serve.teach.history import Place
 from diki.serve.teach.inbox import guesses, look_alike_groups, unfamiliar_rows
@@ -49,12 +49,14 @@ class TaskViews:
                 return jpeg(file, LARGE if large else THUMBNAIL, contents.preprocessing)
         raise NotFoundError("That picture is not here.")
 
-    def assessment(self) -> Json:
-        found, contents = assess(self._current.file.fitted()), self._current()
+    def assessment(self, *, may_train: bool) -> Json:
+        contents = self._current()
+        found = assess(contents.stored.fit(self._backbone))
         suspects = self._suspects(contents).values()
         sure = sum(suspect.score >= SURE_SUSPECT for suspect in suspects)
-        advice = advise(found, contents.counts, inbox=len(contents.at(None)), sure_suspects=sure)
-        advice = [] if contents.stored.refusal else advice
+        inbox, is_learning = len(contents.at(None)), bool(contents.pending)
+        standing = Standing(contents.counts, contents.good, inbox, sure, is_learning, may_train)
+        advice = [] if contents.stored.refusal else advise(found, standing)
         return asdict(found) | {"likely_wrong": sure, "advice": list(map(asdict, advice))}
 
     def suspects(self) -> list[Json]:

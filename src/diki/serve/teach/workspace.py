@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from typing import Any
@@ -19,7 +19,7 @@ from diki.defaults import QUOTA_GB
 from diki.errors import ConflictError, DamagedBankError, DikiError, NotFoundError, QuotaError
 from diki.serve.teach.catalogue import CATALOGUE, Catalogue, Entry, destroy, picture_files
 from diki.serve.teach.contents import CurrentContents
-from diki.serve.teach.editor import Done, Editor
+from diki.serve.teach.editor import Done, Editor, Meaning
 from diki.serve.teach.history import Place
 from diki.serve.teach.learner import UNLEARNED, Learner
 from diki.serve.teach.snapshot import TaskFile
@@ -64,6 +64,7 @@ class OpenTask:
         for identity, place in reversed(contents.places.items()):
             covers[place].append(identity)
         steps = reversed(self.editor.history.steps().items())
+        keys = {name: key for key, name in enumerate(self.contents.number_keys(), 1)}
         return {
             "name": self.name,
             "version": f"{self._opened:x}-{contents.version}",
@@ -71,7 +72,12 @@ class OpenTask:
             "refusal": stored.refusal,
             "problem": self.problem,
             "classes": [
-                {"name": name, "pictures": count, "latest": covers[name][:_COVERS]}
+                {
+                    "name": name,
+                    "pictures": count,
+                    "latest": covers[name][:_COVERS],
+                    "key": keys.get(name),
+                }
                 for name, count in contents.counts.items()
             ],
             "inbox": len(covers[None]),
@@ -79,6 +85,8 @@ class OpenTask:
             "branch": bool(stored.task and stored.task.branch),
             "training": asdict(self.training.report()),
             "steps": [{"step": number, "text": str(step)} for number, step in steps],
+            "good": contents.good,
+            "marking": contents.is_marking,
         }
 
 
@@ -135,7 +143,22 @@ class Workspace:
         return sorted({*self._folder.files(), *own, *self._unopened}, key=folded)
 
     def task(self, name: str) -> OpenTask:
-        return self._opened(self._known(name))
+        if task := self._open.get(self._known(name)):
+            return task
+        with self._lock:  # or a task that is being deleted would get a new catalogue
+            return self._opened(self._known(name))
+
+    @contextmanager
+    def using(self, name: str) -> Iterator[OpenTask]:
+        """Give a task. Whatever fails because it is deleted meanwhile is reported as that."""
+        task = self.task(name)
+        try:
+            yield task
+        except Exception:
+            with self._lock:
+                if self._open.get(task.name) is task and task.name in self.names():
+                    raise
+            raise NotFoundError(f"The task {task.name!r} has just been deleted.") from None
 
     def _known(self, name: str) -> str:
         if (name := unicodedata.normalize("NFC", name)) not in self.names():
@@ -176,19 +199,23 @@ class Workspace:
         preprocessing: Preprocessing,
         label: Place,
         joining: int | None,
-        *,
-        new: bool = False,
+        meaning: Meaning = "either",
     ) -> Done:
         with self._lock:
             self._check_room(task, entries)
-            return task.editor.add(entries, preprocessing, label, joining, new=new)
+            return task.editor.add(entries, preprocessing, label, joining, meaning)
 
-    def undo(self, task: OpenTask, step: int, *, for_good: bool) -> Done:
-        """Undo a step. Deleted pictures come back only if there is still room for them."""
-        _, entries = task.editor.history.get(step)
-        with self._lock if entries else nullcontext():
-            self._check_room(task, entries)
-            return task.editor.undo(step, for_good=for_good)
+    def undo(self, task: OpenTask, step: int, along: Collection[int], *, for_good: bool) -> Done:
+        """Undo a step, after the later ones that rest on it. Those must all be among `along`.
+
+        Deleted pictures come back only if there is still room for them.
+        """
+        for each in (*task.editor.check_undo(step, along), step):
+            _, entries = task.editor.history.get(each)
+            with self._lock if entries else nullcontext():
+                self._check_room(task, entries)
+                done = task.editor.undo(each, for_good=for_good)
+        return done
 
     def used(self) -> int:
         """Count the bytes of all uploads."""
@@ -202,8 +229,11 @@ class Workspace:
         try:
             if wait:
                 task.learner.learn(identities)
+            if wait and not task.problem:  # one that cannot be marked must not fail every call
+                task.learner.mark_good()
         except DikiError as error:
-            raise type(error)(f"{error} The change is kept, and will be tried again.") from error
+            kind = DamagedBankError if isinstance(error, DamagedBankError) else DikiError
+            raise kind(f"{error} The change is kept, and will be tried again.") from error
         finally:
             self._wake.set()
 
@@ -231,8 +261,6 @@ class Workspace:
             )
 
     def _opened(self, name: str) -> OpenTask:
-        if task := self._open.get(name):
-            return task
         with self._lock:
             if name not in self._open:
                 self._open[name] = OpenTask(self.bank, name, self._encoder, self._turn)

@@ -1,142 +1,52 @@
-// Changes to a task, the message that follows each, and undo.
+// The changes that a user makes to a task. Each can be undone, and says how it went.
 
-import { call } from "../api.js";
-import { button, byId, count, fill, h } from "../dom.js";
-import { confirm, openDialog } from "./dialogs.js";
-import { notify, place, refresh, route, store } from "./store.js";
-
-const TOAST_MS = 7000;
-const MOST_STEPS = 30;
-const IRREVERSIBLE = 428;
-let toastTimer;
-let undoing = Promise.resolve();
-let queue = Promise.resolve();
-let unsent = 0;
-
-export const isSending = () => unsent > 0;
-export const whenSent = () => queue;
-
-export function toast(text, step, task = place().task) {
-  const back = step && button(".link", "Undo", () => undo(step, task));
-  fill(byId("toasts"), h(".toast", h("span", text), back));
-  clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => fill(byId("toasts")), TOAST_MS);
-}
-
-export function complain(error) {
-  clearTimeout(toastTimer);
-  const close = button(".link", "Close", () => fill(byId("toasts")));
-  fill(byId("toasts"), h(".toast.failed", { role: "alert" }, h("span", error.message), close));
-}
+import { count } from "../dom.js";
+import { fail } from "./messages.js";
+import { inTurn, request } from "./outbox.js";
+import { Gesture } from "./undo.js";
 
 /**
- * Requests go in the order that they were made. It gives the reply, unless that is a refusal.
- * `onDone` gets the reply before the next request, or an undo, can start.
+ * Gives the reply, or null if nothing was done. The server learns the change in the background.
+ * `what` names it among the failures. Without that, a refusal is thrown.
  */
-export function send(rest, options, task = place().task, onDone = () => {}) {
-  const attempt = async () => {
+export function act(task, rest, body, { what, query = {}, onundo } = {}) {
+  const gesture = new Gesture(task, { onundo }).begin();
+  const again = () => act(task, rest, body, { what, query });
+  return inTurn(async () => {
     try {
-      return await call(route(rest, task), options);
+      const done = await request(task, rest, { wait: false, ...query }, body);
+      if (done) report(done, gesture, what);
+      return done;
     } catch (error) {
-      if (error.status !== IRREVERSIBLE) throw error;
-      if (!(await confirm("This cannot be undone", error.message, "Delete for good"))) return null;
-      remember(task, null);
-      return call(route(`${rest}&for_good=true`, task), options);
+      if (!what) throw error;
+      const mayPass = error.isPassing || error.status >= 500;
+      fail({ what, why: error.message, again: mayPass ? again : null });
+      return null;
     }
-  };
-  unsent += 1;
-  const sent = queue.then(attempt).catch(complain);
-  queue = sent.then((done) => {
-    unsent -= 1;
-    if (done) onDone(done);
-  });
-  return queue.then(refresh).then(() => sent);
-}
-
-/** As `send`, for a step that can be undone. The server learns it in the background. */
-export function act(rest, json, query = {}) {
-  const { task } = place();
-  const address = `${rest}?${new URLSearchParams({ wait: false, ...query })}`;
-  return send(address, { json }, task, (done) => announce(done, task));
-}
-
-export function announce(done, task) {
-  if (done.step) remember(task, done.step);
-  tell(done, task);
-}
-
-function tell({ text, step, skipped }, task) {
-  const left = skipped
-    ? `. ${count(skipped, "picture")} had been changed since, and stayed so.`
-    : "";
-  toast(text + left, step, task);
-}
-
-/** `pictures` are {id, label, to}; null is the inbox. `isNew`: `to` was typed as a new class. */
-export const move = (pictures, isNew = false) =>
-  act("/pictures/move", { pictures }, { new: isNew });
-export const remove = (pictures) => act("/pictures/delete", { pictures });
-
-async function undo(step, task = place().task) {
-  const done = await send(`/steps/${step}/undo?wait=false`, { method: "POST" }, task);
-  if (!done) return;
-  setOwnSteps(
-    task,
-    ownSteps(task).filter((own) => own !== step),
-  );
-  tell(done, task);
-  notify();
-  document.dispatchEvent(new Event("undone"));
-}
-
-// Ctrl+Z takes back only what this tab did. A null stands for something that it did for good.
-export const ownSteps = (task) => JSON.parse(sessionStorage.getItem(`steps ${task}`) ?? "[]");
-export const setOwnSteps = (task, steps) =>
-  sessionStorage.setItem(`steps ${task}`, JSON.stringify(steps));
-
-export function remember(task, step) {
-  setOwnSteps(task, [...ownSteps(task).filter((own) => own !== step), step].slice(-MOST_STEPS));
-  notify();
-}
-
-export function undoLast() {
-  undoing = undoing.then(async () => {
-    await queue;
-    await refresh();
-    const { task } = place();
-    const own = ownSteps(task);
-    if (store.state?.steps.some(({ step }) => step === own.at(-1))) return undo(own.at(-1));
-    toast(
-      own.length
-        ? "The last action cannot be undone, or has been already."
-        : "This tab has nothing to undo.",
-    );
-    setOwnSteps(task, own.slice(0, -1));
-    notify();
   });
 }
 
-export function showHistory() {
-  const { steps } = store.state;
-  openDialog("History", (close) => [
-    h(
-      "p.note",
-      steps.length
-        ? "From every tab, the latest first. Any one can be undone."
-        : "Nothing to undo.",
-    ),
-    h(
-      "ul.history",
-      steps.map(({ step, text }) =>
-        h(
-          "li.row",
-          h("span.spacer", text),
-          button("", "Undo", () => {
-            close();
-            undo(step);
-          }),
-        ),
-      ),
-    ),
-  ]);
+function report({ step, text, skipped, pictures }, gesture, what) {
+  gesture.add(step);
+  gesture.tell(text);
+  const changed =
+    skipped && `Passed over ${count(skipped, "picture")} that had been changed since.`;
+  const why = changed || pictures?.find(({ error }) => error)?.error;
+  if (why) fail({ what, why });
+}
+
+/** A label makes a class only if it was typed as a new one, or is a folder's name. */
+export const meaning = (isNew) => (isNew ? { new: true } : { existing: true });
+
+/** `pictures` are {id, label, to}; null is the inbox. */
+export function move(task, pictures, { isNew = false, onundo } = {}) {
+  const targets = new Set(pictures.map(({ to }) => (to === null ? "the inbox" : `“${to}”`)));
+  const what = `Moving ${count(pictures.length, "picture")} to ${[...targets].join(", ")}`;
+  const options = { what, query: meaning(isNew), onundo };
+  return act(task, "/pictures/move", { json: { pictures } }, options);
+}
+
+export function remove(task, pictures, { onundo } = {}) {
+  const what = `Deleting ${count(pictures.length, "picture")}`;
+  return act(task, "/pictures/delete", { json: { pictures } }, { what, onundo });
 }

@@ -1,17 +1,81 @@
-// The three ways to bring pictures, as buttons.
+// The ways to bring pictures, and where they go.
+//
+// A destination is a function that is called once for each drop, file dialog or burst of the camera.
+// What it gives takes the files that were found.
 
-import { button } from "../dom.js";
+import { button, count, h } from "../dom.js";
 import { chooseFiles } from "../files.js";
 import { useCamera } from "./camera.js";
-import { upload } from "./uploads.js";
+import { openDialog, pickClass } from "./dialogs.js";
+import { fail } from "./messages.js";
+import { insist } from "./outbox.js";
+import { classNames, place } from "./store.js";
+import { Upload } from "./uploads.js";
 
-/** What to do with found files, for a class or for the inbox, which is null. */
-export const into = (label) => (found) => upload(found.map(({ file }) => ({ file, label })));
+const NAMES_SHOWN = 3;
 
-export function addButtons(title, take, first = "") {
+export function addButtons(title, destination, first = "") {
   return [
-    button(first, "Add photos", () => chooseFiles(take)),
-    button("", "Folder", () => chooseFiles(take, { webkitdirectory: true })),
-    button("", "Camera", () => useCamera(title, take)),
+    button(first, "Add photos", () => chooseFiles(destination())),
+    button("", "Folder", () => chooseFiles(destination(), { webkitdirectory: true })),
+    button("", "Camera", () => useCamera(title, destination())),
   ];
+}
+
+/** A class, or the inbox, which is null. */
+export const into = (task, label) => () => {
+  let upload = null;
+  return (found) => {
+    if (!upload || upload.gesture.isUndone) upload = new Upload(task);
+    upload.add(found.map(({ file }) => ({ file, label })));
+  };
+};
+
+/** The classes that the folders name. For pictures in no folder, it asks. */
+export const byFolders = (task) => () => async (found) => {
+  const upload = new Upload(task);
+  const nested = found.filter(({ path }) => path.length > 1);
+  const reading = nested.length ? await readingOf(task, nested) : {};
+  if (!reading) return;
+  const { classes = {}, left_out = {} } = reading;
+  const loose = reading.classes ? found.filter(({ path }) => path.length === 1) : found;
+  const names = place().task === task ? classNames() : [];
+  const question = `Which class is for ${count(loose.length, "picture")}?`;
+  const chosen = loose.length > 0 && (await pickClass(question, names));
+  if (loose.length && !chosen) return;
+  for (const [why, positions] of Object.entries(left_out)) {
+    const paths = positions.map((at) => nested[at].path.join("/"));
+    fail({ what: `Passed over ${count(paths.length, "file")} (${some(paths)})`, why });
+  }
+  upload.add([
+    ...Object.entries(classes).flatMap(([label, positions]) =>
+      positions.map((at) => ({ file: nested[at].file, label, isNew: true })),
+    ),
+    ...loose.map(({ file }) => ({ file, label: chosen.name, isNew: chosen.isNew })),
+  ]);
+};
+
+/** The server reads the folders, as `diki learn` does. An empty reading makes one class of all. */
+async function readingOf(task, found) {
+  const paths = found.map(({ path }) => path.join("/"));
+  const readings = await insist(task, "/folders", {}, { json: { paths } }).catch((error) =>
+    fail({ what: `Reading the folders (${some(paths)})`, why: error.message }),
+  );
+  if (!readings || (readings.length === 1 && !readings[0].doubts.length)) return readings?.[0];
+  const offer = (close, reading, text, note) =>
+    h("button.reading", { onclick: () => close(reading) }, h("b", text), h("span.note", note));
+  return openDialog("Which folders are the classes?", (close) => [
+    readings.map((reading) => {
+      const pictures = count(Object.values(reading.classes).flat().length, "picture");
+      const text = `${pictures} of ${some(Object.keys(reading.classes))}`;
+      return offer(close, reading, text, `But ${reading.doubts.join("; ")}.`);
+    }),
+    offer(close, {}, "None of them", "All the pictures are of one class."),
+  ]);
+}
+
+function some(names) {
+  const more = names.length - NAMES_SHOWN;
+  const shown = names.slice(0, NAMES_SHOWN).map((name) => `“${name}”`);
+  return shown.join(", ") + (more > 0 ? ` and ${more.toLocaleString("en")} more` : "");
 }

@@ -1,8 +1,7 @@
-// Taking pictures with the camera.
+// Taking pictures with the camera. It stands above the view, which stays in sight and in use.
 
-import { count, h } from "../dom.js";
-import { chooseFiles } from "../files.js";
-import { openDialog } from "./dialogs.js";
+import { button, byId, count, h } from "../dom.js";
+import { chooseFiles, loose } from "../files.js";
 
 const REASONS = {
   NotAllowedError:
@@ -11,8 +10,11 @@ const REASONS = {
   NotReadableError: "Another program is using the camera.",
 };
 
+export const closeCamera = () => byId("camera").firstChild?.close();
+
 /** `take` gets each picture as a drop would give it. */
 export async function useCamera(title, take) {
+  closeCamera();
   // Over plain HTTP a browser offers no live view, but a phone still opens its own camera.
   if (!navigator.mediaDevices) return chooseFiles(take, { capture: "environment" });
   const video = h("video", { autoplay: true, playsInline: true, muted: true });
@@ -24,11 +26,7 @@ export async function useCamera(title, take) {
     const canvas = h("canvas", { width: video.videoWidth, height: video.videoHeight });
     canvas.getContext("2d").drawImage(video, 0, 0);
     const name = `camera ${new Date().toISOString().replaceAll(":", ".")}.jpg`;
-    canvas.toBlob(
-      (blob) => take([{ file: new File([blob], name), folder: null }]),
-      "image/jpeg",
-      0.92,
-    );
+    canvas.toBlob((blob) => take([loose(new File([blob], name))]), "image/jpeg", 0.92);
     taken += 1;
     status.textContent = `${count(taken, "picture")} taken`;
   }
@@ -42,7 +40,18 @@ export async function useCamera(title, take) {
       status.textContent = REASONS[error.name] ?? `The camera does not start (${error.message}).`;
     },
   );
-  const shutter = h("button.primary", { autofocus: true, onclick: shoot }, "Take a picture");
-  await openDialog(title, () => [video, h(".row", shutter, status)], ".wide");
+  const shutter = h(
+    "button.primary",
+    { autofocus: true, onclick: shoot, "data-repeats": true },
+    "Take a picture",
+  );
+  const controls = h(".row", shutter, button("", "Close", closeCamera));
+  const panel = h("dialog.camera", { "aria-label": title });
+  panel.append(video, h(".stack", h("h2", title), controls, status));
+  byId("camera").replaceChildren(panel);
+  panel.show();
+  panel.scrollIntoView({ block: "nearest" });
+  await new Promise((resolve) => (panel.onclose = resolve));
+  panel.remove();
   (await starting)?.getTracks().forEach((track) => track.stop());
 }

@@ -1,41 +1,48 @@
 // The view of labels that look wrong, each beside the pictures most like it.
 
-import { call } from "../api.js";
 import { arrange, button, h, redraw } from "../dom.js";
-import { act, complain, isSending, move, remove } from "./actions.js";
+import { act, move, remove } from "./actions.js";
 import { pickClass } from "./dialogs.js";
-import { classNames, isNewClass, route, store, versionOf } from "./store.js";
+import { Live } from "./live.js";
+import { classNames, store } from "./store.js";
 import { captioned } from "./thumbnails.js";
 
-export function checkView() {
+export function checkView({ task }) {
   const rows = new Map(); // by id, in the order that they first came, so that the list holds still
-  const intro = h("p.note", "Looking…");
-  const list = h(".stack");
-  let listed = null;
-  let edits = 0;
-  // The next row slides into the place of a settled one, and must not get its second click or key.
-  list.addEventListener("click", (event) => event.detail > 1 && event.stopPropagation(), true);
-  list.onkeydown = (event) => {
-    if (event.repeat && event.key === "Enter") event.preventDefault();
-  };
+  const live = new Live(task, "/suspects", "Looking…", receive);
+  const intro = h("p.note");
+  // The next row takes the focus of a settled one, and must not get a key that is held down.
+  const onkeydown = (event) => event.repeat && event.key === "Enter" && event.preventDefault();
+  const list = h(".stack", { onkeydown });
 
-  function settle(suspect, sending) {
+  /** Call it once the change is made. */
+  function settle(suspect) {
+    live.expect([suspect], { areThere: false });
     const row = rows.get(suspect.id);
-    if (!row) return sending;
-    const next = row.nextElementSibling ?? row.previousElementSibling;
+    const next = row?.nextElementSibling ?? row?.previousElementSibling;
     next?.querySelector(".row button").focus();
     rows.delete(suspect.id);
-    row.remove();
-    edits += 1;
-    listed = null;
-    return sending;
+    row?.remove();
   }
 
   function draw(suspect) {
     const { id, label, suggested, neighbours, likely } = suspect;
-    const relabel = (to) =>
-      to && to !== label && settle(suspect, move([{ id, label, to }], isNewClass(to)));
-    const keep = () => settle(suspect, act("/pictures/confirm", { pictures: [{ id, label }] }));
+    const settling =
+      (change) =>
+      (...how) => {
+        change(...how);
+        settle(suspect);
+      };
+    const json = { pictures: [{ id, label }] };
+    const relabel = settling((to, isNew) => move(task, [{ id, label, to }], { isNew }));
+    const keep = settling(() =>
+      act(task, "/pictures/confirm", { json }, { what: "Keeping a label" }),
+    );
+    const discard = settling(() => remove(task, json.pictures));
+    const pick = async () => {
+      const chosen = await pickClass("Label it", classNames());
+      if (chosen && chosen.name !== label) relabel(chosen.name, chosen.isNew);
+    };
     return [
       captioned(suspect, h("b", label)),
       h(
@@ -56,8 +63,8 @@ export function checkView() {
           ".row",
           button("", `Keep “${label}”`, keep),
           button(likely ? ".primary" : "", `Change to “${suggested}”`, () => relabel(suggested)),
-          button("", "Other…", async () => relabel(await pickClass("Label it", classNames()))),
-          button(".danger", "Delete", () => settle(suspect, remove([{ id, label }]))),
+          button("", "Other…", pick),
+          button(".danger", "Delete", discard),
         ),
         h(
           ".neighbours",
@@ -68,13 +75,8 @@ export function checkView() {
     ];
   }
 
-  async function update() {
-    const version = versionOf(store.state);
-    if (listed === version || isSending()) return;
-    const before = edits;
-    listed = version;
-    const found = await call(route("/suspects")).catch(complain);
-    if (!found || edits !== before || listed !== version) return;
+  function receive(suspects) {
+    const found = live.withChanges(suspects);
     for (const id of rows.keys()) if (!found.some((it) => it.id === id)) rows.delete(id);
     for (const suspect of found) {
       if (!rows.has(suspect.id)) rows.set(suspect.id, h("article.card.suspect"));
@@ -83,10 +85,15 @@ export function checkView() {
       redraw(rows.get(suspect.id), facts, () => draw(suspect));
     }
     arrange(list, [...rows.values()]);
-    intro.textContent = found.length
-      ? "The other pictures speak against these labels. Keep those that are right."
-      : "No label is at odds with the others.";
   }
 
-  return { element: h(".stack", h("h2", "Check the labels"), intro, list), update };
+  function update() {
+    live.update();
+    intro.hidden = !live.value;
+    intro.textContent = rows.size
+      ? "The other pictures speak against these labels. Keep those that are right."
+      : `No label is at odds with the others${store.state.waiting ? ", of those learned so far" : ""}.`;
+  }
+
+  return { element: h(".stack", h("h2", "Check the labels"), live.status, intro, list), update };
 }

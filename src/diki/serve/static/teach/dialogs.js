@@ -24,13 +24,20 @@ export function openDialog(title, draw, selector = "") {
   });
 }
 
-export function confirm(title, text, verb) {
+export const isDialogOpen = () => Boolean(document.querySelector("dialog:modal"));
+
+/** A dialog is about the view that it was opened in, and goes with it. */
+export function closeDialogs() {
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+}
+
+export function confirm(title, text, verb, style = ".danger") {
   return openDialog(title, (close) => [
-    h("p", text),
+    h("", text),
     h(
       ".row",
       h("button", { autofocus: true, onclick: () => close() }, "Cancel"),
-      button(".danger", verb, () => close(true)),
+      button(style, verb, () => close(true)),
     ),
   ]);
 }
@@ -62,9 +69,15 @@ export function nameForm({ label, verb, value = "", placeholder = "", autofocus 
 }
 
 export const sameName = (one, other) => key(one) === key(other);
-const key = (name) => name.normalize("NFKC").toLowerCase().trim();
+const plain = (name) => name.normalize("NFKC").trim();
+const folded = (name) => plain(name).toUpperCase().toLowerCase();
+// As on the server, case counts only in a lone letter.
+const key = (name) => ([...plain(name)].length === 1 ? plain(name) : folded(name));
 
-/** Type to narrow the list. Unless `onlyKnown`, what was typed can be a new class. */
+/**
+ * Gives {name, isNew}. Enter takes what was typed, and the arrows the names that contain it.
+ * With `onlyKnown`, nothing can be a new class.
+ */
 export function pickClass(title, names, { onlyKnown = false } = {}) {
   return openDialog(title, (close) => {
     const list = h(".choices", { id: "choices", role: "listbox", "aria-label": "Classes" });
@@ -78,28 +91,28 @@ export function pickClass(title, names, { onlyKnown = false } = {}) {
       placeholder: onlyKnown ? "Find a class" : "Find a class, or name a new one",
     });
     let choices = [];
-    let active = 0;
+    let active = -1;
 
     function draw() {
       const typed = input.value.trim();
       const exact = names.filter((name) => sameName(name, typed));
-      const like = names.filter((name) => key(name).includes(key(typed)));
+      const like = names.filter((name) => folded(name).includes(folded(typed)));
       choices = [...new Set([...exact, ...like])]
         .slice(0, MOST_CHOICES)
-        .map((name) => [name, name]);
-      if (typed && !exact.length && !onlyKnown) choices.push([typed, `New class “${typed}”`]);
+        .map((name) => ({ name, isNew: false }));
+      if (typed && !exact.length && !onlyKnown) choices.unshift({ name: typed, isNew: true });
       fill(
         list,
-        choices.map(([name, text], at) =>
+        choices.map((choice, at) =>
           h(
             "",
             {
               id: `choice-${at}`,
               role: "option",
               "aria-selected": at === active,
-              onclick: () => close(name),
+              onclick: () => close(choice),
             },
-            text,
+            choice.isNew ? `New class “${choice.name}”` : choice.name,
           ),
         ),
       );
@@ -108,16 +121,17 @@ export function pickClass(title, names, { onlyKnown = false } = {}) {
     }
 
     input.oninput = () => {
-      active = 0;
+      active = input.value.trim() ? 0 : -1;
       draw();
     };
     input.onkeydown = (event) => {
       const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
       if (event.isComposing || !choices.length || !(step || event.key === "Enter")) return;
       event.preventDefault();
-      if (!step) return close(choices[active][0]);
-      active = (active + step + choices.length) % choices.length;
-      draw();
+      if (step) {
+        active = (Math.max(active + step, -1) + choices.length) % choices.length;
+        draw();
+      } else if (choices[active]) close(choices[active]);
     };
     draw();
     return [input, list];

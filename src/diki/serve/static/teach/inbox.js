@@ -1,53 +1,42 @@
-// The view of the inbox. Its order holds still while someone works, and is renewed after a round.
+// The view of the inbox. Its order is renewed after each round, but never where someone is working.
 
-import { call } from "../api.js";
 import { button, h, percent, redraw } from "../dom.js";
-import { complain, isSending, whenSent } from "./actions.js";
 import { addButtons, into } from "./adding.js";
 import { nameForm } from "./dialogs.js";
 import { Labelling } from "./labelling.js";
-import { classNames, route, store, versionOf } from "./store.js";
+import { Live } from "./live.js";
+import { classNames, store } from "./store.js";
 import { thumbnail } from "./thumbnails.js";
 
 const ROUND = 20;
+const AHEAD = 8; // pictures after the frame that a quick worker has already read
 const COVERS = 4;
 
-export function inboxView() {
-  let pictures = [];
-  let groups = []; // of ids
-  let group = null; // the one that is open
-  let sortedAt = null; // the version of the task
-  let labelled = 0; // since then
+export function inboxView({ task }) {
+  let labelled = []; // for each picture since it was sorted, the change that took it
   let isTouched = false;
-  let isSorting = false;
-  let isFetching = false;
+  let isAsked = false; // to sort again
+  let sortedFor = ""; // the classes
+  let round = []; // what A selected last
+  let group = null; // the one that is open
 
-  // A guess at something that fits no class is not worth accepting in bulk.
-  const selectRound = () =>
-    grid.select(
-      grid.pictures
-        .filter(fitsAClass)
-        .slice(0, ROUND)
-        .map(({ id }) => id),
-    );
-  const labelling = new Labelling({
+  const live = new Live(task, "/inbox", "Sorting…", receive);
+  const accept = (pictures) => all.moveTo(pictures, ({ label }) => label ?? undefined);
+  const all = new Labelling({
+    live,
     label: null,
     caption,
     commands: [
-      {
-        text: "Accept guess",
-        style: ".primary",
-        key: "enter",
-        shown: "Enter",
-        run: () => labelling.moveTo((it) => it.label),
-      },
+      { text: "Accept guess", style: ".primary", key: "enter", shown: "Enter", on: accept },
       { text: `Select ${ROUND}`, key: "a", shown: "A", run: selectRound },
     ],
-    onleave,
+    onleave(pictures) {
+      note(pictures);
+      update();
+    },
   });
-  const { grid } = labelling;
-  const top = h(".row");
-  const strangers = h(".stack");
+  const { grid } = all;
+  const [top, strangers, opened] = [h(".row"), h(".stack"), h(".stack.filling")];
   const empty = h(
     ".dropzone.tall",
     h(
@@ -56,161 +45,178 @@ export function inboxView() {
       " They are sorted so that the most useful come first, each with a guess.",
     ),
   );
-  const element = h(".stack.filling", top, strangers, empty, labelling.element);
-  for (const touch of ["keydown", "pointerdown", "wheel"]) {
-    labelling.element.addEventListener(touch, () => (isTouched = true), { passive: true });
+  const element = h(".stack.filling", top, live.status, strangers, empty, all.element, opened);
+  all.element.addEventListener("pointerdown", () => (isTouched = true));
+
+  function note(gone) {
+    labelled = labelled.concat(gone.map(() => store.made));
   }
 
-  async function onleave(left, sent) {
-    const gone = new Set(left.map(({ id }) => id));
-    const wasGroup = group && !grid.pictures.length;
-    pictures = pictures.filter(({ id }) => !gone.has(id));
-    labelled += left.length;
-    if (labelled >= ROUND || wasGroup || !pictures.length) return sort();
-    const done = await sent;
-    if (!done || done.skipped) sort();
+  /** From the frame on, or after the last round if that is still selected. */
+  function selectRound() {
+    const ids = (pictures) => pictures.map(({ id }) => id).join();
+    const isAgain = round.length > 0 && ids(grid.selected) === ids(round);
+    const start = isAgain ? grid.selected.at(-1) : (grid.framed ?? grid.pictures[grid.inView[0]]);
+    // A guess at something that fits no class is not worth accepting in bulk.
+    const rest = grid.pictures.slice(grid.pictures.indexOf(start) + isAgain).filter(fitsAClass);
+    if (!rest.length) return;
+    round = rest.slice(0, ROUND);
+    grid.frame(round.at(-1)); // so that as many as fit are in view
+    grid.frame(round[0]);
+    grid.select(round);
   }
 
-  async function sort() {
-    if (isSorting) return;
-    labelling.element.ariaBusy = isSorting = true;
-    if (store.state) draw();
-    try {
-      await whenSent();
-      const version = versionOf(store.state);
-      ({ pictures, groups } = await call(route("/inbox")));
-      sortedAt = version;
-      labelled = 0;
-      isTouched = false;
-      open(null);
-    } catch (error) {
-      sortedAt = store.state && versionOf(store.state);
-      if (element.isConnected) complain(error);
-    }
-    labelling.element.ariaBusy = isSorting = false;
-    if (!store.state) return;
+  /**
+   * Takes a new order and new guesses. The pictures up to the frame keep their places, and so do
+   * those that the user is about to act on, which also keep their guesses.
+   */
+  function receive({ pictures }) {
+    const fresh = new Map(live.withChanges(pictures).map((it) => [it.id, it]));
+    const { frameAt, selected } = grid;
+    const unheard = labelled.filter((turn) => turn > live.answered);
+    const isNewRound = isAsked || labelled.length - unheard.length >= ROUND;
+    const isWorking = isTouched && !isAsked;
+    const near = grid.pictures.slice(frameAt, frameAt + 1 + (isWorking ? AHEAD : 0));
+    const read = new Set([...near, ...selected].filter(({ label }) => label));
+    const isLooking = grid.inView[0] > 0 || selected.length || (isWorking && !isNewRound);
+    const end = Math.max(frameAt + near.length, isLooking ? grid.inView[1] : 0);
+    const held = (isAsked ? near : grid.pictures.slice(0, end)).map(({ id }) => id);
+    for (const picture of read) if (fresh.has(picture.id)) fresh.set(picture.id, picture);
+    const isFirst = !grid.pictures.length;
+    grid.show([...new Set([...held, ...fresh.keys()])].flatMap((id) => fresh.get(id) ?? []));
+    if (isAsked) grid.frame(grid.framed ?? grid.pictures[0]);
+    if (isNewRound) labelled = unheard;
+    isTouched &&= !isAsked;
+    [isAsked, sortedFor] = [false, classNames().join()];
     draw();
-    takeFocus();
+    if (isFirst) all.offerFocus();
   }
 
-  /** The keys go on working, and whoever uses them keeps the order that they saw. */
-  async function sortQuietly() {
-    if (isFetching) return;
-    isFetching = true;
-    const [version, before] = [versionOf(store.state), pictures];
-    const found = await call(route("/inbox")).catch(() => null);
-    isFetching = false;
-    if (!found || isTouched || pictures !== before || !element.isConnected) return;
-    ({ pictures, groups } = found);
-    sortedAt = version;
-    open(null);
-    takeFocus();
-  }
-
-  function takeFocus() {
-    if (document.activeElement.matches("body, #tabs a"))
-      grid.element.focus({ preventScroll: true });
-  }
-
-  function open(ids) {
-    group = ids;
-    isTouched ||= Boolean(ids);
-    grid.show(ids ? members(ids) : pictures, { fromTop: true });
-    grid.select(ids ? members(ids).map(({ id }) => id) : []);
-    draw();
-    if (ids) strangers.querySelector("input").focus();
+  function sortAgain() {
+    isAsked = true;
+    live.expire();
+    update();
   }
 
   function members(ids) {
-    const byId = new Map(pictures.map((picture) => [picture.id, picture]));
-    return ids.map((id) => byId.get(id)).filter(Boolean);
+    const byId = new Map(grid.pictures.map((picture) => [picture.id, picture]));
+    return ids.flatMap((id) => byId.get(id) ?? []);
+  }
+
+  /** Guesses are neither shown nor accepted here: these pictures fit no class. */
+  function open(pictures) {
+    const form = nameForm({ label: "Name of the group", verb: "Make it a class" }, (name) => {
+      if (!own.grid.selected.length) throw new Error("No picture is selected.");
+      own.moveTo(own.grid.selected, () => name, true);
+      close();
+    });
+    const field = form.querySelector("input");
+    const name = () => (field.value.trim() ? form.requestSubmit() : field.focus());
+    const own = new Labelling({
+      live,
+      label: null,
+      caption: ({ image }) => h("span.caption.note", { title: image }, image),
+      commands: [{ text: "Name them", key: "enter", shown: "Enter", run: name }],
+      onleave(gone) {
+        grid.remove(gone);
+        note(gone);
+        if (!own.grid.pictures.length) close();
+      },
+    });
+    const hint = h("p.spacer", "Unselect any that do not belong, and name the rest.");
+    opened.replaceChildren(h(".card.row", hint, form, button("", "Back", close)), own.element);
+    own.grid.show(pictures);
+    own.grid.select(pictures);
+    group = own;
+    draw();
+    field.focus();
+  }
+
+  function close() {
+    group = null;
+    opened.replaceChildren();
+    isTouched = false;
+    draw();
+    all.focus();
   }
 
   function draw() {
     const { inbox } = store.state;
-    const names = new Set(classNames());
-    const isBehind =
-      !isSending() &&
-      (inbox !== pictures.length || pictures.some(({ label }) => label && !names.has(label)));
-    empty.hidden = inbox > 0 || pictures.length > 0;
-    labelling.element.hidden = !pictures.length;
-    labelling.draw();
-    redraw(top, [isSorting, isBehind, inbox > 0], () => [
+    const hasAny = grid.pictures.length > 0;
+    empty.hidden = inbox > 0 || hasAny;
+    all.element.hidden = strangers.hidden = Boolean(group) || !hasAny;
+    (group ?? all).draw();
+    redraw(top, [isAsked, inbox > 0], () => [
       h("h2", "Inbox"),
       h(
         "span.note.spacer.state",
         { role: "status" },
-        isSorting
-          ? "Sorting…"
-          : isBehind
-            ? "It has changed since it was sorted."
-            : inbox > 0 && "The most useful come first.",
+        isAsked ? "Sorting…" : inbox > 0 && "The most useful come first.",
       ),
-      inbox > 0 && button(isBehind && !isSorting ? ".primary" : "", "Sort again", sort),
-      addButtons("Pictures for the inbox", into(null), inbox ? "" : ".primary"),
+      inbox > 0 && button("", "Sort again", sortAgain),
+      addButtons("Pictures for the inbox", into(task, null), inbox ? "" : ".primary"),
     ]);
-    const left = groups.map((ids) => [ids, members(ids)]).filter(([, its]) => its.length > 1);
-    redraw(strangers, group ?? left.map(([, its]) => [its[0].id, its.length]), () =>
-      group ? naming() : left.length > 0 && groupCards(left),
-    );
+    const groups = (live.value?.groups ?? []).map(members).filter((its) => its.length > 1);
+    const facts = groups.map((its) => its.map(({ id }) => id));
+    redraw(strangers, facts, () => groups.length > 0 && groupCards(groups, open));
   }
 
-  const groupCards = (left) =>
-    h(
-      ".groups",
-      h("p.note", "These look alike, and fit no class. A new one?"),
-      left.map(([ids, its]) =>
-        h(
-          "button.group",
-          { onclick: () => open(ids) },
-          its.slice(0, COVERS).map(thumbnail),
-          h("span", `Name these ${its.length}`),
-        ),
-      ),
-    );
-
-  const naming = () =>
-    h(
-      ".card.row",
-      h("p.spacer", "Unselect any that do not belong, and name the rest."),
-      nameForm({ label: "Name of the group", verb: "Make it a class" }, (name) => {
-        if (!grid.selectedCount) throw new Error("No picture is selected.");
-        grid.element.focus();
-        labelling.moveTo(() => name, grid.targets(), true);
-        sort();
-      }),
-      button("", "Back", () => {
-        grid.element.focus();
-        open(null);
-      }),
-    );
+  /** Sorting takes seconds in a large inbox, so not every label asks for it. */
+  function isWorthSorting() {
+    const { inbox, waiting } = store.state;
+    const lacksGuess = ({ label, error }) => label === undefined && !error;
+    const isBlank = grid.pictures.slice(...grid.inView).some(lacksGuess);
+    const isBehind = store.made === store.settled && inbox !== grid.pictures.length;
+    if (!live.value || isAsked || labelled.length >= ROUND || sortedFor !== classNames().join())
+      return true;
+    if (waiting > ROUND && grid.pictures.length >= ROUND) return isBlank;
+    return !isTouched || isBehind || grid.pictures.some(lacksGuess);
+  }
 
   function update() {
+    const names = new Set(classNames());
+    const isVoid = ({ label }) => label && !names.has(label);
+    if (grid.pictures.some(isVoid)) {
+      grid.show(grid.pictures.map((it) => (isVoid(it) ? { id: it.id, image: it.image } : it)));
+    }
     draw();
-    // While many are still coming, it would never hold still.
-    const isWorthIt = !store.state.waiting || pictures.filter(({ label }) => label).length < ROUND;
-    const isStale = sortedAt !== versionOf(store.state);
-    if (isSorting) return;
-    if (sortedAt === null) sort();
-    else if (isStale && !isTouched && isWorthIt && !isSending()) sortQuietly();
+    if (isWorthSorting()) live.update();
   }
 
-  return { element, update, drop: into(null), undone: sort };
+  function press(event) {
+    isTouched = true;
+    (group ?? all).press(event);
+  }
+
+  return { element, update, press, focus: () => (group ?? all).focus(), drop: into(task, null) };
 }
 
 const fitsAClass = ({ familiar, novelty }) => familiar && novelty <= 1;
 
+function groupCards(groups, open) {
+  return h(
+    ".groups",
+    h("p.note", "These look alike, and fit no class. A new one?"),
+    groups.map((its) =>
+      h(
+        "button.group",
+        { onclick: () => open(its) },
+        its.slice(0, COVERS).map(thumbnail),
+        h("span", `Name these ${its.length}`),
+      ),
+    ),
+  );
+}
+
 function caption(picture) {
   const { label, score, error } = picture;
-  if (error) return h("span.caption.bad.clip", { title: error }, "Cannot be read");
-  if (label === undefined) return h("span.caption.note.clip", "No guess yet");
-  if (label === null) return h("span.caption.warn.clip", "Unknown");
+  if (error) return h("span.caption.bad", { title: error }, "Cannot be read");
+  if (label === undefined) return h("span.caption.note", "No guess yet");
+  if (label === null) return h("span.caption.warn", "Unknown");
   const isUnknown = !fitsAClass(picture);
   const title = isUnknown ? `Unlike the examples. Best guess: ${label}` : label;
-  return h(
-    isUnknown ? "span.caption.clip.warn" : "span.caption.clip",
-    { title },
-    h("span.guess", label),
-    h("span.score", isUnknown ? "new?" : percent(score)),
-  );
+  return [
+    h(isUnknown ? "span.caption.guess.warn" : "span.caption.guess", { title }, label),
+    h(isUnknown ? "span.score.new" : "span.score", isUnknown ? "new?" : percent(score)),
+  ];
 }

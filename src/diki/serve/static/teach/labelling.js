@@ -1,45 +1,47 @@
 // A grid of one class's pictures or the inbox's, with the buttons and keys that move them.
+//
+// A button acts on the selected pictures. A key does too, or else on the one in the frame.
 
 import { button, count, h, redraw } from "../dom.js";
 import { move, remove } from "./actions.js";
 import { pickClass } from "./dialogs.js";
 import { Grid } from "./grid.js";
-import { classNames, isNewClass } from "./store.js";
+import { toast } from "./messages.js";
+import { classNames, store } from "./store.js";
 import { enlarge } from "./thumbnails.js";
-
-const NUMBER_KEYS = 9;
 
 export class Labelling {
   #commands;
-  #names = [];
   #toolbar = h(".row");
   #classes = h(".row.classes");
 
   /**
-   * `label` is where the pictures are. `commands` come before the usual ones, each
-   * {text, key, shown, run}. `onleave(pictures, sent)` follows when some go.
+   * `live` lists the pictures, and `label` is where they are. `onleave(pictures)` follows when some
+   * go. `commands` come before the usual ones. Each is {text, key, shown}, with `on(pictures)`, or
+   * with `run()` if it takes none.
    */
-  constructor({ label, caption, commands = [], onleave }) {
-    Object.assign(this, { label, onleave });
+  constructor({ live, label, caption, commands = [], onleave }) {
+    Object.assign(this, { live, label, onleave });
     this.grid = new Grid({ caption, onchange: () => this.draw(), onopen: enlarge });
+    const toInbox = (pictures) => this.moveTo(pictures, () => null);
+    const enlargeFramed = () => this.grid.framedInView() && enlarge(this.grid.framed);
     this.#commands = [
       ...commands,
-      { text: "Label as…", key: "l", shown: "L", run: () => this.#pick() },
-      ...(label
-        ? [{ text: "To the inbox", key: "i", shown: "I", run: () => this.moveTo(() => null) }]
-        : []),
+      { text: "Label as…", key: "l", shown: "L", on: (pictures) => this.#pick(pictures) },
+      ...(label ? [{ text: "To the inbox", key: "i", shown: "I", on: toInbox }] : []),
+      { text: "Enlarge", key: "v", shown: "V", run: enlargeFramed },
       {
-        text: "Enlarge",
-        key: "v",
-        shown: "V",
-        run: () => this.grid.active && enlarge(this.grid.active),
+        text: "Delete",
+        style: ".danger",
+        key: "delete",
+        shown: "Del",
+        needsSelection: true,
+        on: (pictures) => this.#delete(pictures),
       },
-      { text: "Delete", style: ".danger", key: "delete", shown: "Del", run: () => this.#delete() },
     ];
     const keys = "Arrows move. Space or a click selects, Shift selects a run, and Esc clears.";
     this.element = h(
       ".stack.labelling",
-      { onkeydown: (event) => this.#press(event) },
       this.#toolbar,
       this.#classes,
       this.grid.element,
@@ -48,81 +50,94 @@ export class Labelling {
   }
 
   /** `to(picture)` gives each one's new class, null for the inbox, or undefined to leave it. */
-  moveTo(to, pictures = this.grid.targets(), isNew = false) {
+  moveTo(pictures, to, isNew = false) {
     const going = pictures.filter((picture) => ![undefined, this.label].includes(to(picture)));
-    this.#leave(going, () =>
-      move(
-        going.map((it) => ({ id: it.id, label: this.label, to: to(it) })),
-        isNew,
-      ),
-    );
+    const moves = going.map((it) => ({ id: it.id, label: this.label, to: to(it) }));
+    this.#leave(going, (onundo) => move(this.live.task, moves, { isNew, onundo }));
+  }
+
+  focus() {
+    this.grid.element.focus({ preventScroll: true });
+  }
+
+  /** Takes the focus if nothing that the user chose has it. */
+  offerFocus() {
+    if (document.activeElement.matches("body, #tabs a")) this.focus();
+  }
+
+  press(event) {
+    const key = event.key === "Backspace" ? "delete" : event.key.toLowerCase();
+    const isControls = event.target.closest("button, a, summary") && [" ", "enter"].includes(key);
+    if (isControls || !this.element.offsetParent) return;
+    const isPlain = !(event.ctrlKey || event.metaKey || event.altKey);
+    const all = [...this.#commands, ...this.#numbered()];
+    const command = isPlain && all.find((it) => it.key === key);
+    if (!command && !this.grid.press(event)) return;
+    event.preventDefault();
+    this.focus();
+    if (command && !event.repeat) this.#run(command, !command.needsSelection);
   }
 
   draw() {
-    const { selectedCount, pictures } = this.grid;
-    const control = ({ style = "", text, run, shown }) =>
-      button(style, text, () => this.#run(run), shown);
-    const all = () => this.grid.select(selectedCount ? [] : this.grid.pictures.map(({ id }) => id));
-    redraw(this.#toolbar, [selectedCount, pictures.length], () => [
+    const { selected, pictures } = this.grid;
+    const control = (command) => {
+      const { style = "", text, shown } = command;
+      return button(style, text, () => this.#run(command, false), shown);
+    };
+    const all = () => this.grid.select(selected.length ? [] : this.grid.pictures);
+    redraw(this.#toolbar, [selected.length, pictures.length], () => [
       this.#commands.map(control),
       h("span.spacer"),
       h(
         "span.note.selection",
-        selectedCount ? `${selectedCount} selected` : count(pictures.length, "picture"),
+        selected.length ? `${selected.length} selected` : count(pictures.length, "picture"),
       ),
-      control({ style: ".link", text: selectedCount ? "Select none" : "Select all", run: all }),
+      control({ style: ".link", text: selected.length ? "Select none" : "Select all", run: all }),
     ]);
-    redraw(this.#classes, classNames(), () => this.#numbered().map(control));
+    redraw(this.#classes, this.#numbered(), () => this.#numbered().map(control));
   }
 
-  /** A class keeps its number for as long as the view is open. */
+  /** The server gives a class its number, which it keeps in every tab and under any name. */
   #numbered() {
-    const names = classNames();
-    this.#names = [...new Set([...this.#names, ...names])].slice(0, NUMBER_KEYS);
-    return this.#names
-      .map((name, at) => ({
+    return (store.state?.classes ?? [])
+      .filter(({ name, key }) => key && name !== this.label)
+      .sort((one, other) => one.key - other.key)
+      .map(({ name, key }) => ({
         text: name,
         style: ".chip",
-        key: `${at + 1}`,
-        shown: `${at + 1}`,
-        run: () => this.moveTo(() => name),
-      }))
-      .filter(({ text }) => text !== this.label && names.includes(text));
+        key: `${key}`,
+        shown: `${key}`,
+        on: (pictures) => this.moveTo(pictures, () => name),
+      }));
   }
 
-  #run(run) {
-    if (this.element.ariaBusy === "true") return;
-    this.grid.element.focus({ preventScroll: true });
-    run();
+  #run({ run, on }, mayTakeFrame) {
+    const { selected } = this.grid;
+    if (run) run();
+    else if (selected.length) on(selected);
+    else if (!mayTakeFrame) toast("Select some pictures first, with a click or Space.");
+    else if (this.grid.framedInView()) on([this.grid.framed]);
   }
 
-  #press(event) {
-    const key = event.key === "Backspace" ? "delete" : event.key.toLowerCase();
-    const isButtons = event.target.matches("button") && key === "enter";
-    const command = [...this.#commands, ...this.#numbered()].find((it) => it.key === key);
-    if (!command || isButtons || event.ctrlKey || event.metaKey || event.altKey) return;
-    event.preventDefault();
-    if (!event.repeat) this.#run(command.run);
+  async #pick(pictures) {
+    const chosen = await pickClass(`Label ${count(pictures.length, "picture")}`, classNames());
+    if (chosen) this.moveTo(pictures, () => chosen.name, chosen.isNew);
   }
 
-  async #pick() {
-    const pictures = this.grid.targets();
-    const name =
-      pictures.length &&
-      (await pickClass(`Label ${count(pictures.length, "picture")}`, classNames()));
-    if (name) this.moveTo(() => name, pictures, isNewClass(name));
+  #delete(pictures) {
+    const seen = pictures.map(({ id }) => ({ id, label: this.label }));
+    this.#leave(pictures, (onundo) => remove(this.live.task, seen, { onundo }));
   }
 
-  #delete() {
-    const pictures = this.grid.targets();
-    this.#leave(pictures, () => remove(pictures.map(({ id }) => ({ id, label: this.label }))));
-  }
-
-  /** They vanish at once, so that the next key meets the next picture. */
+  /** They go at once, and an undo brings them back at once, so the next key meets what is shown. */
   #leave(pictures, send) {
     if (!pictures.length) return;
-    const gone = new Set(pictures.map(({ id }) => id));
-    this.grid.show(this.grid.pictures.filter(({ id }) => !gone.has(id)));
-    this.onleave(pictures, send());
+    const putBack = this.grid.remove(pictures);
+    send(() => {
+      this.live.expect(pictures, { areThere: true });
+      putBack();
+    });
+    this.live.expect(pictures, { areThere: false });
+    this.onleave?.(pictures);
   }
 }

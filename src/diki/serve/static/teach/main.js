@@ -1,21 +1,24 @@
 // The teaching page: which task and which view are shown, and what surrounds them.
 
 import { call, whenUnlocked } from "../api.js";
-import { byId, fill, h, redraw } from "../dom.js";
+import { byId, fill, h, ignoreSecondClicks, redraw } from "../dom.js";
 import { watchDrops } from "../files.js";
-import { ownSteps, setOwnSteps, showHistory, toast, undoLast } from "./actions.js";
+import { closeCamera } from "./camera.js";
 import { checkView } from "./check.js";
 import { classView } from "./class.js";
 import { classesView } from "./classes.js";
-import { nameForm, openDialog } from "./dialogs.js";
+import { closeDialogs, isDialogOpen, nameForm, openDialog } from "./dialogs.js";
 import { inboxView } from "./inbox.js";
-import { shipView } from "./ship.js";
+import { toast } from "./messages.js";
+import { shipView, watchTraining } from "./ship.js";
 import { address, go, keepFresh, notify, place, refresh, store, subscribe } from "./store.js";
-import { drawSummary } from "./summary.js";
+import { currentAssessment, drawSummary } from "./summary.js";
 import { tryView } from "./try.js";
-import { drawActivity } from "./uploads.js";
+import { forget, gestures, showHistory, undoLast } from "./undo.js";
+import { drawUploads } from "./uploads.js";
 
-// A view is {element, update()}, and perhaps drop(found, target) and undone().
+// A view is {element, update()}. It may have press(event) for keys, focus(), and drop(target), which
+// gives the function that takes the files.
 const VIEWS = new Map(
   Object.entries({
     classes: classesView,
@@ -33,27 +36,37 @@ let viewKey = null;
 
 function draw() {
   const { bank, state, fault } = store;
+  if (state && state.name !== place().task) return; // the address has changed, and a refresh follows
   drawHeader();
   byId("workspace").hidden = !state;
   byId("welcome").hidden = Boolean(state) || !bank || (bank.tasks.length > 0 && !fault);
+  drawUploads();
   if (!state) {
-    view = viewKey = null;
+    show(null, null);
     return redraw(byId("welcome"), fault?.message ?? "", () => welcome(fault));
   }
   const allowed = state.refusal ? WITHOUT_TEACHING : [...VIEWS.keys()];
   const name = allowed.includes(place().view) ? place().view : allowed[0];
-  const key = JSON.stringify([state.name, name, place().label]);
-  if (key !== viewKey) {
-    [view, viewKey] = [VIEWS.get(name)(place()), key];
-    fill(byId("view"), view.element);
-    document.title = `${state.name} · diki`;
-  }
+  // Or the first tab's link would add a second entry for the same view, and Back would do nothing.
+  if (name !== place().view) history.replaceState(null, "", address({ view: name }));
+  const { label } = place();
+  show(JSON.stringify([state.name, name, label]), () =>
+    VIEWS.get(name)({ task: state.name, label }),
+  );
+  document.title = `${state.name} · diki`;
   drawTabs(name === "class" ? "classes" : name, allowed);
   const notices = [state.refusal, state.problem].filter(Boolean);
   redraw(byId("notices"), notices, () => notices.map((text) => h("p.banner", text)));
-  drawActivity();
   drawSummary();
+  watchTraining();
   view.update();
+}
+
+function show(key, make) {
+  if (key === viewKey) return;
+  closeDialogs();
+  [view, viewKey] = [make?.(), key];
+  fill(byId("view"), view?.element);
 }
 
 function drawHeader() {
@@ -63,8 +76,8 @@ function drawHeader() {
     !names.includes(task) && h("option", { selected: true, disabled: true }, "Choose a task"),
     names.map((name) => new Option(name, name, false, name === task)),
   ]);
-  const own = ownSteps(task);
-  const last = store.state?.steps.find(({ step }) => step === own.at(-1));
+  const own = task ? gestures(task) : [];
+  const last = store.state?.steps.find(({ step }) => own.at(-1)?.steps.includes(step));
   byId("undo").hidden = byId("history").hidden = !store.state || Boolean(store.state.refusal);
   Object.assign(byId("undo"), {
     disabled: !own.length,
@@ -73,11 +86,11 @@ function drawHeader() {
 }
 
 function drawTabs(current, allowed) {
-  const { state, assessment } = store;
+  const { state } = store;
   const isTraining = state.training.state === "running";
   const badges = {
     inbox: state.inbox,
-    check: assessment?.likely_wrong,
+    check: currentAssessment()?.likely_wrong,
     ship: isTraining && "training",
   };
   redraw(byId("tabs"), [state.name, current, allowed, badges], () =>
@@ -128,7 +141,7 @@ function taskForm(close) {
   return nameForm(options, async (name) => {
     const made = await call("teach/tasks", { json: { name } });
     close();
-    setOwnSteps(made.name, []);
+    forget(made.name, () => true);
     go({ task: made.name });
     await refresh();
     document.querySelector("#view input")?.focus();
@@ -139,21 +152,33 @@ byId("task").onchange = (event) => go({ task: event.target.value });
 byId("new-task").onclick = () => openDialog("New task", taskForm);
 byId("undo").onclick = undoLast;
 byId("history").onclick = showHistory;
-document.addEventListener("undone", () => view?.undone?.());
+ignoreSecondClicks();
+// A button that was clicked keeps no focus, or Enter and Space would go to it and not to the view.
+document.addEventListener(
+  "click",
+  ({ detail, target }) => {
+    if (detail && target.closest("button, summary") && !target.closest("dialog, form"))
+      view?.focus?.();
+  },
+  true,
+);
 document.addEventListener("keydown", (event) => {
-  const isUndo = event.key === "z" && (event.ctrlKey || event.metaKey) && !event.shiftKey;
-  const isTyping = event.target.matches("input") && event.target.value;
-  if (!isUndo || isTyping || !store.state || document.querySelector("dialog")) return;
-  event.preventDefault();
-  if (!event.repeat) undoLast();
+  if (!view || isDialogOpen()) return;
+  const { target, key, ctrlKey, metaKey, shiftKey, repeat } = event;
+  if (key.toLowerCase() === "z" && (ctrlKey || metaKey) && !shiftKey) {
+    if (target.matches("input") && target.value) return;
+    event.preventDefault();
+    if (!repeat) undoLast();
+  } else if (key === "Escape" && target.closest(".camera")) closeCamera();
+  else if (!target.matches("input, select")) view.press?.(event);
 });
 window.addEventListener("hashchange", () => {
   refresh();
   notify();
 });
-watchDrops((found, target) => {
-  if (view?.drop) view.drop(found, target);
-  else toast(view ? "Drop pictures under Classes, Try or Inbox." : "Make a task first.");
+watchDrops((target) => {
+  if (view?.drop && !isDialogOpen()) return view.drop(target);
+  return () => toast(view ? "Drop pictures under Classes, Try or Inbox." : "Make a task first.");
 });
 whenUnlocked(refresh);
 subscribe(draw);

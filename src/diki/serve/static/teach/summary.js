@@ -1,9 +1,10 @@
 // What is always in view: the accuracy, what would help, each class, and what is confused.
 
 import { bar, byId, count, h, percent, redraw } from "../dom.js";
+import { Live } from "./live.js";
 import { address, store } from "./store.js";
 
-const VIEWS = { classes: "classes", suspects: "check", inbox: "inbox", ship: "try" };
+const VIEWS = { classes: "classes", suspects: "check", inbox: "inbox", train: "ship", ship: "try" };
 const WEAK = 0.7;
 
 const [headline, body] = [h("summary"), h(".stack")];
@@ -19,16 +20,25 @@ body.onclick = (event) => {
 };
 byId("summary").append(details);
 
+let live = null;
+
+/** How the chosen task stands, or null until that is known. */
+export const currentAssessment = () => (live?.task === store.state.name ? live.value : null);
+
 export function drawSummary() {
-  const { state, assessment } = store;
+  const { state } = store;
+  if (live?.task !== state.name) live = new Live(state.name, "/assessment", "Measuring…");
+  live.update();
+  const assessment = live.value;
   const counts = state.classes.map(({ name, pictures }) => [name, pictures]);
-  const isBusy = state.waiting > 0;
-  redraw(headline, [assessment, isBusy, state.refusal], () =>
+  const isBusy = state.waiting > 0 || state.marking;
+  redraw(headline, [state.name, assessment, isBusy, state.refusal], () => [
     accuracy(assessment, isBusy, state.refusal),
-  );
+    live.status,
+  ]);
   redraw(
     body,
-    [assessment, counts],
+    [state.name, assessment, counts],
     () =>
       assessment && [
         advice(assessment),
@@ -40,11 +50,13 @@ export function drawSummary() {
 
 function accuracy(found, isBusy, refusal) {
   const heading = h(".row", h("h2.spacer", "Accuracy"), isBusy && h("span.chip.busy", "Learning…"));
-  if (!found) return [heading, h("p.note", "Measuring…")];
+  if (!found) return heading;
   if (found.accuracy === null) {
     const why = refusal
       ? "Not measured here."
-      : "Not measured yet. That takes two classes, and four pictures in one.";
+      : isBusy
+        ? "Not measured yet."
+        : "Not measured yet. That takes two classes, and four pictures in one.";
     return [heading, h("p.note", why)];
   }
   const [low, high] = found.accuracy_interval;
@@ -81,7 +93,7 @@ function classes(counts, recalls) {
     const recall = Object.hasOwn(recalls, name) ? recalls[name] : null;
     return h(
       "tr",
-      h("th.clip", { scope: "row", title: name }, name),
+      h("th", { scope: "row" }, name),
       h("td", pictures.toLocaleString("en")),
       h("td", recall !== null && bar(recall < WEAK ? ".warn" : "", 0, recall)),
       h("td", recall === null ? "–" : percent(recall)),

@@ -3,7 +3,7 @@
 import { call } from "../api.js";
 import { h } from "../dom.js";
 import { openDialog } from "./dialogs.js";
-import { route } from "./store.js";
+import { route, store } from "./store.js";
 
 const KEPT = 1500;
 const AT_ONCE = 3; // a browser has six connections, and edits need some
@@ -23,7 +23,10 @@ const watcher = new IntersectionObserver(
 );
 
 export function thumbnail({ id, image = "" }) {
-  const box = h("span.thumbnail", { title: image, "data-route": route(`/pictures/${id}`) });
+  const box = h("span.thumbnail", {
+    title: image,
+    "data-route": route(store.state.name, `/pictures/${id}`),
+  });
   if (!show(box)) watcher.observe(box);
   return box;
 }
@@ -34,13 +37,13 @@ export function captioned(picture, ...caption) {
   return h(
     "figure.captioned",
     h("button", enlarging, thumbnail(picture)),
-    h("figcaption.clip", caption),
+    h("figcaption", caption),
   );
 }
 
 export async function enlarge({ id, image }) {
   const frame = h(".large");
-  const loading = call(route(`/pictures/${id}?large=true`), { as: "blob" }).then(
+  const loading = call(route(store.state.name, `/pictures/${id}?large=true`), { as: "blob" }).then(
     (blob) =>
       frame.append(h("img", { src: URL.createObjectURL(blob), alt: image, draggable: false })),
     (error) => frame.append(error.message),

@@ -3,10 +3,10 @@
 import { Answers } from "../answers.js";
 import { call, formOf } from "../api.js";
 import { button, h } from "../dom.js";
-import { announce, send } from "./actions.js";
+import { act, meaning } from "./actions.js";
 import { addButtons } from "./adding.js";
 import { pickClass } from "./dialogs.js";
-import { classNames, isNewClass, place, route, store } from "./store.js";
+import { classNames, place, route, store } from "./store.js";
 import { captioned } from "./thumbnails.js";
 
 const CLASS_BUTTONS = 10;
@@ -19,25 +19,23 @@ export function tryView({ task }) {
 
 function newView(task) {
   const ask = async (file, query = "") =>
-    (await call(route(`/answers${query}`, task), { form: formOf([file]) }))[0];
+    (await call(route(task, `/answers${query}`), { form: formOf([file]) }))[0];
   const answers = new Answers({
     ask,
     askForMap: async (file) => (await ask(file, "?map=true")).map,
     extras,
   });
-  const drop = (found) => answers.add(found.map(({ file }) => file));
+  const drop = () => (found) => answers.add(found.map(({ file }) => file));
   let learned = store.state.learned;
 
-  async function teach(card, label) {
-    if (!label) return;
+  async function teach(card, { name: label, isNew }) {
     Object.assign(card, { note: `Learning that it is “${label}”…`, isUrgent: true });
     answers.draw();
-    const done = await send(
-      `/pictures?new=${isNewClass(label)}`,
-      { form: formOf([card.file], { label }) },
-      task,
-    );
-    if (done) announce({ ...done, text: done.pictures[0].error ?? done.text }, task);
+    const options = {
+      what: `Teaching ${card.file.name}`,
+      query: { wait: true, ...meaning(isNew) },
+    };
+    await act(task, "/pictures", { form: formOf([card.file], { label }) }, options);
     card.note = null;
     answers.askAgain([card]);
   }
@@ -48,7 +46,7 @@ function newView(task) {
     const all = classNames();
     const names = all.length > CLASS_BUTTONS ? top.map(({ label }) => label) : all;
     const choice = (name) => {
-      const chip = button(".chip", name, () => teach(card, name));
+      const chip = button(".chip", name, () => teach(card, { name }));
       chip.ariaPressed = name === taught;
       return chip;
     };
@@ -66,9 +64,10 @@ function newView(task) {
           card.note ?? (taught ? "You taught it as:" : "Teach it that this is:"),
         ),
         names.map(choice),
-        button(".chip", "Other…", async () =>
-          teach(card, await pickClass("What is it?", classNames())),
-        ),
+        button(".chip", "Other…", async () => {
+          const chosen = await pickClass("What is it?", classNames());
+          if (chosen) teach(card, chosen);
+        }),
       ),
     ];
   }

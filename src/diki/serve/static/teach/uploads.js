@@ -1,40 +1,71 @@
-// Sending pictures a few at a time, and showing what is left to send and to learn, and what failed.
+// Sending pictures a few at a time, and showing what is left to send and to learn.
 
-import { call, faultOf, formOf } from "../api.js";
+import { faultOf, formOf } from "../api.js";
 import { button, byId, count, h, redraw } from "../dom.js";
-import { announce, isSending, remember, toast } from "./actions.js";
-import { place, refresh, route, store } from "./store.js";
+import { meaning } from "./actions.js";
+import { fail, toast } from "./messages.js";
+import { insist } from "./outbox.js";
+import { refresh, store } from "./store.js";
+import { Gesture } from "./undo.js";
 
 const FILES_AT_ONCE = 16;
 const BYTES_AT_ONCE = 16 * 2 ** 20;
-const FAILURES_SHOWN = 200;
+const GENERAL = [0, 401, 409, 413]; // refusals that the rest of an upload would get too
 
-let queue = []; // of {file, label, drop}; a drop is one gesture, and so one step to undo
-let failures = [];
-let sent = 0;
-let inFlight = 0;
+let queue = []; // of {file, label, isNew, upload}
+let inFlight = [];
 let underWay = null;
+let sent = 0;
 let mostWaiting = 0;
 const sending = h(".row");
 const learning = h(".row");
-const failed = h(".stack");
-byId("activity").append(sending, learning, failed);
+byId("activity").append(sending, learning);
 
-/** `pictures` are {file, label}; null is the inbox. `isNew`: it was typed as a new class. */
-export function upload(pictures, isNew = false) {
-  if (!pictures.length) return toast("There were no files in that.");
-  const drop = { task: place().task, known: 0, arrived: 0, isNew };
-  enqueue(pictures.map((picture) => ({ ...picture, drop })));
+/** A drop, or a burst of the camera. It is undone as a whole, even while it is being sent. */
+export class Upload {
+  arrived = 0;
+  known = 0;
+  made = new Set(); // the new classes that are there by now, and may since have been renamed
+
+  constructor(task) {
+    this.task = task;
+    const onundo = () => stopUploads((job) => job.upload === this);
+    this.gesture = new Gesture(task, { onundo }).begin();
+  }
+
+  /** `pictures` are {file, label, isNew}. A label of null is the inbox. */
+  add(pictures) {
+    if (this.gesture.isUndone) return;
+    if (!pictures.length) return toast("There were no pictures in that.");
+    this.gesture.begin();
+    queue = queue.concat(pictures.map((picture) => ({ ...picture, upload: this })));
+    drawUploads();
+    if (!inFlight.length) sendAll();
+  }
+
+  fail(jobs, why) {
+    this.again ??= (failures) => new Upload(this.task).add(failures.map(({ job }) => job));
+    fail(jobs.map((job) => ({ what: job.file.name, why, again: this.again, job })));
+  }
+
+  conclude() {
+    const { arrived, known, text, gesture } = this;
+    const had = `${count(known, "picture")} ${known === 1 ? "was" : "were"} already here`;
+    if (arrived && !gesture.isUndone) gesture.tell([text, known && had].filter(Boolean).join(". "));
+  }
 }
 
-/** For a class that is about to be deleted. It waits for the pictures that are under way. */
-export async function stopUploads(label) {
-  queue = queue.filter((job) => job.drop.task !== place().task || job.label !== label);
-  await underWay;
+/** Drops the jobs that are picked, and waits for those that are under way. */
+export async function stopUploads(isPicked) {
+  const stopped = new Set(queue.filter(isPicked).map(({ upload }) => upload));
+  queue = queue.filter((job) => !isPicked(job));
+  stopped.forEach((upload) => upload.conclude());
+  drawUploads();
+  if (inFlight.some(isPicked)) await underWay;
 }
 
-export function drawActivity() {
-  const left = queue.length + inFlight;
+export function drawUploads() {
+  const left = queue.length + inFlight.length;
   redraw(
     sending,
     [sent, left],
@@ -42,10 +73,7 @@ export function drawActivity() {
       left > 0 && [
         h("span", `Sending: ${count(left, "picture")} left`),
         h("progress", { value: sent, max: sent + left, "aria-label": "Sent" }),
-        button(".link", "Stop", () => {
-          queue = [];
-          drawActivity();
-        }),
+        button(".link", "Stop", () => stopUploads(() => true)),
       ],
   );
   const waiting = store.state?.waiting ?? 0;
@@ -60,50 +88,18 @@ export function drawActivity() {
         h("progress", { value: mostWaiting - waiting, max: mostWaiting, "aria-label": "Learned" }),
       ],
   );
-  redraw(
-    failed,
-    failures.length,
-    () =>
-      failures.length > 0 &&
-      h(
-        ".card.failures",
-        { role: "alert" },
-        h(
-          ".row",
-          h("b.bad.spacer", `${count(failures.length, "file")} could not be added`),
-          button("", "Try again", () => enqueue(failures.splice(0))),
-          button("", "Dismiss", () => {
-            failures = [];
-            drawActivity();
-          }),
-        ),
-        h(
-          "ul",
-          failures
-            .slice(0, FAILURES_SHOWN)
-            .map(({ file, error }) => h("li", h("b", file.name), `: ${error}`)),
-          failures.length > FAILURES_SHOWN &&
-            h("li", `and ${failures.length - FAILURES_SHOWN} more`),
-        ),
-      ),
-  );
 }
 
-async function enqueue(jobs) {
-  queue = queue.concat(jobs);
-  drawActivity();
-  if (inFlight) return;
+async function sendAll() {
   while (queue.length) {
-    const batch = nextBatch();
-    inFlight = batch.length;
-    underWay = send(batch);
-    await underWay;
-    sent += inFlight;
-    const { drop } = batch[0];
-    if (drop.arrived && !queue.some((job) => job.drop === drop)) conclude(drop, batch[0].label);
+    inFlight = nextBatch();
+    const [{ upload }] = inFlight;
+    await (underWay = send(inFlight));
+    sent += inFlight.length;
+    if (!queue.some((job) => job.upload === upload)) upload.conclude();
     await refresh();
-    inFlight = 0;
-    drawActivity();
+    inFlight = [];
+    drawUploads();
   }
   sent = 0;
 }
@@ -114,55 +110,39 @@ function nextBatch() {
   const end = queue.findIndex((job, at) => {
     bytes += job.file.size;
     const isFull = at >= FILES_AT_ONCE || bytes > BYTES_AT_ONCE;
-    return at > 0 && (isFull || job.label !== first.label || job.drop !== first.drop);
+    return at > 0 && (isFull || job.label !== first.label || job.upload !== first.upload);
   });
   return queue.splice(0, end < 0 ? queue.length : end);
 }
 
 async function send(batch) {
-  const { drop, label } = batch[0];
+  const [{ upload, label, isNew }] = batch;
   const faults = await Promise.all(batch.map(({ file }) => faultOf(file)));
-  faults.forEach((fault, at) => fault && fail(batch[at], fault));
+  faults.forEach((fault, at) => fault && upload.fail([batch[at]], fault));
   const jobs = batch.filter((_, at) => !faults[at]);
   if (!jobs.length) return;
   try {
-    const form = formOf(
-      jobs.map(({ file }) => file),
-      { label, step: drop.step },
-    );
-    const done = await call(
-      route(`/pictures?wait=false&new=${drop.isNew && !drop.step}`, drop.task),
-      { form },
-    );
+    const files = jobs.map(({ file }) => file);
+    const form = formOf(files, { label, step: upload.gesture.steps.at(-1) });
+    const query = { wait: false, ...meaning(isNew && !upload.made.has(label)) };
+    const done = await insist(upload.task, "/pictures", query, { form });
     done.pictures.forEach(({ error, known }, at) => {
-      if (error) return fail(jobs[at], error);
-      drop.arrived += 1;
-      drop.known += known;
+      if (error) return upload.fail([jobs[at]], error);
+      upload.arrived += 1;
+      upload.known += known;
+      upload.made.add(label);
     });
-    if (done.step) {
-      Object.assign(drop, { step: done.step, text: done.text });
-      remember(drop.task, done.step);
-    }
+    upload.gesture.add(done.step);
+    if (done.step) upload.text = done.text;
   } catch (error) {
-    const isGeneral = [0, 401, 404, 413].includes(error.status); // the rest would fail alike
-    const rest = isGeneral ? queue.filter((job) => job.drop === drop) : [];
-    if (isGeneral) queue = queue.filter((job) => job.drop !== drop);
-    for (const job of [...jobs, ...rest]) fail(job, error.message);
+    const isAlike = (job) =>
+      job.upload === upload &&
+      (GENERAL.includes(error.status) || (error.status === 404 && job.label === label));
+    upload.fail([...jobs, ...queue.filter(isAlike)], error.message);
+    queue = queue.filter((job) => !isAlike(job));
   }
 }
 
-function fail(job, error) {
-  failures.push({ ...job, error });
-}
-
-function conclude({ task, step, text, known }, label) {
-  const had =
-    known > 0 &&
-    `${count(known, "picture")} ${known === 1 ? "was" : "were"} already here` +
-      (label ? `, and now ${known === 1 ? "has" : "have"} this class` : "");
-  announce({ step, text: [text, had].filter(Boolean).join(". ") }, task);
-}
-
 window.addEventListener("beforeunload", (event) => {
-  if (inFlight || isSending()) event.preventDefault();
+  if (inFlight.length) event.preventDefault();
 });
