@@ -21,7 +21,7 @@ from diki.errors import DikiError, UsageError
 
 MAX_PATHS = 50_000
 _MOST_BYTES, _MOST_NAME_BYTES = 800, 255
-_HELD_BACK = "they are held back to test with, as `diki learn` does"
+_HELD_BACK = "they are held back to test with; to teach them, drop their own folder"
 _MASKS = "their folder is named like masks; if they are none, drop them on their class"
 _TABLE = "only `diki learn` reads labels from a file; here the folders give them"
 _NO_IMAGE = "they are not named as images; if they are some, drop them on their class"

@@ -12,7 +12,7 @@ import { insist } from "./outbox.js";
 import { classNames, place } from "./store.js";
 import { Upload } from "./uploads.js";
 
-const NAMES_SHOWN = 3;
+const CLASSES_SHOWN = 5;
 
 export function addButtons(title, destination, first = "") {
   return [
@@ -45,7 +45,7 @@ export const byFolders = (task) => () => async (found) => {
   if (loose.length && !chosen) return;
   for (const [why, positions] of Object.entries(left_out)) {
     const paths = positions.map((at) => nested[at].path.join("/"));
-    fail({ what: `Passed over ${count(paths.length, "file")} (${some(paths)})`, why });
+    fail({ what: `Passed over ${some(paths, 1)}`, why });
   }
   upload.add([
     ...Object.entries(classes).flatMap(([label, positions]) =>
@@ -59,7 +59,7 @@ export const byFolders = (task) => () => async (found) => {
 async function readingOf(task, found) {
   const paths = found.map(({ path }) => path.join("/"));
   const readings = await insist(task, "/folders", {}, { json: { paths } }).catch((error) =>
-    fail({ what: `Reading the folders (${some(paths)})`, why: error.message }),
+    fail({ what: `Reading the folders (${some(paths, 1)})`, why: error.message }),
   );
   if (!readings || (readings.length === 1 && !readings[0].doubts.length)) return readings?.[0];
   const offer = (close, reading, text, note) =>
@@ -67,15 +67,15 @@ async function readingOf(task, found) {
   return openDialog("Which folders are the classes?", (close) => [
     readings.map((reading) => {
       const pictures = count(Object.values(reading.classes).flat().length, "picture");
-      const text = `${pictures} of ${some(Object.keys(reading.classes))}`;
+      const text = `${pictures} of ${some(Object.keys(reading.classes), CLASSES_SHOWN)}`;
       return offer(close, reading, text, `But ${reading.doubts.join("; ")}.`);
     }),
     offer(close, {}, "None of them", "All the pictures are of one class."),
   ]);
 }
 
-function some(names) {
-  const more = names.length - NAMES_SHOWN;
-  const shown = names.slice(0, NAMES_SHOWN).map((name) => `“${name}”`);
+function some(names, most) {
+  const more = names.length - most;
+  const shown = names.slice(0, most).map((name) => `“${name}”`);
   return shown.join(", ") + (more > 0 ? ` and ${more.toLocaleString("en")} more` : "");
 }

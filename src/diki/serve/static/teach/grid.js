@@ -78,6 +78,9 @@ export class Grid {
       this.element.scrollTop = Math.min(Math.max(scrollTop, top + down + GAP - clientHeight), top);
     }
     this.#draw();
+    if (this.framed && !this.#isFrameInSight()) {
+      this.#tiles.get(this.#framed)?.scrollIntoView({ block: "nearest" });
+    }
   }
 
   get selected() {
@@ -101,9 +104,8 @@ export class Grid {
 
   /** The framed picture, if it can be seen. Otherwise this only brings the frame into view. */
   framedInView() {
-    const [first, end] = this.inView;
-    if (this.framed && first <= this.frameAt && this.frameAt < end) return this.framed;
-    this.frame(this.framed ?? this.pictures[first]);
+    if (this.#isFrameInSight()) return this.framed;
+    this.frame(this.framed ?? this.pictures[this.inView[0]]);
   }
 
   /** True if the key was the grid's. */
@@ -128,6 +130,16 @@ export class Grid {
     else if (key === "a" && isCommand) this.select(this.pictures);
     else return false;
     return true;
+  }
+
+  /** In a small window, the page around the grid scrolls too. */
+  #isFrameInSight() {
+    const tile = this.#tiles.get(this.#framed)?.getBoundingClientRect();
+    const middle = tile && tile.top + tile.height / 2;
+    return [this.element, this.element.closest("main")].every((around) => {
+      const { top, bottom } = around?.getBoundingClientRect() ?? {};
+      return top < middle && middle < bottom;
+    });
   }
 
   #layout() {

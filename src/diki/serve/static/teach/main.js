@@ -66,7 +66,7 @@ function show(key, make) {
   if (key === viewKey) return;
   closeDialogs();
   [view, viewKey] = [make?.(), key];
-  fill(byId("view"), view?.element);
+  fill(byId("view"), view?.element).parentElement.scrollTop = 0;
 }
 
 function drawHeader() {

@@ -49,7 +49,7 @@ function card() {
     { role: "alert" },
     h(
       ".row",
-      h("b.bad.spacer", `${count(shown.length, "thing")} could not be done`),
+      h("b.bad.spacer", `Not done (${shown.length.toLocaleString("en")})`),
       shown.some(({ again }) => again) && button("", "Try again", retry),
       button("", "Dismiss", () => keep([])),
     ),
