@@ -24,11 +24,10 @@ _DROP = """(target, files) => {
     target.dispatchEvent(new DragEvent(type, { dataTransfer, bubbles: true, cancelable: true }));
   }
 }"""
-_HOLD = """(pattern) => {
+_HOLD = """([pattern, after]) => {
   const [real, released] = [fetch, new Promise((done) => (window.release = done))];
-  window.held = 0;
   window.fetch = async (route, options) => {
-    if (new RegExp(pattern).test(route) && ++window.held) await released;
+    if (new RegExp(pattern).test(route) && after-- <= 0) await released;
     return real(route, options);
   };
 }"""
@@ -116,9 +115,9 @@ class Tab:
         else:
             self.drop(self(".dropzone"), [folder])
 
-    def hold(self, pattern):
+    def hold(self, pattern, after=0):
         """Keep back the requests to a route, until the function that this gives is called."""
-        self.page.evaluate(_HOLD, pattern)
+        self.page.evaluate(_HOLD, [pattern, after])
         return lambda: self.page.evaluate("release()")
 
     def answer_with(self, pattern, status):

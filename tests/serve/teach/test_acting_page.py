@@ -67,14 +67,36 @@ def test_a_key_brings_a_frame_that_was_scrolled_away_into_view_and_labels_nothin
     has(teacher, orange=9)
 
 
-def test_enter_in_a_group_names_it_and_accepts_no_guess(tab, teacher):
+def test_a_key_does_not_take_a_selection_that_is_out_of_sight(inbox, teacher):
+    inbox.keys("Space", "End", "Delete")
+    expect(inbox(f".tile{SELECTED}")).to_be_in_viewport()
+    inbox.keys("2")
+    has(teacher, orange=9)
+
+
+def test_undo_puts_the_frame_back_after_a_visit_to_another_view(inbox, teacher):
+    meant = inbox.framed()
+    inbox.keys("1")
+    inbox.show("Classes")
+    inbox.show("Inbox")
+    inbox.keys("ArrowRight", "Control+z", "3")
+    has(teacher, pink=9)
+    assert meant in teacher.ids("pink")
+
+
+def test_in_a_group_keys_go_to_its_name_and_undo_opens_it_again(tab, teacher):
     teacher.add(tiny.images("cold", 5))
     tab.show("Inbox")
     tab(".group").first.click()
     tab(".tile:visible").last.click()
     tab.keys("Enter")
+    tab.page.keyboard.type("icr")
+    tab(".tile:visible").first.click()
+    tab.keys("Backspace", "1", "Enter")
+    has(teacher, ic1=3)
+    tab.keys("Control+z")
     tab.page.keyboard.type("ice\n")
-    has(teacher, ice=4)
+    has(teacher, ice=3)
 
 
 @pytest.mark.parametrize("unheard", ["inbox", "mine$"])
@@ -151,6 +173,23 @@ def test_keys_work_after_any_button_and_tab_leaves_the_grid(inbox, teacher):
     expect(inbox(".classes .chip").last).to_be_focused()
 
 
+def test_keys_work_once_the_first_pictures_have_come_through_the_dialog(tab, teacher):
+    tab.show("Inbox")
+    tab.choose(tab.button("Add photos"), tab.saved(tiny.images("warm", 1, seed=9)[:1]))
+    expect(tab(".guess")).to_have_text("red")
+    tab.double_click(tab("#tabs a", "Inbox"))
+    tab.keys("Enter")
+    has(teacher, red=9)
+
+
+def test_undo_while_typing_takes_back_only_text(tab, teacher):
+    tab.drop(tab("section[aria-label=red]"), tab.saved(COLD[:2]))
+    tab.page.get_by_label("New class").press_sequentially("gren")
+    tab.keys(*["Control+z"] * 6)
+    tab.page.keyboard.type("green\n")
+    has(teacher, red=10, green=0)
+
+
 def test_the_camera_goes_with_its_view_and_its_burst_is_one_step(tab, teacher, client):
     tab.page.select_option("#task", "cold")
     tab.page.select_option("#task", "mine")
@@ -221,6 +260,29 @@ def test_an_undo_during_an_upload_takes_all_of_it_back(tab, teacher):
     expect(tab(".toast")).to_contain_text("Undone: Added 16")
     expect(tab("#activity")).to_be_hidden()
     assert teacher.counts() == EVEN
+
+
+def test_an_upload_goes_on_if_its_undo_is_called_off(tab, teacher):
+    release = tab.hold(r"pictures\?wait", after=1)
+    tab.drop(tab("section[aria-label=red]"), tab.saved(COLD))
+    has(teacher, red=24)
+    teacher.move(teacher.ids("red")[:1], "red", "pink")
+    tab.keys("Control+z")
+    release()
+    tab.button("Cancel").click()
+    has(teacher, red=43, pink=9)
+
+
+def test_an_upload_that_was_brought_back_is_the_next_to_undo(tab, teacher):
+    tab.page.get_by_label("New class").fill("ice")
+    tab.keys("Enter")
+    tab.drop(tab("section[aria-label=red]"), tab.saved(COLD[:2]))
+    has(teacher, red=10, ice=0)
+    tab.keys("Control+z")
+    tab.button("Bring back").click()
+    expect(tab(".toast")).to_contain_text("Added 2 pictures again")
+    tab.keys("Control+z")
+    has(teacher, ice=0)
 
 
 def test_labels_that_are_given_while_the_server_is_away_are_sent_when_it_is_back(bank, open_tab):

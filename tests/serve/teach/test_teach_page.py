@@ -169,6 +169,8 @@ def test_suspects_are_changed_kept_or_deleted(tab, teacher):
     expect(tab(".suspect").first.locator(".neighbours img")).to_have_count(4)
     kept = tab(".suspect", f"Labelled {COLOURS[0]}")
     tab.double_click(kept.get_by_text("Keep"))
+    tab(".suspect", f"Labelled {COLOURS[1]}").get_by_text("Delete").click()
+    tab.keys("Control+z")
     tab(".suspect", f"Labelled {COLOURS[1]}").get_by_text("Change to").click()
     tab(".suspect", f"Labelled {COLOURS[2]}").get_by_text("Delete").click()
     expect(tab("#view")).to_contain_text("No label is at odds")
@@ -292,6 +294,16 @@ def test_nested_folders_take_the_outer_name_and_a_former_name_makes_a_class(tab,
         tiny.write_folders(tmp_path / "set", [(image, folder)])
     tab.drop_folder(tmp_path / "set")
     comes_to(tab, teacher, red=2, ruby=8, ice=1)
+
+
+def test_a_stray_file_does_not_hold_up_the_folders_beside_it(tab, teacher, tmp_path):
+    if tab.is_firefox:
+        pytest.skip("Firefox's driver cannot drop a folder")
+    (tmp_path / "README.txt").write_text("notes")
+    tiny.write_folders(tmp_path, [(COLD[0], "ice")])
+    tab.drop(tab(".dropzone"), [tmp_path / "ice", tmp_path / "README.txt"])
+    comes_to(tab, teacher, ice=1)
+    expect(tab(".failures")).to_contain_text("README.txt")
 
 
 def test_folders_in_doubt_are_asked_about(tab, teacher, tmp_path):

@@ -70,6 +70,14 @@ def test_the_rest_of_an_upload_that_was_renamed_midway_is_undone_too(teacher):
     assert teacher.counts() == EVEN and teacher.ids() == []
 
 
+def test_a_step_of_a_deleted_task_is_none_of_the_task_that_takes_its_name(client):
+    old = Teacher.of_new(client, "twice").add(COLD[:1], "ice")
+    Teacher(client, "twice").call("DELETE")
+    teacher = Teacher.of_new(client, "twice", [(COLD[1], "snow")])
+    teacher.undo(old, 404)
+    assert teacher.counts() == {"snow": 1}
+
+
 NAMES = "red", "pink", "orange", "ice"
 
 

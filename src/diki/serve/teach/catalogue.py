@@ -7,6 +7,7 @@ import json
 import re
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -168,9 +169,10 @@ class Catalogue:
             self._db.executemany(f"DELETE FROM {table} WHERE {_key(table)} = ?", zip(keys))
 
     def next_step(self) -> int:
-        """Give a number that no step has had."""
+        """Give a number that no step has had, not even in a deleted task of the same name."""
         with self.lock, self.parsing():
-            return int(dict(self._db.execute("SELECT * FROM sqlite_sequence")).get("steps", 0)) + 1
+            last = int(dict(self._db.execute("SELECT * FROM sqlite_sequence")).get("steps", 0))
+        return max(last + 1, time.time_ns() // 10**6)
 
     def has_flag(self, name: str) -> bool:
         return bool(self.rows("flags", name))

@@ -217,7 +217,8 @@ class Editor:
         skipped = step.pictures - restored
         if not restored and (after.classes, after.good) == (contents.classes, contents.good):
             return Done(None, f"Nothing was left to undo of: {step}", skipped)
-        return Done(again.step, f"Undone{' in part' * bool(skipped)}: {step}", skipped)
+        text = again.text if step.is_undo else f"Undone{' in part' * bool(skipped)}: {step}"
+        return Done(again.step, text, skipped)
 
     def _begin(self) -> Contents:
         """Give the contents to act on, and first fix the number keys that their classes have."""

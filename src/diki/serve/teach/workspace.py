@@ -6,7 +6,7 @@ import time
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -84,7 +84,10 @@ class OpenTask:
             "waiting": len({*contents.pending, *self.learner.unencoded(contents)}),
             "branch": bool(stored.task and stored.task.branch),
             "training": asdict(self.training.report()),
-            "steps": [{"step": number, "text": str(step)} for number, step in steps],
+            "steps": [
+                {"step": number, "text": str(step), "is_undo": step.is_undo}
+                for number, step in steps
+            ],
             "good": contents.good,
             "marking": contents.is_marking,
         }
@@ -210,12 +213,18 @@ class Workspace:
 
         Deleted pictures come back only if there is still room for them.
         """
-        for each in (*task.editor.check_undo(step, along), step):
-            _, entries = task.editor.history.get(each)
-            with self._lock if entries else nullcontext():
-                self._check_room(task, entries)
-                done = task.editor.undo(each, for_good=for_good)
-        return done
+        later = task.editor.check_undo(step, along)
+        for undone, each in enumerate((*later, step)):
+            try:
+                _, entries = task.editor.history.get(each)
+                with self._lock if entries else nullcontext():
+                    self._check_room(task, entries)
+                    done = task.editor.undo(each, for_good=for_good)
+            except (ConflictError, NotFoundError, QuotaError) as error:
+                if not undone:
+                    raise
+                raise ConflictError(f"{error} Only the last {undone} were undone.") from error
+        return replace(done, text=f"{done.text}, with {len(later)} more") if later else done
 
     def used(self) -> int:
         """Count the bytes of all uploads."""

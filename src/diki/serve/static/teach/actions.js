@@ -11,7 +11,7 @@ import { Gesture } from "./undo.js";
  */
 export function act(task, rest, body, { what, query = {}, onundo } = {}) {
   const gesture = new Gesture(task, { onundo }).begin();
-  const again = () => act(task, rest, body, { what, query });
+  const again = () => gesture.isUndone || act(task, rest, body, { what, query });
   return inTurn(async () => {
     try {
       const done = await request(task, rest, { wait: false, ...query }, body);
@@ -26,9 +26,9 @@ export function act(task, rest, body, { what, query = {}, onundo } = {}) {
   });
 }
 
-function report({ step, text, skipped, pictures }, gesture, what) {
+function report({ step, text, skipped, pictures, wasRepeated }, gesture, what) {
   gesture.add(step);
-  gesture.tell(text);
+  gesture.tell(wasRepeated && !step ? "The reply was lost. History shows what was done." : text);
   const changed =
     skipped && `Passed over ${count(skipped, "picture")} that had been changed since.`;
   const why = changed || pictures?.find(({ error }) => error)?.error;

@@ -10,6 +10,7 @@ import { openDialog, pickClass } from "./dialogs.js";
 import { fail } from "./messages.js";
 import { insist } from "./outbox.js";
 import { classNames, place } from "./store.js";
+import { forget } from "./undo.js";
 import { Upload } from "./uploads.js";
 
 const CLASSES_SHOWN = 5;
@@ -33,27 +34,39 @@ export const into = (task, label) => () => {
 
 /** The classes that the folders name. For pictures in no folder, it asks. */
 export const byFolders = (task) => () => async (found) => {
-  const upload = new Upload(task);
+  const upload = new Upload(task); // at once, so that Ctrl+Z means this drop from now on
   const nested = found.filter(({ path }) => path.length > 1);
   const reading = nested.length ? await readingOf(task, nested) : {};
-  if (!reading) return;
-  const { classes = {}, left_out = {} } = reading;
-  const loose = reading.classes ? found.filter(({ path }) => path.length === 1) : found;
-  const names = place().task === task ? classNames() : [];
-  const question = `Which class is for ${count(loose.length, "picture")}?`;
-  const chosen = loose.length > 0 && (await pickClass(question, names));
-  if (loose.length && !chosen) return;
+  const { classes = {}, left_out = {} } = reading ?? {};
+  const pictures = Object.entries(classes).flatMap(([label, positions]) =>
+    positions.map((at) => ({ file: nested[at].file, label, isNew: true })),
+  );
   for (const [why, positions] of Object.entries(left_out)) {
-    const paths = positions.map((at) => nested[at].path.join("/"));
-    fail({ what: `Passed over ${some(paths, 1)}`, why });
+    passOver(
+      positions.map((at) => nested[at]),
+      why,
+    );
   }
-  upload.add([
-    ...Object.entries(classes).flatMap(([label, positions]) =>
-      positions.map((at) => ({ file: nested[at].file, label, isNew: true })),
-    ),
-    ...loose.map(({ file }) => ({ file, label: chosen.name, isNew: chosen.isNew })),
-  ]);
+  const loose = reading?.classes ? found.filter(({ path }) => path.length === 1) : found;
+  const isAsked = reading && loose.some(({ file }) => !file.type || file.type.startsWith("image/"));
+  const question = `Which class is for ${count(loose.length, "file")}?`;
+  const chosen = isAsked && (await pickClass(question, place().task === task ? classNames() : []));
+  if (chosen) {
+    const { name: label, isNew } = chosen;
+    upload.add(pictures.concat(loose.map(({ file }) => ({ file, label, isNew }))));
+    return;
+  }
+  if (reading && loose.length && (pictures.length || !isAsked)) {
+    passOver(loose, isAsked ? "they were given no class" : "they are no pictures");
+  }
+  if (pictures.length) upload.add(pictures);
+  else forget(task, (it) => it === upload.gesture);
 };
+
+function passOver(found, why) {
+  const paths = found.map(({ path }) => path.join("/"));
+  fail({ what: `Passed over ${some(paths, 1)}`, why });
+}
 
 /** The server reads the folders, as `diki learn` does. An empty reading makes one class of all. */
 async function readingOf(task, found) {

@@ -15,30 +15,30 @@ export function checkView({ task }) {
   const onkeydown = (event) => event.repeat && event.key === "Enter" && event.preventDefault();
   const list = h(".stack", { onkeydown });
 
-  /** Call it once the change is made. */
-  function settle(suspect) {
-    live.expect([suspect], { areThere: false });
+  /** `send(onundo)` makes the change. The row is only hidden, so an undo shows it in its place. */
+  function settle(suspect, send) {
     const row = rows.get(suspect.id);
-    const next = row?.nextElementSibling ?? row?.previousElementSibling;
-    next?.querySelector(".row button").focus();
-    rows.delete(suspect.id);
-    row?.remove();
+    const focus = (it) => it?.querySelector(".row button").focus();
+    const shown = [...rows.values()].filter((it) => !it.hidden);
+    send(() => {
+      live.expect([suspect], { areThere: true });
+      row.hidden = false;
+      focus(row);
+    });
+    live.expect([suspect], { areThere: false });
+    focus(shown[shown.indexOf(row) + 1] ?? shown.at(-2));
+    row.hidden = true;
   }
 
   function draw(suspect) {
     const { id, label, suggested, neighbours, likely } = suspect;
-    const settling =
-      (change) =>
-      (...how) => {
-        change(...how);
-        settle(suspect);
-      };
     const json = { pictures: [{ id, label }] };
-    const relabel = settling((to, isNew) => move(task, [{ id, label, to }], { isNew }));
-    const keep = settling(() =>
-      act(task, "/pictures/confirm", { json }, { what: "Keeping a label" }),
-    );
-    const discard = settling(() => remove(task, json.pictures));
+    const relabel = (to, isNew) =>
+      settle(suspect, (onundo) => move(task, [{ id, label, to }], { isNew, onundo }));
+    const what = "Keeping a label";
+    const keep = () =>
+      settle(suspect, (onundo) => act(task, "/pictures/confirm", { json }, { what, onundo }));
+    const discard = () => settle(suspect, (onundo) => remove(task, json.pictures, { onundo }));
     const pick = async () => {
       const chosen = await pickClass("Label it", classNames());
       if (chosen && chosen.name !== label) relabel(chosen.name, chosen.isNew);
@@ -75,9 +75,14 @@ export function checkView({ task }) {
     ];
   }
 
+  /** A row that is no suspect any more only fades, or the others would move under the pointer. */
   function receive(suspects) {
     const found = live.withChanges(suspects);
-    for (const id of rows.keys()) if (!found.some((it) => it.id === id)) rows.delete(id);
+    const ids = new Set(found.map(({ id }) => id));
+    for (const [id, row] of rows) {
+      row.classList.toggle("cleared", !ids.has(id));
+      row.hidden &&= !ids.has(id);
+    }
     for (const suspect of found) {
       if (!rows.has(suspect.id)) rows.set(suspect.id, h("article.card.suspect"));
       const { label, suggested, neighbours, likely } = suspect;
@@ -90,7 +95,7 @@ export function checkView({ task }) {
   function update() {
     live.update();
     intro.hidden = !live.value;
-    intro.textContent = rows.size
+    intro.textContent = list.querySelector(".suspect:not(.cleared, [hidden])")
       ? "The other pictures speak against these labels. Keep those that are right."
       : `No label is at odds with the others${store.state.waiting ? ", of those learned so far" : ""}.`;
   }

@@ -17,7 +17,7 @@ export function classView({ task, label }) {
     (found) => {
       const isFirst = !labelling.grid.pictures.length;
       labelling.grid.show(live.withChanges(found));
-      if (isFirst) labelling.offerFocus();
+      if (isFirst) labelling.resume();
     },
   );
   const labelling = new Labelling({
@@ -51,8 +51,13 @@ export function classView({ task, label }) {
     if (gone.hidden) live.update();
   }
 
-  const [press, focus] = [(event) => labelling.press(event), () => labelling.focus()];
-  return { element, update, press, focus, drop: into(task, label) };
+  return {
+    element,
+    update,
+    press: (event) => labelling.press(event),
+    resume: () => labelling.resume(),
+    drop: into(task, label),
+  };
 }
 
 export const goodChip = () =>
@@ -88,7 +93,7 @@ async function deleteClass(task, name) {
   const { pictures } = store.state.classes.find((it) => it.name === name);
   const text =
     `Its ${count(pictures, "picture")} will be forgotten, and uploads deleted from the disk. ` +
-    "Undo can bring them back until the server stops.";
+    "Undo can bring them back for the next 30 actions, unless the server stops.";
   if (pictures && !(await confirm(`Delete “${name}”?`, text, "Delete"))) return;
   await stopUploads((job) => job.upload.task === task && job.label === name);
   end(task, "delete", { name });

@@ -78,7 +78,7 @@ export class Grid {
       this.element.scrollTop = Math.min(Math.max(scrollTop, top + down + GAP - clientHeight), top);
     }
     this.#draw();
-    if (this.framed && !this.#isFrameInSight()) {
+    if (this.framed && !this.isInSight(this.framed)) {
       this.#tiles.get(this.#framed)?.scrollIntoView({ block: "nearest" });
     }
   }
@@ -102,9 +102,20 @@ export class Grid {
     return [scrollTop, scrollTop + clientHeight].map((y) => Math.round(y / down) * columns);
   }
 
+  /** In a small window, the page around the grid scrolls too. */
+  isInSight(picture) {
+    const tile = this.#tiles.get(picture?.id)?.getBoundingClientRect();
+    if (!tile) return false;
+    const middle = tile.top + tile.height / 2;
+    return [this.element, this.element.closest("main")].every((around) => {
+      const { top, bottom } = around?.getBoundingClientRect() ?? {};
+      return top < middle && middle < bottom;
+    });
+  }
+
   /** The framed picture, if it can be seen. Otherwise this only brings the frame into view. */
   framedInView() {
-    if (this.#isFrameInSight()) return this.framed;
+    if (this.isInSight(this.framed)) return this.framed;
     this.frame(this.framed ?? this.pictures[this.inView[0]]);
   }
 
@@ -127,19 +138,9 @@ export class Grid {
     if (step) this.#moveTo(this.framed ? this.frameAt + step : this.inView[0], shiftKey);
     else if (key === " ") this.#toggle(this.framedInView());
     else if (key === "Escape") this.select([]);
-    else if (key === "a" && isCommand) this.select(this.pictures);
+    else if (key.toLowerCase() === "a" && isCommand) this.select(this.pictures);
     else return false;
     return true;
-  }
-
-  /** In a small window, the page around the grid scrolls too. */
-  #isFrameInSight() {
-    const tile = this.#tiles.get(this.#framed)?.getBoundingClientRect();
-    const middle = tile && tile.top + tile.height / 2;
-    return [this.element, this.element.closest("main")].every((around) => {
-      const { top, bottom } = around?.getBoundingClientRect() ?? {};
-      return top < middle && middle < bottom;
-    });
   }
 
   #layout() {

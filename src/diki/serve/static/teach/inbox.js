@@ -5,6 +5,7 @@ import { addButtons, into } from "./adding.js";
 import { nameForm } from "./dialogs.js";
 import { Labelling } from "./labelling.js";
 import { Live } from "./live.js";
+import { toast } from "./messages.js";
 import { classNames, store } from "./store.js";
 import { thumbnail } from "./thumbnails.js";
 
@@ -21,7 +22,10 @@ export function inboxView({ task }) {
   let group = null; // the one that is open
 
   const live = new Live(task, "/inbox", "Sorting…", receive);
-  const accept = (pictures) => all.moveTo(pictures, ({ label }) => label ?? undefined);
+  const accept = (pictures) => {
+    if (pictures.some(({ label }) => label)) all.moveTo(pictures, (it) => it.label ?? undefined);
+    else toast("There is no guess to accept. Give a class with L or a number.");
+  };
   const all = new Labelling({
     live,
     label: null,
@@ -36,7 +40,7 @@ export function inboxView({ task }) {
     },
   });
   const { grid } = all;
-  const [top, strangers, opened] = [h(".row"), h(".stack"), h(".stack.filling")];
+  const [top, strangers, opened] = [h(".row"), h(".stack"), h(".stack.filling.opened")];
   const empty = h(
     ".dropzone.tall",
     h(
@@ -59,7 +63,7 @@ export function inboxView({ task }) {
     const start = isAgain ? grid.selected.at(-1) : (grid.framed ?? grid.pictures[grid.inView[0]]);
     // A guess at something that fits no class is not worth accepting in bulk.
     const rest = grid.pictures.slice(grid.pictures.indexOf(start) + isAgain).filter(fitsAClass);
-    if (!rest.length) return;
+    if (!rest.length) return toast("No more pictures have a guess that fits a class.");
     round = rest.slice(0, ROUND);
     grid.frame(round.at(-1)); // so that as many as fit are in view
     grid.frame(round[0]);
@@ -89,7 +93,7 @@ export function inboxView({ task }) {
     isTouched &&= !isAsked;
     [isAsked, sortedFor] = [false, classNames().join()];
     draw();
-    if (isFirst) all.offerFocus();
+    if (isFirst) all.resume();
   }
 
   function sortAgain() {
@@ -116,20 +120,24 @@ export function inboxView({ task }) {
       live,
       label: null,
       caption: ({ image }) => h("span.caption.note", { title: image }, image),
-      commands: [{ text: "Name them", key: "enter", shown: "Enter", run: name }],
+      commands: [{ text: "Name them", key: "enter", run: name }],
       onleave(gone) {
         grid.remove(gone);
         note(gone);
         if (!own.grid.pictures.length) close();
       },
+      onreturn: show,
     });
     const hint = h("p.spacer", "Unselect any that do not belong, and name the rest.");
-    opened.replaceChildren(h(".card.row", hint, form, button("", "Back", close)), own.element);
+    function show() {
+      opened.replaceChildren(h(".card.row", hint, form, button("", "Back", close)), own.element);
+      group = own;
+      draw();
+      field.focus();
+    }
     own.grid.show(pictures);
     own.grid.select(pictures);
-    group = own;
-    draw();
-    field.focus();
+    show();
   }
 
   function close() {
@@ -184,11 +192,15 @@ export function inboxView({ task }) {
   }
 
   function press(event) {
+    const { key, ctrlKey, metaKey } = event;
+    const isTyping = /^(\S|Backspace|Delete)$/u.test(key) && !ctrlKey && !metaKey;
     isTouched = true;
-    (group ?? all).press(event);
+    // In a group, whatever is typed is part of its name, even after a click on a picture.
+    if (group && isTyping) opened.querySelector("input").focus();
+    else (group ?? all).press(event);
   }
 
-  return { element, update, press, focus: () => (group ?? all).focus(), drop: into(task, null) };
+  return { element, update, press, resume: () => (group ?? all).resume(), drop: into(task, null) };
 }
 
 const fitsAClass = ({ familiar, novelty }) => familiar && novelty <= 1;

@@ -17,11 +17,12 @@ export class Labelling {
 
   /**
    * `live` lists the pictures, and `label` is where they are. `onleave(pictures)` follows when some
-   * go. `commands` come before the usual ones. Each is {text, key, shown}, with `on(pictures)`, or
+   * go, and `onreturn()` when an undo brings them back.
+   * `commands` come before the usual ones. Each is {text, key, shown}, with `on(pictures)`, or
    * with `run()` if it takes none.
    */
-  constructor({ live, label, caption, commands = [], onleave }) {
-    Object.assign(this, { live, label, onleave });
+  constructor({ live, label, caption, commands = [], onleave, onreturn }) {
+    Object.assign(this, { live, label, onleave, onreturn });
     this.grid = new Grid({ caption, onchange: () => this.draw(), onopen: enlarge });
     const toInbox = (pictures) => this.moveTo(pictures, () => null);
     const enlargeFramed = () => this.grid.framedInView() && enlarge(this.grid.framed);
@@ -60,8 +61,10 @@ export class Labelling {
     this.grid.element.focus({ preventScroll: true });
   }
 
-  /** Takes the focus if nothing that the user chose has it. */
-  offerFocus() {
+  /** Shows the frame, and takes the focus if nothing that the user chose has it. */
+  resume() {
+    if (!this.grid.pictures.length) return;
+    if (this.grid.frameAt > 0) this.grid.frame(this.grid.framed);
     if (document.activeElement.matches("body, #tabs a")) this.focus();
   }
 
@@ -75,7 +78,7 @@ export class Labelling {
     if (!command && !this.grid.press(event)) return;
     event.preventDefault();
     this.focus();
-    if (command && !event.repeat) this.#run(command, !command.needsSelection);
+    if (command && !event.repeat) this.#run(command, true);
   }
 
   draw() {
@@ -111,12 +114,18 @@ export class Labelling {
       }));
   }
 
-  #run({ run, on }, mayTakeFrame) {
-    const { selected } = this.grid;
+  #run({ run, on, needsSelection }, isKey) {
+    const { grid } = this;
+    const { selected } = grid;
     if (run) run();
-    else if (selected.length) on(selected);
-    else if (!mayTakeFrame) toast("Select some pictures first, with a click or Space.");
-    else if (this.grid.framedInView()) on([this.grid.framed]);
+    else if (!selected.length && (needsSelection || !isKey)) {
+      toast("Select some pictures first, with a click or Space.");
+    } else if (!selected.length) {
+      if (grid.framedInView()) on([grid.framed]);
+    } else if (isKey && !selected.some((picture) => grid.isInSight(picture))) {
+      grid.frame(selected[0]);
+      toast(`${count(selected.length, "picture")} still selected. Press again, or Esc to clear.`);
+    } else on(selected);
   }
 
   async #pick(pictures) {
@@ -135,6 +144,7 @@ export class Labelling {
     const putBack = this.grid.remove(pictures);
     send(() => {
       this.live.expect(pictures, { areThere: true });
+      this.onreturn?.();
       putBack();
     });
     this.live.expect(pictures, { areThere: false });

@@ -17,8 +17,8 @@ import { tryView } from "./try.js";
 import { forget, gestures, showHistory, undoLast } from "./undo.js";
 import { drawUploads } from "./uploads.js";
 
-// A view is {element, update()}. It may have press(event) for keys, focus(), and drop(target), which
-// gives the function that takes the files.
+// A view is {element, update()}. It may have press(event) for keys, resume() for when the user is
+// back at it, and drop(target), which gives the function that takes the files.
 const VIEWS = new Map(
   Object.entries({
     classes: classesView,
@@ -33,6 +33,10 @@ const TABS = { classes: "Classes", try: "Try", inbox: "Inbox", check: "Check", s
 const WITHOUT_TEACHING = ["try", "ship"];
 let view = null;
 let viewKey = null;
+let typedIn = null; // the field, if typing was the last thing that the user did
+// Within a task these stay as they were left, so an undo still finds the view of its action.
+const KEPT = ["class", "try", "inbox"];
+const kept = new Map();
 
 function draw() {
   const { bank, state, fault } = store;
@@ -42,6 +46,7 @@ function draw() {
   byId("welcome").hidden = Boolean(state) || !bank || (bank.tasks.length > 0 && !fault);
   drawUploads();
   if (!state) {
+    kept.clear();
     show(null, null);
     return redraw(byId("welcome"), fault?.message ?? "", () => welcome(fault));
   }
@@ -50,9 +55,10 @@ function draw() {
   // Or the first tab's link would add a second entry for the same view, and Back would do nothing.
   if (name !== place().view) history.replaceState(null, "", address({ view: name }));
   const { label } = place();
-  show(JSON.stringify([state.name, name, label]), () =>
-    VIEWS.get(name)({ task: state.name, label }),
-  );
+  const key = JSON.stringify([state.name, name, label]);
+  const isNew = key !== viewKey;
+  if (isNew) show(key, kept.get(key) ?? VIEWS.get(name)({ task: state.name, label }));
+  if (KEPT.includes(name)) kept.set(key, view);
   document.title = `${state.name} · diki`;
   drawTabs(name === "class" ? "classes" : name, allowed);
   const notices = [state.refusal, state.problem].filter(Boolean);
@@ -60,12 +66,13 @@ function draw() {
   drawSummary();
   watchTraining();
   view.update();
+  if (isNew) view.resume?.();
 }
 
-function show(key, make) {
+function show(key, next) {
   if (key === viewKey) return;
   closeDialogs();
-  [view, viewKey] = [make?.(), key];
+  [view, viewKey] = [next, key];
   fill(byId("view"), view?.element).parentElement.scrollTop = 0;
 }
 
@@ -153,24 +160,32 @@ byId("new-task").onclick = () => openDialog("New task", taskForm);
 byId("undo").onclick = undoLast;
 byId("history").onclick = showHistory;
 ignoreSecondClicks();
-// A button that was clicked keeps no focus, or Enter and Space would go to it and not to the view.
+// What was clicked keeps no focus, or Enter and Space would go to it and not to the view.
 document.addEventListener(
   "click",
   ({ detail, target }) => {
-    if (detail && target.closest("button, summary") && !target.closest("dialog, form"))
-      view?.focus?.();
+    if (detail && !target.closest("dialog, form")) target.closest("button, a, summary")?.blur();
   },
   true,
 );
+document.addEventListener("dblclick", ({ target }) =>
+  target.closest("button:not(dialog *), a")?.blur(),
+);
+document.addEventListener("input", ({ target }) => (typedIn = target));
+for (const other of ["submit", "drop", "pointerdown"]) {
+  document.addEventListener(other, () => (typedIn = null), true);
+}
 document.addEventListener("keydown", (event) => {
   if (!view || isDialogOpen()) return;
   const { target, key, ctrlKey, metaKey, shiftKey, repeat } = event;
+  const isField = target.matches("input, select");
   if (key.toLowerCase() === "z" && (ctrlKey || metaKey) && !shiftKey) {
-    if (target.matches("input") && target.value) return;
+    if (target.matches("input") && (target.value || target === typedIn)) return;
     event.preventDefault();
     if (!repeat) undoLast();
   } else if (key === "Escape" && target.closest(".camera")) closeCamera();
-  else if (!target.matches("input, select")) view.press?.(event);
+  else if (key === "Escape" && isField) target.blur();
+  else if (!isField) view.press?.(event);
 });
 window.addEventListener("hashchange", () => {
   refresh();

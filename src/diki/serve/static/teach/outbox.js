@@ -32,7 +32,8 @@ export function inTurn(work) {
 export async function insist(task, rest, query, options) {
   for (let tries = 1; ; tries++) {
     try {
-      return await call(route(task, `${rest}?${new URLSearchParams(query)}`), options);
+      const reply = await call(route(task, `${rest}?${new URLSearchParams(query)}`), options);
+      return Object.assign(reply, { wasRepeated: tries > 1 });
     } catch (error) {
       if (!error.isPassing || tries === TRIES) throw error;
       await whenReachable();

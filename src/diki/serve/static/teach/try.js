@@ -10,14 +10,8 @@ import { classNames, place, route, store } from "./store.js";
 import { captioned } from "./thumbnails.js";
 
 const CLASS_BUTTONS = 10;
-const byTask = new Map(); // what was tried stays while the user looks elsewhere
 
 export function tryView({ task }) {
-  if (!byTask.has(task)) byTask.set(task, newView(task));
-  return byTask.get(task);
-}
-
-function newView(task) {
   const ask = async (file, query = "") =>
     (await call(route(task, `/answers${query}`), { form: formOf([file]) }))[0];
   const answers = new Answers({

@@ -12,13 +12,14 @@ const byTask = new Map();
 /**
  * One thing that the user did, such as a key or a drop, with the server's steps that it led to.
  * `onundo()` runs at the moment that it is taken back, and may give a promise to wait for.
+ * `onkept()` follows if it stays in force after all.
  */
 export class Gesture {
   isUndone = false;
   #place = -1; // that it had among this tab's, when it was taken back
 
-  constructor(task, { steps = [], onundo } = {}) {
-    Object.assign(this, { task, steps, onundo });
+  constructor(task, { steps = [], onundo, onkept, isUndo = false } = {}) {
+    Object.assign(this, { task, steps, onundo, onkept, isUndo });
   }
 
   /** Makes it the one that Ctrl+Z takes back. */
@@ -34,7 +35,8 @@ export class Gesture {
   }
 
   /** Says what was done, with a button that takes it back. */
-  tell(text, verb = "Undo") {
+  tell(text) {
+    const verb = this.isUndo ? "Bring back" : "Undo";
     const canUndo = this.steps.length > 0 && !this.isUndone;
     toast(text, canUndo && button(".link", verb, () => this.undo()));
   }
@@ -45,16 +47,18 @@ export class Gesture {
     this.#place = gestures(this.task).indexOf(this);
     forget(this.task, (it) => it === this);
     toast();
+    let stopped = null;
     inTurn(async () => {
       await stopped;
       await this.#reverse().catch((error) => this.#refused(error));
     });
-    const stopped = this.onundo?.();
+    stopped = this.onundo?.(); // only now, since it may ask which turn the undo has
   }
 
   async #reverse() {
     const { task, steps } = this;
-    if (!steps.length) return toast("The last action changed nothing, or cannot be undone.");
+    if (!steps.length)
+      return toast("The last action changed nothing, or cannot be undone here. See History.");
     while (steps.length) {
       const rest = `/steps/${steps.at(-1)}/undo`;
       const done = await request(task, rest, { wait: false }, { method: "POST" });
@@ -62,7 +66,10 @@ export class Gesture {
       steps.pop();
       const isAlong = (step) => done.along.includes(step);
       forget(task, (it) => it.steps.length && it.steps.every(isAlong));
-      new Gesture(task, { steps: done.step ? [done.step] : [] }).tell(done.text, "Redo");
+      // Undoing an upload deletes pictures. That is a step too, but Ctrl+Z goes on past it.
+      const next = new Gesture(task, { steps: done.step ? [done.step] : [], isUndo: !this.isUndo });
+      if (this.isUndo) next.begin();
+      next.tell(done.text);
     }
   }
 
@@ -78,6 +85,7 @@ export class Gesture {
     const own = [...gestures(this.task)];
     if (this.#place >= 0) own.splice(this.#place, 0, this);
     keep(this.task, own);
+    this.onkept?.();
   }
 }
 
@@ -114,12 +122,12 @@ export function undoLast() {
 export function showHistory() {
   const { name, steps } = store.state;
   const own = (step) => gestures(name).find((it) => it.steps.includes(step));
-  const row = ({ step, text }, close) => {
+  const row = ({ step, text, is_undo: isUndo }, close) => {
     const undo = () => {
       close();
-      (own(step) ?? new Gesture(name, { steps: [step] })).undo();
+      (own(step) ?? new Gesture(name, { steps: [step], isUndo })).undo();
     };
-    return h("li.row", h("span.spacer", text), button("", "Undo", undo));
+    return h("li.row", h("span.spacer", text), button("", isUndo ? "Bring back" : "Undo", undo));
   };
   openDialog("History", (close) => [
     h("p.note", steps.length ? "From every tab, the latest first." : "Nothing to undo."),

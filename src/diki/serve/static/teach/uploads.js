@@ -29,8 +29,14 @@ export class Upload {
 
   constructor(task) {
     this.task = task;
-    const onundo = () => stopUploads((job) => job.upload === this);
-    this.gesture = new Gesture(task, { onundo }).begin();
+    const isOwn = (job) => job.upload === this;
+    let rest = [];
+    const onundo = () => {
+      rest = queue.filter(isOwn);
+      return stopUploads(isOwn);
+    };
+    const onkept = () => rest.length > 0 && this.add(rest);
+    this.gesture = new Gesture(task, { onundo, onkept }).begin();
   }
 
   /** `pictures` are {file, label, isNew}. A label of null is the inbox. */
