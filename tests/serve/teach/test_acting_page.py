@@ -203,7 +203,7 @@ def test_the_camera_goes_with_its_view_and_its_burst_is_one_step(tab, teacher, c
     assert len(teacher.get()["steps"]) == steps + 1
     tab.keys("Control+z")
     has(teacher)
-    tab.page.evaluate("history.back()")
+    tab.page.go_back()
     expect(tab("#task")).to_have_value("cold")
     expect(tab("video")).to_have_count(0)
 
@@ -220,7 +220,7 @@ def test_the_camera_leaves_the_answer_in_sight(tab):
 
 def test_a_dialog_goes_with_its_view(inbox):
     inbox.keys("l")
-    inbox.page.evaluate("history.back()")
+    inbox.page.go_back()
     expect(inbox(".class-cards")).to_be_visible()
     expect(inbox("dialog")).to_have_count(0)
 
@@ -229,7 +229,7 @@ def test_back_leaves_a_task_that_can_only_be_tried(tab, bank):
     bank.learn(tiny.pairs("warm", 4), task="tags", multi_label=True)
     tab.page.select_option("#task", "tags")
     tab.show("Try")
-    tab.page.evaluate("history.back()")
+    tab.page.go_back()
     expect(tab("#task")).to_have_value("mine")
 
 
@@ -276,6 +276,7 @@ def test_an_upload_goes_on_if_its_undo_is_called_off(tab, teacher):
 def test_an_upload_that_was_brought_back_is_the_next_to_undo(tab, teacher):
     tab.page.get_by_label("New class").fill("ice")
     tab.keys("Enter")
+    expect(tab("section[aria-label=ice]")).to_be_visible()
     tab.drop(tab("section[aria-label=red]"), tab.saved(COLD[:2]))
     has(teacher, red=10, ice=0)
     tab.keys("Control+z")

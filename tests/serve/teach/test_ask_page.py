@@ -96,7 +96,7 @@ def test_back_returns_to_the_question_that_was_asked(tab):
         tab("#labels").fill(labels)
         tab("header a", "Routes").click()
         expect(tab("#labels")).to_have_count(0)
-        tab.page.evaluate("history.back()")
+        tab.page.go_back()
         expect(tab("#task")).to_have_value("cold")
         expect(tab("#task")).to_be_enabled(enabled=not labels)
         expect(tab("#parsed .chip")).to_have_count(2 if labels else 0)
