@@ -179,10 +179,9 @@ class CurrentContents:
             raise UsageError(contents.stored.refusal)
         return contents
 
-    def number_keys(self) -> list[str | None]:
+    def number_keys(self, contents: Contents) -> list[str | None]:
         """Give each number key's class. A key is free once no undo can bring its class back."""
-        with self.catalogue.lock:
-            contents, steps = self(), self.history.steps().values()
+        steps = self.history.steps().values()
         taken = {*contents.classes.values(), *(name for it in steps for name in it.old_classes)}
         keys = [name if name in taken else None for name in contents.keys]
         keys += [None] * (_NUMBER_KEYS - len(keys))

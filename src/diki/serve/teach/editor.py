@@ -50,8 +50,8 @@ class Editor:
         entries: Sequence[Entry],
         preprocessing: Preprocessing,
         label: Place,
-        joining: int | None = None,
-        meaning: Meaning = "either",
+        joining: int | None,
+        meaning: Meaning,
     ) -> Done:
         """Add pictures, which were read under `preprocessing`, to a class or to the inbox.
 
@@ -81,14 +81,17 @@ class Editor:
         with self._catalogue.transaction():
             contents = self._begin()
             meant = {to: self._resolve(contents, to, meaning) for to in {to for _, _, to in moves}}
-            seen = {move for move in moves if contents.is_at(*move[:2])}
-            found = [(each, at, meant[to]) for each, at, to in moves if (each, at, to) in seen]
+            found, skipped = [], set[Move]()
+            for each, at, to in moves:
+                if contents.is_at(each, at):
+                    found.append((each, at, meant[to]))
+                elif not contents.is_at(each, meant[to]):  # there, if the request came twice
+                    skipped.add((each, at, to))
             moved, new_classes = self._move(contents, found)
             targets = {to for _, _, to in moved}
             text = f"to {_called(*targets)}" if len(targets) == 1 else f"to {len(targets)} classes"
             step = Step(text, "Moved", moved, new_classes=new_classes)
-            arrived = [move for move in moves if contents.is_at(move[0], meant[move[2]])]
-            return self._done(step, len({*moves} - {*arrived} - seen))
+            return self._done(step, len(skipped))
 
     def confirm(self, labels: dict[str, str]) -> Done:
         """Confirm labels, so that their pictures are not suspects while they keep them."""
@@ -224,7 +227,7 @@ class Editor:
         """Give the contents to act on, and first fix the number keys that their classes have."""
         with self._catalogue.lock:
             contents = self._current.teachable()
-            if (keys := self._current.number_keys()) != contents.keys:
+            if (keys := self._current.number_keys(contents)) != contents.keys:
                 self._catalogue.set_setting(KEYS, keys)
             return contents
 

@@ -328,9 +328,9 @@ def download_task(
     sharing: Annotated[bool, Query(description="The copy without the examples.")] = False,
 ) -> Response:
     """The task's file, for the folder `tasks` of another bank on the same backbone."""
+    space.finish(task)
     if sharing:
         return _exported(space, task, "task.safetensors")
-    space.finish(task)
     return Response(task.contents.file.whole(), media_type=_BYTES)
 
 
@@ -341,12 +341,12 @@ def download_onnx(
     int8: Annotated[bool, Query(description="With 8-bit weights.")] = False,
 ) -> Response:
     """What `diki export` writes."""
+    space.finish(task)
     with _exporting:
         return _exported(space, task, "task.onnx", int8=int8)
 
 
 def _exported(space: Workspace, task: OpenTask, name: str, *, int8: bool = False) -> Response:
-    space.finish(task)
     folder = tempfile.TemporaryDirectory()  # it also goes if the download is broken off
     report = space.bank.export(task.name, Path(folder.name, name), int8=int8)
     return FileResponse(report.file, media_type=_BYTES, background=BackgroundTask(folder.cleanup))

@@ -64,7 +64,7 @@ class OpenTask:
         for identity, place in reversed(contents.places.items()):
             covers[place].append(identity)
         steps = reversed(self.editor.history.steps().items())
-        keys = {name: key for key, name in enumerate(self.contents.number_keys(), 1)}
+        keys = {name: key for key, name in enumerate(self.contents.number_keys(contents), 1)}
         return {
             "name": self.name,
             "version": f"{self._opened:x}-{contents.version}",
@@ -202,7 +202,7 @@ class Workspace:
         preprocessing: Preprocessing,
         label: Place,
         joining: int | None,
-        meaning: Meaning = "either",
+        meaning: Meaning,
     ) -> Done:
         with self._lock:
             self._check_room(task, entries)

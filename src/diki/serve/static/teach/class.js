@@ -20,11 +20,7 @@ export function classView({ task, label }) {
       if (isFirst) labelling.resume();
     },
   );
-  const labelling = new Labelling({
-    live,
-    label,
-    caption: ({ image }) => h("span.caption.note", { title: image }, image || "no name"),
-  });
+  const labelling = new Labelling({ live, label });
   const gone = h("p.banner", `There is no class “${label}” any more.`);
   const [title, controls] = [h("h2.spacer.title"), h(".row")];
   const content = h(".stack.filling", live.status, labelling.element);

@@ -83,12 +83,16 @@ export class Grid {
     }
   }
 
+  find(id) {
+    return this.pictures[this.#places.get(id)];
+  }
+
   get selected() {
     return this.pictures.filter(({ id }) => this.#selected.has(id));
   }
 
   get framed() {
-    return this.pictures[this.frameAt];
+    return this.find(this.#framed);
   }
 
   get frameAt() {

@@ -102,11 +102,6 @@ export function inboxView({ task }) {
     update();
   }
 
-  function members(ids) {
-    const byId = new Map(grid.pictures.map((picture) => [picture.id, picture]));
-    return ids.flatMap((id) => byId.get(id) ?? []);
-  }
-
   /** Guesses are neither shown nor accepted here: these pictures fit no class. */
   function open(pictures) {
     const form = nameForm({ label: "Name of the group", verb: "Make it a class" }, (name) => {
@@ -119,7 +114,6 @@ export function inboxView({ task }) {
     const own = new Labelling({
       live,
       label: null,
-      caption: ({ image }) => h("span.caption.note", { title: image }, image),
       commands: [{ text: "Name them", key: "enter", run: name }],
       onleave(gone) {
         grid.remove(gone);
@@ -164,6 +158,7 @@ export function inboxView({ task }) {
       inbox > 0 && button("", "Sort again", sortAgain),
       addButtons("Pictures for the inbox", into(task, null), inbox ? "" : ".primary"),
     ]);
+    const members = (ids) => ids.flatMap((id) => grid.find(id) ?? []);
     const groups = (live.value?.groups ?? []).map(members).filter((its) => its.length > 1);
     const facts = groups.map((its) => its.map(({ id }) => id));
     redraw(strangers, facts, () => groups.length > 0 && groupCards(groups, open));

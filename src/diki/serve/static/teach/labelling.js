@@ -10,6 +10,8 @@ import { toast } from "./messages.js";
 import { classNames, store } from "./store.js";
 import { enlarge } from "./thumbnails.js";
 
+const fileName = ({ image }) => h("span.caption.note", { title: image }, image || "no name");
+
 export class Labelling {
   #commands;
   #toolbar = h(".row");
@@ -21,7 +23,7 @@ export class Labelling {
    * `commands` come before the usual ones. Each is {text, key, shown}, with `on(pictures)`, or
    * with `run()` if it takes none.
    */
-  constructor({ live, label, caption, commands = [], onleave, onreturn }) {
+  constructor({ live, label, caption = fileName, commands = [], onleave, onreturn }) {
     Object.assign(this, { live, label, onleave, onreturn });
     this.grid = new Grid({ caption, onchange: () => this.draw(), onopen: enlarge });
     const toInbox = (pictures) => this.moveTo(pictures, () => null);

@@ -168,9 +168,6 @@ document.addEventListener(
   },
   true,
 );
-document.addEventListener("dblclick", ({ target }) =>
-  target.closest("button:not(dialog *), a")?.blur(),
-);
 document.addEventListener("input", ({ target }) => (typedIn = target));
 for (const other of ["submit", "drop", "pointerdown"]) {
   document.addEventListener(other, () => (typedIn = null), true);
