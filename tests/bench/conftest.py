@@ -11,7 +11,7 @@ tasks = [{ name = "cold", data = "cold" }, { name = "warm", data = "warm" }]
 [settings]
 diki = { epochs = 3, images_per_step = 8, learning_rate = 10 }
 diki-auto = { epochs = 6, images_per_step = 8 }
-either-form = { steps = 12 }
+interference = { epochs = 3, images_per_step = 8 }
 diki-plus = { epochs = 2 }
 prompts = { epochs = 3, images_per_step = 8, learning_rate = 0.03 }
 l2p = { length = 16, epochs = 6, learning_rate = 0.01 }

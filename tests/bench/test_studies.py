@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from scipy.stats import ttest_rel
+from scipy.stats import ttest_1samp
 
 from diki.bench import Candidates
+from diki.bench.methods.prompts import either_form
 from diki.bench.registry import choose
 from diki.bench.studies.catalogue import STUDIES
-from diki.bench.studies.interference import climb, descend
-from diki.bench.studies.paired import difference
+from diki.bench.studies.interference import curve, gap, interval
 
 
 @pytest.fixture
@@ -25,10 +25,9 @@ def study(bench_cli, protocol, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.parametrize("name", sorted(STUDIES.keys() - {"main"}))
 def test_a_study_writes_its_figures_and_joins_the_report(study, cli, protocol, tmp_path, name):
     text = protocol.read_text().replace("iterations = 12", "iterations = 1")
-    text = text.replace("steps = 12", "steps = 4")
     protocol.write_text("shots = 6" + text.replace("epochs = 3", "epochs = 1"))
     result, arms = study(name)
     assert len(arms) > 1
@@ -70,79 +69,46 @@ def test_an_arm_names_the_machine_that_ran_it_and_not_the_one_that_resumed(study
 
 
 @pytest.mark.slow
-def test_interference_chooses_each_rate_without_the_test_images(study):
+def test_interference_tests_every_run_at_four_checkpoints_and_goes_on_after_a_stop(
+    study, monkeypatch
+):
     result, arms = study("interference", "--seed", 0, "--seed", 1)
-    searched = [run for run in result["runs"] if run["protocol"] == "toy-val"]
-    assert {tuple(run["tasks"]) for run in searched} == {("cold",)}
-    for arm in (arm for label, arm in arms.items() if label != "zero-shot"):
-        tried, losses = dict(arm["validation"]), dict(arm["worst_loss"])
-        assert len(tried) >= 3 and tried[max(losses)] == max(tried.values())
-        assert losses[arm["learning_rate"]["mean"]] == min(losses.values())
-    contrasts = {each["label"]: each for each in result["contrasts"]}
-    gain = contrasts["residual, zero start, less zero-shot"]["last"]
-    last = [arms[name]["last"]["mean"] for name in ("residual, zero start", "zero-shot")]
-    assert gain["mean"] == pytest.approx(last[0] - last[1])
-    assert gain["low"] < gain["mean"] < gain["high"] and gain["mean"] > 10
-    assert arms["residual, zero start, authors' gate"]["last"] == arms["zero-shot"]["last"]
+    assert len(result["runs"]) == 2 * 12 and {run["task"] for run in result["runs"]} == {"cold"}
+    assert all(len(run["checkpoints"]) == 4 for run in result["runs"])
+    best = max(arm["learned"]["mean"] for label, arm in arms.items() if "residual" in label)
+    assert best > arms["zero-shot"]["learned"]["mean"] + 10
+    monkeypatch.delattr(either_form, "_train")
+    assert study("interference", "--seed", 0, "--seed", 1)[0] == result
 
 
-def test_the_forms_start_from_the_same_keys_and_only_the_residual_one_from_zero_shot(new_bench):
-    bench, keys, cosines = new_bench(), [], []
-    for residual in (False, True):
-        changes = {"residual": residual, "zero_start": True, "steps": 1, "learning_rate": 1e-9}
-        method = bench.method(choose("either-form", None, changes), 0)
-        method.learn(task := bench.training_task(0, method))
-        method.taught.append(task)
-        keys.append(method.state["0.image.keys"])
-        with torch.no_grad():
-            cosines.append(method.scores(task.images, Candidates(task.classes, task.template)))
-    frozen = method.zero_shot(task.images, Candidates(task.classes, task.template))
-    torch.testing.assert_close(*keys)
-    torch.testing.assert_close(cosines[1], frozen / bench.backbone.scale, atol=1e-4, rtol=0)
-    assert (cosines[0] - cosines[1]).abs().max() > 1e-2
+def test_from_a_zero_start_only_the_residual_form_is_the_frozen_model(new_bench):
+    bench = new_bench()
+    method = bench.method(choose("zero-shot"), 0)
+    task = bench.training_task(0, method)
+    logits = method.zero_shot(task.images, Candidates(task.classes, task.template))
+    frozen = float(torch.nn.functional.cross_entropy(logits, task.targets))
+
+    def first_loss(residual):
+        recipe = either_form.Recipe(residual, 0.0, False, 0.1, 1, len(task.images))
+        return either_form.checkpoints(method.setup, task, recipe, [])[0]["loss"]
+
+    assert first_loss(True) == pytest.approx(frozen, abs=1e-3)
+    assert first_loss(False) != pytest.approx(frozen, abs=1e-2)
 
 
-@pytest.mark.parametrize(
-    ("peak", "tried"),
-    [(0.03, [0.01, 0.03, 0.1]), (0.1, [0.01, 0.03, 0.1, 0.3]), (9, [0.01, 0.03, 0.1, 0.3, 1.0])],
-)
-def test_the_search_for_a_rate_ends_with_both_neighbours_of_the_best(peak, tried):
-    assert list(climb(lambda rate: -9 * abs(np.log(rate / peak)))) == tried
+def test_a_curve_joins_the_best_points_and_passes_over_the_others():
+    points = [(20, 90), (60, 70), (40, 50), (80, 30), (10, 5)]
+    assert curve(points, np.array([20, 40, 60, 70, 80])).tolist() == [90, 80, 70, 50, 30]
 
 
-def test_the_search_goes_on_past_rates_that_all_learn_nothing():
-    assert 1.0 in climb(lambda rate: 50 if rate == 1 else 17)
+def test_no_arm_wins_by_having_learned_less():
+    frozen, ours = (20, 90), [(80, 60)]
+    assert gap(frozen, ours, [(30, 85)]) == pytest.approx(0)  # the same line, not followed as far
+    assert gap(frozen, ours, [(40, 60)]) == pytest.approx(10)  # from 0 at the start to 20
+    assert gap(frozen, ours, [(20, 90), (15, 40)]) is None
 
 
-@pytest.mark.parametrize(
-    ("losses", "tried"),
-    [
-        ({0.03: 0.1}, [0.03]),
-        ({0.03: 2.3, 0.01: 1.0, 0.003: 0.1}, [0.03, 0.01, 0.003]),
-        ({0.03: 1.0, 0.01: 1.5}, [0.03, 0.01]),
-    ],
-)
-def test_a_rate_is_lowered_until_training_converges_or_gets_worse(losses, tried):
-    assert list(descend(losses.__getitem__, 0.03)) == tried
-
-
-def run_of(*rows):
-    return {"tasks": list("abc")[: len(rows[0])], "right": rows}
-
-
-def test_a_difference_counts_tasks_and_stages_as_the_metrics_do():
-    ours = run_of(["00", "10", "1111"], ["00", "00", "0000"], ["11", "10", "1000"])
-    none = run_of(*[["00", "00", "0000"]] * 3)
-    assert difference([[ours]], [[none]], "transfer")["mean"] == (50 + (100 + 0) / 2) / 2
-    assert difference([[ours]], [[none]], "last")["mean"] == pytest.approx((100 + 50 + 25) / 3)
-
-
-def test_an_interval_is_the_paired_t_tests_if_only_images_or_only_seeds_vary():
-    ours, theirs = "1101111011", "1001010011"
-    images = difference([[run_of([ours])]], [[run_of([theirs])]], "last")
-    expected = ttest_rel(*([100 * int(x) for x in each] for each in (ours, theirs)))
-    assert [images["low"], images["high"]] == pytest.approx(expected.confidence_interval())
-    runs = [run_of([right]) for right in ("1111", "1111", "0000")]
-    seeds = difference([runs], [[run_of(["0000"])] * 3], "last")
-    expected = ttest_rel([100, 100, 0], [0, 0, 0])
-    assert [seeds["low"], seeds["high"]] == pytest.approx(expected.confidence_interval())
+def test_an_interval_is_the_t_tests():
+    found, expected = interval([3, -1, 8, 4]), ttest_1samp([3, -1, 8, 4], 0).confidence_interval()
+    assert [found["low"], found["high"]] == pytest.approx(expected)
+    assert interval([3]) == {"mean": 3} and interval([]) == {"mean": None}

@@ -33,7 +33,6 @@ METHODS = {
     "diki-plus": "bank.diki_plus:DikiPlus",
     "ridge": "bank.diki_plus:Ridge",
     "prefix": "prompts.prefix:Prefix",
-    "either-form": "prompts.either_form:EitherForm",
     "coda": "prompts.coda:Coda",
     "cil-l2p": "cil.l2p:CilL2p",
     "cil-dualprompt": "cil.dualprompt:CilDualPrompt",

@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import load_file, save
 
@@ -39,7 +38,6 @@ class Reached:
 
     identity: str
     matrix: list[list[float | None]] = field(default_factory=list)
-    right: list[list[str | None]] = field(default_factory=list)  # a 1 or a 0 for each image
     seconds: float = 0.0
     reused_seconds: float = 0.0
     peak_memory_mb: int | None = None
@@ -79,12 +77,8 @@ class Bench:
         *,
         stop_after: int | None = None,
         folder: Path | None = None,
-        by_image: bool = False,
     ) -> dict[str, Any]:
-        """The run's result, also written as JSON. A run that was stopped goes on where it was.
-
-        With `by_image`, the result also says which test images were right.
-        """
+        """The run's result, also written as JSON. A run that was stopped goes on where it was."""
         file = (folder or self.out / self.name) / choice.label / f"seed-{seed}.json"
         method = self.method(choice, seed)
         settings = self._settings(method, seed, stop_after)
@@ -117,8 +111,6 @@ class Bench:
             "identity": identity,
             "code": code,
         }
-        if by_image:
-            result["right"] = reached.right
         write_json(file, result)
         self.results[file] = result
         parallel.once(lambda: shutil.rmtree(work, ignore_errors=True))
@@ -149,16 +141,15 @@ class Bench:
             method.learn(task)
             method.taught.append(task)
             row = [self._test(method, images, stage, tested) for tested, images in enumerate(tests)]
-            reached.matrix.append([None if r is None else 100 * int(r.sum()) / len(r) for r in row])
-            reached.right.append([None if r is None else "".join(map(str, 1 * r)) for r in row])
+            reached.matrix.append(row)
             reached.seconds += time.perf_counter() - started
             reached.reused_seconds, reached.paid = cache.borrowed_seconds, sorted(cache.paid)
             peak = peak_memory_mb(self.backbone.hardware)
             reached.peak_memory_mb = peak and max(peak, reached.peak_memory_mb or 0)
             _save(work, reached, method.state if stage + 1 < stop else None)
 
-    def _test(self, method: Method, images: Images, stage: int, tested: int) -> np.ndarray | None:
-        """Whether each image of that task is answered right."""
+    def _test(self, method: Method, images: Images, stage: int, tested: int) -> float | None:
+        """The accuracy on that task, in percent."""
         task, kind = self.tasks[tested], self.protocol.candidates
         if kind == "seen" and tested > stage:
             return None
@@ -177,7 +168,7 @@ class Bench:
                 f"{(len(images), len(candidates.labels))}: a row an image, a column a candidate."
             )
         truths = candidates.positions(task.test.classes)[list(task.test.targets)]
-        return (scores.argmax(1).cpu() == truths).numpy()
+        return 100 * int((scores.argmax(1).cpu() == truths).sum()) / len(truths)
 
     def _resume(self, method: Method, work: Path, identity: str) -> Reached:
         file = work / "checkpoint.json"

@@ -115,7 +115,7 @@ def study(
     precision: options.Precision = None,
     batch_size: options.BatchSize = None,
 ) -> None:
-    """Run one of the paper's analyses, and write its JSON and figure."""
+    """Run one of the paper's experiments, and write its JSON and figure."""
     from diki.bench.report.tables import study_tables
     from diki.bench.studies.catalogue import find_study
     from diki.bench.studies.running import run_study
@@ -128,6 +128,8 @@ def study(
     for table in study_tables(result):
         show_table(table.header, table.rows)
         print()
+    if "caveat" in result:
+        print(result["caveat"])
     print(f"Wrote {out / 'studies' / name}.json and .png")
 
 

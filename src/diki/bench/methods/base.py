@@ -15,7 +15,6 @@ from diki.bench.cache import Cache
 from diki.bench.images import Images
 from diki.data.labelled import LabelledSet
 from diki.data.labels import label_key, prompt
-from diki.model.training import shuffled_steps
 from diki.reporting import Progress
 
 
@@ -130,9 +129,3 @@ class Method(ABC):
     def save(self, stem: object, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
             self.state[f"{stem}.{name}"] = tensor.detach().to("cpu", copy=True)
-
-
-def counted_steps(images: int, size: int, count: int, generator: torch.Generator) -> list[Tensor]:
-    """Deal that many steps, from as many shuffled epochs as it takes."""
-    epochs = count * size // images + 1
-    return shuffled_steps(torch.arange(images), size, epochs, generator)[:count]

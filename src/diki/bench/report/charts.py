@@ -87,19 +87,16 @@ def _trade(axes: Axes, entries: Sequence[Entry], styles: dict[str, Style]) -> No
 
 
 def _dots(rows: Sequence[Figures], metric: str, axes: Axes) -> None:
-    """A bar is the standard deviation over seeds, or the interval of a difference."""
+    """A bar is the standard deviation over seeds."""
     shown = [(at, row) for at, row in enumerate(rows) if row[metric]["mean"] is not None]
     for series in {row.get("series") for _, row in shown} - {"", None}:
         points = [(row[metric]["mean"], at) for at, row in shown if row["series"] == series]
         axes.plot(*zip(*points, strict=True), color="C0", alpha=0.4)
     for at, row in shown:
-        mean, high = row[metric]["mean"], row[metric].get("high")
-        bar = row[metric]["std"] if high is None else high - mean
-        axes.errorbar(mean, at, xerr=bar, marker="o", color="C0")
+        mean = row[metric]["mean"]
+        axes.errorbar(mean, at, xerr=row[metric]["std"], marker="o", color="C0")
         text = figure_text(metric, {"mean": mean})
         axes.annotate(text, (mean, at), (0, 5), textcoords="offset points", ha="center", size=8)
-    if any("high" in row[metric] for row in rows):
-        axes.axvline(0, color="black", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [""] * len(rows))
     axes.set_ylim(len(rows) - 0.5, -0.7)
     axes.margins(x=0.2)

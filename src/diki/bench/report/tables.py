@@ -21,13 +21,17 @@ HEADINGS = {
     "seconds": "Seconds",
     "peak_memory_mb": "Peak MB",
     "map_correlation": "Correlation with the frozen map",
-    "learning_rate": "Rate",
+    "tasks": "Tasks",
     "training_loss": "Final loss",
     "seeds": "Seeds",
 }
+_NOTES = {
+    "published": ("Published Transfer / Avg / Last", "–"),
+    "outside_data": ("Outside data", "none"),
+}
 _BETTER = dict.fromkeys(("transfer", "avg", "last", "learned"), max) | {"forgetting": min}
 _COLUMNS = ("transfer", "avg", "last", "trainable_parameters", "seconds", "peak_memory_mb")
-_FORMATS = dict.fromkeys(_COLUMNS[3:], ",.0f") | {"learning_rate": "g", "seeds": "d"}
+_FORMATS = dict.fromkeys(_COLUMNS[3:], ",.0f") | {"tasks": "d", "seeds": "d"}
 _FORMATS |= dict.fromkeys(("map_correlation", "training_loss"), ".2f")
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"±": r"$\pm$", "<": r"\textless{}", ">": r"\textgreater{}", "–": "--"}
@@ -78,9 +82,12 @@ def results_table(entries: Sequence[Entry], title: str = "") -> Table:
 def study_tables(study: Mapping[str, Any]) -> list[Table]:
     """Arms stay in the study's order, which is that of the thing that it varies."""
     title = f"Study {study['study']}, on {study['protocol']}"
+    if "caveat" in study:
+        title += f". {study['caveat']}"
     tables = [_table(title, "Arm", study["arms"], study["metrics"])]
     if contrasts := study.get("contrasts"):
-        paired = _table(f"{title}: 95% intervals", "Difference", contrasts, study["metrics"])
+        title += ": at equal learning, with 95% intervals"
+        paired = _table(title, "Difference", contrasts, ("transfer", "tasks"))
         tables.append(replace(paired, best=frozenset()))
     return tables
 
@@ -94,11 +101,10 @@ def _table(title: str, first: str, rows: Sequence[Figures], metrics: Sequence[st
     metrics = measured(rows, metrics)
     header = [first, *(HEADINGS[metric] for metric in metrics)]
     cells = [[row["label"], *(figure_text(m, row[m]) for m in metrics)] for row in rows]
-    if any(row.get("outside_data") for row in rows):
-        header.append("Outside data")
-        cells = [
-            [*its, row["outside_data"] or "none"] for its, row in zip(cells, rows, strict=True)
-        ]
+    for key, (heading, blank) in _NOTES.items():
+        if any(row.get(key) for row in rows):
+            header.append(heading)
+            cells = [[*its, row.get(key) or blank] for its, row in zip(cells, rows, strict=True)]
     best = {(row, at + 1) for at, metric in enumerate(metrics) for row in best_rows(rows, metric)}
     return Table(title, header, cells, best=frozenset(best))
 

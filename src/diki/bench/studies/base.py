@@ -19,13 +19,15 @@ class Arm:
     method: str
     changes: Mapping[str, Any] = field(default_factory=dict)
     series: str = ""  # arms of one series are joined by a line in the figure
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # unless the protocol has its table
 
     def choice(self, bench: Bench) -> Choice:
         """The protocol's `studies` table applies to each method that has such a setting."""
         known = {each.name for each in fields(built_in(self.method).Options)}
         common = bench.protocol.settings.get("studies", {})
         shared = {name: value for name, value in common.items() if name in known}
-        return choose(self.method, None, shared | dict(self.changes))
+        defaults = {} if self.method in bench.protocol.settings else dict(self.defaults)
+        return choose(self.method, None, defaults | shared | dict(self.changes))
 
     def summary(self, runs: Sequence[Result], metrics: Sequence[str]) -> Result:
         runs = [run | {"learned": run["matrix"][0][0]} for run in runs]
@@ -40,7 +42,7 @@ class Study:
     name: str
     varies: str
     finding: str  # the paper's
-    arms: Sequence[Arm]
+    arms: Sequence[Arm] = ()
     metrics: tuple[str, ...] = ("transfer", "last")
     protocol: str = "mtil"
     seeds: tuple[int, ...] = (0,)
@@ -57,6 +59,8 @@ class Study:
             folder, stop = self.folder(bench), self.stop_after
             return [bench.run(choice, seed, stop_after=stop, folder=folder) for seed in seeds]
 
+        for arm in self.arms:  # what one of them lacks is said now, not after days of the others
+            bench.method(arm.choice(bench), seeds[0])
         return [arm.summary(runs(arm.choice(bench)), self.metrics) for arm in self.arms]
 
     def folder(self, bench: Bench) -> Path:

@@ -1,33 +1,35 @@
 """What each study runs, and the finding that it tests."""
 
-from diki.bench.studies import interference
+from diki.bench.studies import main_table
 from diki.bench.studies.attention import AttentionStudy
 from diki.bench.studies.base import Arm, Study
 from diki.bench.studies.gate import GateStudy
+from diki.bench.studies.interference import InterferenceStudy
 from diki.errors import UsageError
 
 _UNGATED = {"gate": 1.0}
 _GATE_ALONE = {"lookup": False}
 
-_CLAIM = (
-    "The residual form lifts Last. A zero start lifts Transfer only in the residual form, and "
-    "the gate lifts it further; neither moves Last."
-)
-
 _STUDIES = [
-    interference.InterferenceStudy(
+    main_table.MainTable(
+        "main",
+        "every method of the paper's main table, beside the published figures",
+        "DIKI is ahead of ZSCL in Transfer, Avg and Last, with under 1% of its trained parameters.",
+        main_table.ARMS,
+        metrics=("transfer", "avg", "last", "trainable_parameters"),
+    ),
+    InterferenceStudy(
         "interference",
-        "prepended prompts against residual attention, from a random and a zero start, and gated",
-        _CLAIM,
-        interference.ARMS,
-        metrics=("transfer", "last", "learning_rate", "training_loss"),
-        protocol="three",
-        seeds=(0, 1, 2),
+        "prepended prompts against residual attention, at equal accuracy on the learned task",
+        "Residual attention from a zero start keeps more of the zero-shot ability.",
+        metrics=("learned", "transfer", "training_loss"),
+        protocol="interference",
     ),
     Study(
         "ablation",
         "the parts of DIKI, then those that diki-plus adds",
-        _CLAIM,
+        "The residual form lifts Last. A zero start lifts Transfer only in the residual form, and "
+        "the gate lifts it further; neither moves Last.",
         [
             Arm("zero-shot", "zero-shot"),
             Arm("prepended prompts", "prefix"),

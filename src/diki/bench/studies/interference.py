@@ -1,135 +1,238 @@
-"""The paper's central claim, with all else held equal and an interval for each difference."""
+"""The paper's central claim: having learned as much, residual attention keeps more Transfer.
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+Each task of the protocol's first half is learned alone, from the frozen model and with no gate. The
+second half stays unseen. A checkpoint gives a point: its accuracy on the learned task, and its mean
+accuracy on the unseen ones. `benchmarks/interference.md` has the design and its reasons.
+"""
 
-from diki.bench.report.charts import study_chart
+import random
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from statistics import fmean
+
+import numpy as np
+from scipy.stats import t
+
+from diki.bench.datasets.tasks import TaskData
+from diki.bench.methods.base import Setup, TrainingTask
+from diki.bench.methods.prompts.either_form import Recipe, Sample, checkpoints
+from diki.bench.metrics import spread
+from diki.bench.records import filled
 from diki.bench.runner import Bench
-from diki.bench.studies.base import Arm, Result, Study
-from diki.bench.studies.paired import difference
+from diki.bench.studies.base import Result, Study
+from diki.errors import UsageError
+from diki.model.training import check_positive
+from diki.review.figures import literal, new_figure, png
 
-RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
-_NOISE = 4  # points: about the standard error of one validation run
-_CONVERGED = 0.5  # a training loss. Chance is 2.3 with ten classes
-
-
-def _arm(label: str, *, residual: bool, zero_start: bool) -> Arm:
-    return Arm(label, "either-form", {"residual": residual, "zero_start": zero_start})
-
-
-def _changed(arm: Arm, label: str, **changes: object) -> Arm:
-    return replace(arm, label=label, changes={**arm.changes, **changes})
+Point = tuple[float, float]  # the accuracy on the learned task, and Transfer
+_RATE_PER_IMAGE = 5 / 128  # the paper's rate, for each image of a step
+# Under SGD, a prefix learns at about this many times a branch's rate, since it starts with little
+# of the attention.
+_PREFIX_FACTOR = 100
+_ADAM_RATE = 0.003
+_LEVELS = 50
 
 
-ARMS = (
-    FROZEN := Arm("zero-shot", "zero-shot"),
-    PREPENDED := _arm("prepended, random start", residual=False, zero_start=False),
-    PREPENDED_0 := _arm("prepended, zero start", residual=False, zero_start=True),
-    RESIDUAL := _arm("residual, random start", residual=True, zero_start=False),
-    RESIDUAL_0 := _arm("residual, zero start", residual=True, zero_start=True),
-    PREPENDED_GATED := _changed(PREPENDED_0, "prepended, zero start, gated", gate="fitted"),
-    RESIDUAL_GATED := _changed(RESIDUAL_0, "residual, zero start, gated", gate="fitted"),
-    SOFT := _changed(RESIDUAL_0, "residual, zero start, soft gate", gate="fitted", soft=True),
-    _changed(RESIDUAL_0, "residual, zero start, authors' gate", gate="coded", soft=True),
-)
-_CONTRASTS = {
-    "residual less prepended, random start": ([RESIDUAL], [PREPENDED]),
-    "residual less prepended, zero start": ([RESIDUAL_0], [PREPENDED_0]),
-    "residual less prepended, gated": ([RESIDUAL_GATED], [PREPENDED_GATED]),
-    "zero less random start, prepended": ([PREPENDED_0], [PREPENDED]),
-    "zero less random start, residual": ([RESIDUAL_0], [RESIDUAL]),
-    "the second of those less the first": ([RESIDUAL_0, PREPENDED], [RESIDUAL, PREPENDED_0]),
-    "prepended, zero start, less zero-shot": ([PREPENDED_0], [FROZEN]),
-    "residual, zero start, less zero-shot": ([RESIDUAL_0], [FROZEN]),
-    "gated less ungated, prepended": ([PREPENDED_GATED], [PREPENDED_0]),
-    "gated less ungated, residual": ([RESIDUAL_GATED], [RESIDUAL_0]),
-    "soft gate less on-or-off gate": ([SOFT], [RESIDUAL_GATED]),
+@dataclass(frozen=True)
+class Schedule:
+    """A protocol's table `interference` changes these. The first two are the paper's."""
+
+    epochs: int = 10
+    images_per_step: int = 128
+    unseen_images: int = 1000  # of each unseen task, drawn anew for each task that is learned
+
+    def __post_init__(self) -> None:
+        check_positive(self, "epochs", "images_per_step", "unseen_images")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What is tried in both forms."""
+
+    value_bound: float = 0.0
+    factor: float = 1.0  # on the form's rate
+    adam: bool = False
+
+    def recipe(self, residual: bool, schedule: Schedule) -> Recipe:
+        rate = self.factor * _RATE_PER_IMAGE * schedule.images_per_step
+        rate = _ADAM_RATE if self.adam else rate * (1 if residual else _PREFIX_FACTOR)
+        steps = schedule.epochs, schedule.images_per_step
+        return Recipe(residual, self.value_bound, self.adam, rate, *steps)
+
+
+_FORMS = {"prepended": False, "residual": True}
+_ZERO, _SMALL, _LARGE, _ADAM = Setting(), Setting(0.01), Setting(1.0), Setting(adam=True)
+_RATES = (Setting(factor=1 / 4), _ZERO, Setting(factor=4))
+_SETTINGS = (*_RATES, _SMALL, _LARGE, _ADAM)
+Side = tuple[bool, Sequence[Setting]]  # a form, and the runs that make up its curve
+# The first is the test of the claim.
+_CONTRASTS: dict[str, tuple[Side, Side]] = {
+    "residual less prepended: zero start, three rates": ((True, _RATES), (False, _RATES)),
+    "residual less prepended: values within 0.01": ((True, [_SMALL]), (False, [_SMALL])),
+    "residual less prepended: values within 1": ((True, [_LARGE]), (False, [_LARGE])),
+    "residual less prepended: zero start, Adam": ((True, [_ADAM]), (False, [_ADAM])),
+    "residual from zero less prepended within 1": ((True, [_ZERO]), (False, [_LARGE])),
+    "residual: zero start less values within 0.01": ((True, [_ZERO]), (True, [_SMALL])),
+    "residual: zero start less values within 1": ((True, [_ZERO]), (True, [_LARGE])),
+    "prepended: zero start less values within 1": ((False, [_ZERO]), (False, [_LARGE])),
 }
-_PAIRED = ("transfer", "last")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Every run on one task with one seed. They are all tested on the same images."""
+
+    task: str
+    seed: int
+    frozen: Point
+    runs: dict[tuple[bool, Setting], list[Result]]
+
+    def points(self, side: Side) -> list[Point]:
+        residual, settings = side
+        return [_point(it["accuracies"]) for each in settings for it in self.runs[residual, each]]
 
 
 class InterferenceStudy(Study):
     def measure(self, bench: Bench, seeds: Sequence[int]) -> tuple[Result, bytes]:
-        validation, runs, arms = first_task_on_validation(bench), {}, []
-        validation.results = bench.results
-        for arm in self.arms:
-            rate, tried = (None, {}) if arm is FROZEN else self.rate(bench, validation, arm)
-            runs[arm.label] = [self._run(bench, with_rate(arm, rate), seed) for seed in seeds]
-            chosen = {"learning_rate": {"mean": rate, "std": None}} | tried
-            arms.append(arm.summary(runs[arm.label], self.metrics) | chosen)
-        contrasts = []
-        for label, sides in _CONTRASTS.items():
-            plus, minus = ([runs[arm.label] for arm in side] for side in sides)
-            contrasts.append({"label": label} | {m: difference(plus, minus, m) for m in _PAIRED})
-        title = f"{self.title(bench)}: differences in points, with 95% intervals"
-        return {"arms": arms, "contrasts": contrasts}, study_chart(title, contrasts, _PAIRED)
-
-    def rate(self, bench: Bench, validation: Bench, arm: Arm) -> tuple[float, Result]:
-        """The arm's rate, and what seed 0 gave at each rate tried. No test accuracy is read."""
-        ungated = replace(arm, changes={n: arm.changes[n] for n in ("residual", "zero_start")})
-
-        def accuracy(rate: float) -> float:
-            choice = with_rate(ungated, rate).choice(validation)
-            return float(validation.run(choice, folder=self.folder(validation))["last"])
-
-        def worst_loss(rate: float) -> float:
-            by_task = self._run(bench, with_rate(ungated, rate), 0)["losses"]
-            return float(max(quarters[-1] for quarters in by_task))
-
-        accuracies = climb(accuracy)
-        losses = descend(worst_loss, best_rate(accuracies))
-        tried = {"validation": [*accuracies.items()], "worst_loss": [*losses.items()]}
-        return min(losses, key=losses.__getitem__), tried
-
-    def _run(self, bench: Bench, arm: Arm, seed: int) -> Result:
-        return bench.run(arm.choice(bench), seed, folder=self.folder(bench), by_image=True)
+        given = bench.protocol.settings.get("interference", {})
+        schedule = filled(Schedule, given, "The study interference")
+        learned = bench.tasks[: len(bench.tasks) // 2]
+        if not learned:
+            raise UsageError("The study needs a task to learn and one to stay unseen. Add a task.")
+        by_task = [[_trial(bench, task, seed, schedule) for seed in seeds] for task in learned]
+        trials = [trial for its in by_task for trial in its]
+        contrasts = [_contrast(label, by_task, *sides) for label, sides in _CONTRASTS.items()]
+        result = {
+            "settings": asdict(schedule),
+            "arms": _arms(trials, schedule),
+            "contrasts": contrasts,
+            "runs": [run for trial in trials for run in _stored(trial, schedule)],
+        }
+        return result, _figure(self.title(bench), trials)
 
 
-def climb(accuracy: Callable[[float], float]) -> dict[float, float]:
-    """From the middle of `RATES`, until the best has both its neighbours.
+def curve(points: Sequence[Point], levels: np.ndarray) -> np.ndarray:
+    """The highest Transfer at which those points reach each level of accuracy.
 
-    It also goes on upward while the highest rate is about as good as the best, so that an arm which
-    learns nothing at low rates gets its chance.
+    Between two points it runs straight: sending a share of all images to each would give that.
     """
-    tried: dict[float, float] = {}
-    first = last = len(RATES) // 2
-    while new := [rate for rate in RATES[max(first - 1, 0) : last + 2] if rate not in tried]:
-        tried |= {rate: accuracy(rate) for rate in new}
-        best = best_rate(tried)
-        first = RATES.index(best)
-        last = RATES.index(max(tried) if tried[max(tried)] > tried[best] - _NOISE else best)
-    return dict(sorted(tried.items()))
+    best = np.full(len(levels), -np.inf)
+    for low in points:
+        for high in (point for point in points if point[0] > low[0] or point == low):
+            accuracies, transfers = zip(low, high, strict=True)
+            best = np.maximum(best, np.interp(levels, accuracies, transfers, right=-np.inf))
+    return best
 
 
-def descend(loss: Callable[[float], float], start: float) -> dict[float, float]:
-    """Down from `start`, until training converges or a lower rate no longer helps.
+def gap(frozen: Point, ours: Sequence[Point], theirs: Sequence[Point]) -> float | None:
+    """The mean height of one curve over another, from zero-shot to the accuracy that both reach.
 
-    A rate that suits the validated task can be too high for another one.
+    It is None if one of them learned nothing.
     """
-    tried: dict[float, float] = {}
-    for rate in reversed(RATES[: RATES.index(start) + 1]):
-        tried[rate] = loss(rate)
-        if tried[rate] < _CONVERGED or tried[rate] > min(tried.values()):
-            break
-    return tried
+    reached = min(max(ours)[0], max(theirs)[0])
+    if reached <= frozen[0]:
+        return None
+    levels = np.linspace(frozen[0], reached, _LEVELS)
+    return float((curve([frozen, *ours], levels) - curve([frozen, *theirs], levels)).mean())
 
 
-def best_rate(tried: dict[float, float]) -> float:
-    """On a tie, the lowest."""
-    return max(sorted(tried), key=tried.__getitem__)
+def interval(values: Sequence[float]) -> dict[str, float | None]:
+    """The mean and, of two values or more, Student's 95% interval."""
+    mean, deviation = spread(values).values()
+    if mean is None or deviation is None:
+        return {"mean": mean}
+    half = float(t.ppf(0.975, len(values) - 1)) * deviation / len(values) ** 0.5
+    return {"mean": mean, "low": mean - half, "high": mean + half}
 
 
-def with_rate(arm: Arm, rate: float | None) -> Arm:
-    return arm if rate is None else _changed(arm, arm.label, learning_rate=rate)
+def _trial(bench: Bench, task: TaskData, seed: int, schedule: Schedule) -> Trial:
+    setup, draw = bench.setup(seed), random.Random(f"{task.name} {seed}")
+    samples = [_sample(setup, task, range(len(task.test)))]
+    for unseen in bench.tasks[len(bench.tasks) // 2 :]:
+        count = len(unseen.test)
+        rows = draw.sample(range(count), min(count, schedule.unseen_images))
+        samples.append(_sample(setup, unseen, sorted(rows)))
+    training = TrainingTask(task.name, task.template, task.train, None, setup.images(task.train))
+    runs = {
+        (residual, each): checkpoints(setup, training, each.recipe(residual, schedule), samples)
+        for each in _SETTINGS
+        for residual in _FORMS.values()
+    }
+    frozen = [
+        it.accuracy(it.images.frozen.embedding, bench.backbone.encode_texts(it.prompts))
+        for it in samples
+    ]
+    return Trial(task.name, seed, _point(frozen), runs)
 
 
-def first_task_on_validation(bench: Bench) -> Bench:
-    return Bench(
-        replace(bench.protocol, tasks=bench.protocol.tasks[:1]),
-        bench.root,
-        bench.out,
-        bench.backbone.hardware,
-        backbone=bench.backbone.checkpoint.name,
-        validate=True,
-        progress=bench.progress,
-    )
+def _sample(setup: Setup, task: TaskData, rows: Sequence[int]) -> Sample:
+    data = task.test.take(list(rows))
+    return Sample(setup.images(data), list(data.targets), data.prompts(task.template))
+
+
+def _point(accuracies: Sequence[float]) -> Point:
+    return accuracies[0], fmean(accuracies[1:])
+
+
+def _contrast(label: str, by_task: Sequence[Sequence[Trial]], ours: Side, theirs: Side) -> Result:
+    """Tasks differ more than seeds do, so each task counts once, by the mean of its seeds."""
+    gaps = {
+        its[0].task: spread([gap(it.frozen, it.points(ours), it.points(theirs)) for it in its])
+        for its in by_task
+    }
+    found = {task: each["mean"] for task, each in gaps.items() if each["mean"] is not None}
+    counted = {"by_task": found, "tasks": {"mean": len(found)}}
+    return {"label": label, "transfer": interval(list(found.values()))} | counted
+
+
+def _arms(trials: Sequence[Trial], schedule: Schedule) -> list[Result]:
+    """Where each recipe ends, with its spread over the trials."""
+
+    def arm(label: str, ends: Sequence[Point], **more: Sequence[float]) -> Result:
+        learned, transfer = zip(*ends, strict=True)
+        figures = {"learned": learned, "transfer": transfer, "training_loss": ()} | more
+        return {"label": label} | {name: spread(values) for name, values in figures.items()}
+
+    arms = [arm("zero-shot", [trial.frozen for trial in trials])]
+    for form, residual in _FORMS.items():
+        for setting in _SETTINGS:
+            last = [trial.runs[residual, setting][-1] for trial in trials]
+            start = f"within {setting.value_bound:g}" if setting.value_bound else "zero start"
+            rate = setting.recipe(residual, schedule).rate
+            label = f"{form}, {start}, {'Adam' if setting.adam else 'SGD'} {rate:.3g}"
+            ends = [_point(it["accuracies"]) for it in last]
+            arms.append(arm(label, ends, training_loss=[it["loss"] for it in last]))
+    return arms
+
+
+def _stored(trial: Trial, schedule: Schedule) -> list[Result]:
+    about = {"task": trial.task, "seed": trial.seed, "zero_shot": trial.frozen}
+    return [
+        about | asdict(setting.recipe(residual, schedule)) | {"checkpoints": found}
+        for (residual, setting), found in trial.runs.items()
+    ]
+
+
+def _figure(title: str, trials: Sequence[Trial]) -> bytes:
+    """A panel for each trial, with the points and curves of the first contrast."""
+    columns = min(len(trials), 4)
+    rows = -(-len(trials) // columns)
+    figure = new_figure(2 + 2.6 * columns, 1 + 2.6 * rows)
+    for at, trial in enumerate(trials):
+        axes = figure.add_subplot(rows, columns, at + 1)
+        for (form, residual), colour, marker in zip(
+            _FORMS.items(), ("C1", "C0"), "so", strict=True
+        ):
+            points = trial.points((residual, _RATES))
+            levels = np.linspace(trial.frozen[0], max([trial.frozen, *points])[0], _LEVELS)
+            axes.plot(levels, curve([trial.frozen, *points], levels), color=colour)
+            axes.plot(*zip(*points, strict=True), marker, color=colour, alpha=0.6, ms=4, label=form)
+        axes.plot(*trial.frozen, "k*", markersize=9, label="zero-shot")
+        axes.set_title(literal(f"{trial.task}, seed {trial.seed}"), fontsize=10)
+        axes.set(xlim=(0, 102), ylim=(0, 102))
+        axes.grid(alpha=0.25)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    figure.suptitle(literal(title))
+    figure.supxlabel("Accuracy on the learned task", fontsize=10)
+    figure.supylabel("Transfer: accuracy on the unseen tasks", fontsize=10)
+    return png(figure)

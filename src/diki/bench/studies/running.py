@@ -23,8 +23,8 @@ def run_study(study: Study, bench: Bench, seeds: Sequence[int]) -> Result:
         "seeds": list(seeds),
         "settings": bench.protocol.settings.get("studies", {}),
         "metrics": list(study.metrics),
-        **measured,
         "runs": [*bench.results.values()],
+        **measured,
     }
     folder = bench.out / "studies"
     write_json(folder / f"{study.name}.json", result)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from diki.bench.images import Images
 from diki.bench.methods.augmentation import crop_and_flip
-from diki.bench.methods.base import Candidates, Method, TrainingTask, counted_steps
+from diki.bench.methods.base import Candidates, Method, TrainingTask
 from diki.bench.methods.finetune.tunable import Tunable
 from diki.model.paper import image_text_losses
-from diki.model.training import cosine, train
+from diki.model.training import cosine, shuffled_steps, train
 
 Penalty = Callable[[int], Tensor]  # a step's number, to a term that is added to its mean loss
 
@@ -84,7 +84,8 @@ class FineTuning(Method):
     def draw_steps(self, images: int, generator: torch.Generator) -> list[Tensor]:
         """Rows for steps 0 to `iterations`, both included, as the original loop has it."""
         size, count = self.options.images_per_step, self.options.iterations + 1
-        return counted_steps(images, size, count, generator)
+        epochs = count * size // images + 1
+        return shuffled_steps(torch.arange(images), size, epochs, generator)[:count]
 
     def scores(self, images: Images, candidates: Candidates) -> Tensor:
         texts = self.model.texts(self.backbone.tokenize(candidates.prompts)).cpu()

@@ -29,17 +29,20 @@ class ZsclStar(FineTuning):
     def __init__(self, setup: Setup, options: Any):
         super().__init__(setup, options)
         folder = setup.root / (options.reference_images or "")
+        captions = options.reference_captions and setup.root / options.reference_captions
         files = list(images_below(folder)) if options.reference_images and folder.is_dir() else []
-        if options.reference_captions:
-            lines = read_text(setup.root / options.reference_captions).splitlines()
+        if captions:
+            lines = read_text(captions).splitlines() if captions.is_file() else []
             self._captions = [line.split("\t")[0] for line in lines if line.strip()]
         else:
             names = subfolders(folder) if files else []
             self._captions = [prompt(DEFAULT_TEMPLATE, name.name) for name in names]
         if not files or not self._captions:
+            empty = options.reference_images and ((files and captions) or folder)
             raise UsageError(
-                "ZSCL needs reference images and captions from outside the tasks. Give "
-                "--set reference_images=FOLDER --set reference_captions=FILE."
+                "ZSCL needs reference images and captions from outside the tasks"
+                + (f", and {empty} has none. Put them there, or set " if empty else ". Set ")
+                + "reference_images=FOLDER and reference_captions=FILE, by --set or in a protocol."
             )
         self._references = setup.images(LabelledSet(str(folder), files, [(0,)] * len(files), ("",)))
 
