@@ -2,7 +2,8 @@
 
 `bank-1-mixed` and `bank-2` reach every path of answering: two tasks that contest an image, tasks of
 all three methods side by side, and taught labels among untaught ones. `bank-2-trust` has stored
-novelty and track records, the user's groups, a task of tags and a task of one class.
+novelty and track records, the user's groups, a task of tags and a task of one class. `bank-3` has
+all three methods, tags, inspection, deep images with kept pictures, and earlier versions.
 """
 
 import json
@@ -76,7 +77,42 @@ def test_a_stored_task_keeps_its_novelty_its_thresholds_and_its_tags(task):
 
 
 def test_every_released_format_has_a_stored_bank():
-    assert {str(version) for version in range(1, FORMAT)} <= IMAGES.keys()
+    assert all((FORMATS / f"bank-{version}").is_dir() for version in range(1, FORMAT + 1))
+
+
+def check_format_3(bank, case):
+    strip = np.asarray(Image.open(FORMATS / f"{case['images']}.png"))
+    height = 60 if case["images"] == "strip-parts" else 40
+    frames = strip.reshape(-1, height, *strip.shape[1:])[:: 4 if case["images"] == "strip" else 1]
+    predictions = bank.predict(map(Image.fromarray, frames), **case["hint"])
+    for found, answer in zip(predictions, case["answers"], strict=True):
+        keys = ("task", "label", "familiar", "accepted", "labels", "region", "version")
+        assert [found.to_dict().get(key) for key in keys] == answer[:-2]
+        numbers = pytest.approx([number or 0 for number in answer[-2:]], rel=1e-2, abs=1e-2)
+        assert [found.score, found.novelty or 0] == numbers
+
+
+CASES_3 = json.loads((FORMATS / "answers-3.json").read_text())
+
+
+@pytest.mark.parametrize("case", CASES_3, ids=lambda case: str(case["hint"]))
+def test_format_3_gives_its_stored_answers(case):
+    check_format_3(Bank.open(FORMATS / "bank-3", **tiny.FP32), case)
+
+
+def test_a_stored_copy_for_sharing_answers_as_its_task(tmp_path):
+    file = shutil.copy(FORMATS / "copy-3.safetensors", tmp_path / "parts.safetensors")
+    (case,) = (case for case in CASES_3 if case["hint"].get("task") == "parts")
+    check_format_3(Bank.open(file, **tiny.FP32), case)
+
+
+def test_format_3_keeps_its_examples_its_history_and_its_pictures(tmp_path):
+    bank = copy_of("3", tmp_path)
+    assert [each.images for each in bank.history("warm")] == [36, 18]
+    assert bank.undo("warm").images == 18
+    assert bank.update("cold", rename={"blue": "sky"}).groups == 12
+    assert bank.update("parts", drop=["rust"]).auroc > 0.9
+    assert bank.train("heat", epochs=1).images == 8  # it has no pictures but those in `kept/`
 
 
 CHANGED = [

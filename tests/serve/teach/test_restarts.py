@@ -84,13 +84,14 @@ def stored(name, folder):
     return Bank.open(shutil.copytree(FORMATS / name, folder / name), **tiny.FP32)
 
 
-def test_a_stored_catalogue_opens_whole(tmp_path, stored_backbone):
-    """`bank-2-taught` was stopped with two pictures of `ice` not yet learned. Never rewrite it."""
-    bank = stored("bank-2-taught", tmp_path)
+@pytest.mark.parametrize("name", ["bank-2-taught", "bank-3"])
+def test_a_stored_catalogue_opens_whole(tmp_path, stored_backbone, name):
+    """Each was stopped with two pictures of `ice` not yet learned. Never rewrite them."""
+    bank = stored(name, tmp_path)
     with served(bank, teach=True) as client:
         teacher = Teacher(client, "mine").settled()
         assert teacher.counts() == {"empty": 0, "ice": 2, "red": 2}
-        assert bank.tasks()[0].classes == ["ice", "red"]
+        assert [it.classes for it in bank.tasks() if it.name == "mine"] == [["ice", "red"]]
         (unlabelled,) = teacher.get("/inbox")["pictures"]
         assert (unlabelled["image"], unlabelled["label"]) == ("2.png", "red")
         assert teacher.get(f"/pictures/{unlabelled['id']}").content.startswith(b"\xff\xd8")
