@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The release of torch that the figures in docs/ were measured with.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test quick lint wheel runtimes pages lowest newest ray gpu install
+.PHONY: demo test quick lint docs wheel runtimes pages lowest newest ray gpu install
 
 demo: install
 	$(BIN)/diki demo
@@ -19,6 +19,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python docs/reference/generate.py > docs/reference/command-line.md
 
 wheel: install
 	rm -rf dist

@@ -2,10 +2,12 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import venv
+from dataclasses import fields
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import pytest
 import tiny
 from huggingface_hub import constants
 
+import diki
 from diki.defaults import BACKBONE
 
 ROOT = Path(__file__).parents[1]
@@ -105,7 +108,7 @@ def test_the_inspection_page_runs(cli, capsys):
     assert re.fullmatch(r"pass\nlook at \(.*\)\n", capsys.readouterr().out)
 
 
-PAGES = ["python", "updating", "trust", "labelling", "tags"]
+PAGES = ["reference/python", "updating", "trust", "data"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
@@ -137,9 +140,23 @@ def test_an_export_answers_in_an_environment_without_torch(cli, tmp_path):
     assert (label, float(score)) == ("blue", pytest.approx(expected["score"], abs=0.02))
 
 
+def test_the_reference_of_the_commands_is_what_the_code_gives():
+    page = runpy.run_path(str(ROOT / "docs/reference/generate.py"))["page"]()
+    assert "- `--max-miss P`" in page
+    assert (ROOT / "docs/reference/command-line.md").read_text("utf-8") == page, "run `make docs`"
+
+
+def test_the_reference_of_results_names_every_key():
+    page = (ROOT / "docs/reference/results.md").read_text("utf-8")
+    kinds = ["Prediction", "LearnReport", "Evaluation", "DataReport", "Suspect", "Version"]
+    kinds = [getattr(diki, name) for name in (*kinds, "ExportReport", "TaskInfo")]
+    keys = {field.name for kind in kinds for field in fields(kind)}
+    assert keys <= set(re.findall(r"`(\w+)`", page))
+
+
 def test_every_link_between_pages_leads_to_a_file_and_a_heading():
     anchored = 0
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("benchmarks/*.md")):
         for link in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text("utf-8")):
             name, _, anchor = link.partition("#")
             target = page.parent / (name or page.name)

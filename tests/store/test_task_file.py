@@ -10,7 +10,7 @@ from diki import Bank, DikiError
 from diki.backbone.model import Backbone
 from diki.store.task_file import read_stored, task_content
 
-MANUAL = Path(__file__).parents[2] / "docs/bank-format.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/bank-format.md"
 
 
 @pytest.fixture(scope="module")

@@ -128,7 +128,7 @@ def explain(
     precision: options.Precision = None,
     batch_size: options.BatchSize = None,
 ) -> None:
-    """Draw what speaks for each image's label, beside the nearest examples."""
+    """Draw what speaks for the labels of up to 64 images, beside the nearest examples."""
     opened = open_bank(bank, device, precision, batch_size)
     found = opened.explain(images, task=task, labels=label or None, template=template, out=out)
     show_predictions((each.prediction for each in found), Format.table, runners_up=False)

@@ -24,7 +24,7 @@ Root = Annotated[Path, Option("--data", metavar="ROOT", help="The folder that ho
 Out = Annotated[Path, Option("--out", metavar="DIR", help="Where results go.")]
 Seeds = Annotated[
     list[int] | None,
-    Option("--seed", min=0, max=2**31, help="Repeat it for several. [default: 0, or the study's]"),
+    Option("--seed", min=0, max=2**31, metavar="N", help="Repeat it for several. [default: 0]"),
 ]
 
 
@@ -124,7 +124,7 @@ def study(
     protocol = protocol or chosen.protocol
     hardware = (device, precision, batch_size)
     with _bench(protocol, root, out, backbone, chosen.validate, *hardware) as bench:
-        result = run_study(chosen, bench, seeds or chosen.seeds)
+        result = run_study(chosen, bench, seeds or [0])
     for table in study_tables(result):
         show_table(table.header, table.rows)
         print()

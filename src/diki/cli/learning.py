@@ -17,22 +17,25 @@ from diki.results import LearnReport
 
 _BY_DATA = "by the data's size"
 Epochs = Annotated[
-    int | None, Option(min=1, help=f"Not for ridge. [default: {_BY_DATA}; for diki, 10]")
+    int | None,
+    Option(min=1, metavar="N", help=f"Not for ridge. [default: {_BY_DATA}; for diki, 10]"),
 ]
 Size = Annotated[
     int | None,
     Option(min=1, metavar="PIXELS", help="What the branch of diki-plus sees. [default: 98]"),
 ]
-_FRAME_SIZE = "What the branch sees or, with a good class, a frame. [default: 98, or 448]"
+_FRAME_SIZE = "The side that the branch sees or, with a good class, a frame's. [default: 98; 448]"
 Good = Annotated[
     str | None,
     Option(metavar="CLASS", help="Look for defects against this class. By default, a lone one."),
 ]
 NoGood = Annotated[bool, Option("--no-good", help="Do not look for defects: no class is good.")]
 LearningRate = Annotated[
-    float | None, Option(help="Not for ridge. [default: 0.006; for diki, up to 5]")
+    float | None, Option(metavar="R", help="Not for ridge. [default: 0.006; for diki, up to 5]")
 ]
-ImagesPerStep = Annotated[int | None, Option(min=1, help=f"[default: {_BY_DATA}]")]
+ImagesPerStep = Annotated[
+    int | None, Option(min=1, metavar="N", help=f"Not for ridge. [default: {_BY_DATA}]")
+]
 
 
 def learn(
@@ -50,7 +53,9 @@ def learn(
         str, Option(metavar="T", help="The prompt, with {} for the class name.")
     ] = DEFAULT_TEMPLATE,
     descriptions: options.Descriptions = None,
-    shots: Annotated[int | None, Option(min=1, help="Use at most so many images a class.")] = None,
+    shots: Annotated[
+        int | None, Option(min=1, metavar="N", help="Use at most so many images a class.")
+    ] = None,
     epochs: Epochs = None,
     size: Annotated[int | None, Option(min=1, metavar="PIXELS", help=_FRAME_SIZE)] = None,
     learning_rate: LearningRate = None,
@@ -58,7 +63,9 @@ def learn(
     good: Good = None,
     no_good: NoGood = False,
     every: options.Every = None,
-    seed: Annotated[int, Option(min=0, help="The same seed gives the same result.")] = 0,
+    seed: Annotated[
+        int, Option(min=0, metavar="N", help="On one CPU, the same seed gives the same result.")
+    ] = 0,
     multi_label: options.MultiLabel = False,
     keep_pictures: Annotated[
         bool, Option("--keep-pictures", help="Keep small copies in the bank, for `diki train`.")

@@ -34,7 +34,7 @@ Images = Annotated[
     list[str],
     Argument(metavar="IMAGE_OR_FOLDER...", help="Give - to read paths from standard input."),
 ]
-Rows = Annotated[Format, Option("--format", help="How to print the rows.")]
+Rows = Annotated[Format, Option("--format", help="table, jsonl or csv.")]
 AskedTask = Annotated[str | None, Option("--task", metavar="NAME", help="Ask this task alone.")]
 Labels = Annotated[
     list[str] | None,
@@ -91,7 +91,12 @@ ImageFolder = Annotated[
 MultiLabel = Annotated[bool, Option("--multi-label", help="An image has any number of tags.")]
 Cache = Annotated[
     Path | None,
-    Option("--cache", metavar="FOLDER", help="Keep features here, to use them again."),
+    Option(
+        "--cache",
+        metavar="FOLDER",
+        help="Keep features here, for any bank to use again: 16 kB an image, or 0.4 MB an "
+        "inspected frame. It is never pruned.",
+    ),
 ]
 SkipUnreadable = Annotated[
     bool, Option("--skip-unreadable", help="Go on without images that cannot be read.")
@@ -127,7 +132,13 @@ Precision = Annotated[
 ]
 BatchSize = Annotated[
     int | None,
-    Option("--batch-size", min=1, help="Images in one pass. It bounds memory, not the result."),
+    Option(
+        "--batch-size",
+        min=1,
+        metavar="N",
+        help="Images in one pass. It halves if memory runs out. "
+        "[default: 8 on a CPU, 32 on MPS, 128 on CUDA]",
+    ),
 ]
 
 

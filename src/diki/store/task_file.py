@@ -1,4 +1,4 @@
-"""A task and its examples as one file. docs/bank-format.md lists every key and tensor.
+"""A task and its examples as one file. docs/reference/bank-format.md lists every key and tensor.
 
 A component is a dataclass, and is stored field by field: a tensor under the path of its field, such
 as `gate.targets`, and anything else at that path in the header. Where a field may hold one of

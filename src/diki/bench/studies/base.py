@@ -45,7 +45,6 @@ class Study:
     arms: Sequence[Arm] = ()
     metrics: tuple[str, ...] = ("transfer", "last")
     protocol: str = "mtil"
-    seeds: tuple[int, ...] = (0,)
     stop_after: int | None = None
     validate: bool = False
 

@@ -28,14 +28,18 @@ from diki.store.atomic import draft_path, sweep, write_whole
 CATALOGUE = "catalogue.sqlite"
 _FORMAT = 2
 _TABLES = {  # the first column is the key
+    # A picture's id is a hash of its pixels. Its facts are its name, its size and its sketch.
     "pictures": "id TEXT PRIMARY KEY, file TEXT, bytes INTEGER, facts TEXT, error TEXT",
     "thumbnails": "id TEXT PRIMARY KEY, jpeg BLOB",
+    # In fp16, with the fingerprint of the branch that they went through.
     "features": "id TEXT PRIMARY KEY, parts TEXT, branch TEXT, halves BLOB",
+    # Labels that are not yet in the task's file. Null takes an example out of it.
     "pending": "id TEXT PRIMARY KEY, label TEXT",
-    "confirmed": "id TEXT PRIMARY KEY, label TEXT",
-    "classes": "name TEXT PRIMARY KEY, description TEXT",
-    "steps": "number INTEGER PRIMARY KEY AUTOINCREMENT, reverse TEXT",
-    "flags": "name TEXT PRIMARY KEY",
+    "confirmed": "id TEXT PRIMARY KEY, label TEXT",  # suspects whose label was kept
+    "classes": "name TEXT PRIMARY KEY, description TEXT",  # those that have no example
+    "steps": "number INTEGER PRIMARY KEY AUTOINCREMENT, reverse TEXT",  # what would undo each
+    "flags": "name TEXT PRIMARY KEY",  # the task has no file yet, or a training is unfinished
+    # The `preprocessing` of the ids and features, the number `keys`, and a pending `good` class.
     "settings": "name TEXT PRIMARY KEY, value TEXT",
 }
 _BY_PICTURE = ("pictures", "thumbnails", "features", "confirmed")

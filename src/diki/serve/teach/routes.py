@@ -42,7 +42,12 @@ def _task(space: Space, task: TaskName) -> Iterator[OpenTask]:
 
 
 Task = Annotated[OpenTask, Depends(_task)]
-Wait = Annotated[bool, Query(description="Answer only once it is learned. True by default.")]
+Wait = Annotated[
+    bool,
+    Query(
+        description="Answer once it is learned, as by default. If false, once it is on the disk."
+    ),
+]
 ForGood = Annotated[
     bool, Query(description="Go on even if the pictures are too large to hold for undo.")
 ]
@@ -87,9 +92,10 @@ def create_task(
 
 @router.get("/tasks/{task}")
 def task_state(task: Task) -> Json:
-    """Its `classes` with their counts, how many pictures are in the `inbox` and `waiting` to be
-    learned, its `training`, and the `steps` that can be undone. `version` changes with any edit,
-    and `learned` with the task's file.
+    """Its `classes` with their counts and number `key`, its `good` class, how many pictures are in
+    the `inbox` and `waiting` to be learned, its `training`, and the `steps` that can be undone.
+    Every action gives its `step` and a `text`. `version` changes with any edit, and `learned` with
+    the task's file.
     """
     return task.state()
 
@@ -102,8 +108,9 @@ def delete_task(space: Space, task: TaskName) -> None:
 
 @router.get("/tasks/{task}/assessment")
 def assess_task(task: Task) -> Json:
-    """Its `accuracy` with the interval, each class's `recall`, what it has `confused`, and
-    `advice` on what would help most.
+    """Its `accuracy` and `accuracy_interval`, each class's `recall`, what it has `confused`, and
+    `advice` on what would help most. With a branch it has `frozen_accuracy`, and without one
+    `training_gain`: much, little or nothing.
     """
     return task.views.assessment(may_train=task.training.is_worth_offering)
 
@@ -274,7 +281,9 @@ def review_inbox(space: Space, task: Task) -> Json:
 
 @router.get("/tasks/{task}/suspects")
 def list_suspects(task: Task) -> list[Json]:
-    """The first 50 of `diki audit`'s suspects, each with its `neighbours`."""
+    """The first 50 of `diki audit`'s suspects, each with its `neighbours`. Those that score 0.8 or
+    more are `likely`.
+    """
     return task.views.suspects()
 
 
