@@ -18,6 +18,7 @@ diki = { epochs = 1 }
 prompts = { epochs = 1 }
 finetuning = { iterations = 0, images_per_step = 4, warm_up = 1 }
 lwf-vr = { sentences = 4 }
+zscl = { average_every = 1 }
 """
 
 
@@ -74,7 +75,7 @@ def test_one_command_prints_every_method_beside_its_published_figures(main, cli,
     assert run.code == 0, run.err
     rows = {line.split("  ")[0]: line for line in run.out.splitlines()}
     assert "64.4 / 74.5 / 85.5" in rows["DIKI"] and "64.2 / 74.5 / 83.4" in rows["ZSCL"]
-    assert "/" not in rows["L2P"]
+    assert "torchvision's splits" in rows["ZSCL"] and "/" not in rows["L2P"]
     assert "differs from the published ones in its backbone, splits, settings." in run.out
     runs = json.loads((tmp_path / "studies/main.json").read_text())["runs"]
     assert np.shape([each["matrix"] for each in runs]) == (13, 11, 11)

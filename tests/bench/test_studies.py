@@ -69,12 +69,13 @@ def test_an_arm_names_the_machine_that_ran_it_and_not_the_one_that_resumed(study
 
 
 @pytest.mark.slow
-def test_interference_tests_every_run_at_four_checkpoints_and_goes_on_after_a_stop(
+def test_interference_tests_every_run_from_its_start_on_and_goes_on_after_a_stop(
     study, monkeypatch
 ):
     result, arms = study("interference", "--seed", 0, "--seed", 1)
     assert len(result["runs"]) == 2 * 12 and {run["task"] for run in result["runs"]} == {"cold"}
-    assert all(len(run["checkpoints"]) == 4 for run in result["runs"])
+    steps = {tuple(each["step"] for each in run["checkpoints"]) for run in result["runs"]}
+    assert steps == {(0, 1, 2, 3, 6, 12)}
     best = max(arm["learned"]["mean"] for label, arm in arms.items() if "residual" in label)
     assert best > arms["zero-shot"]["learned"]["mean"] + 10
     monkeypatch.delattr(either_form, "_train")
@@ -90,22 +91,32 @@ def test_from_a_zero_start_only_the_residual_form_is_the_frozen_model(new_bench)
 
     def first_loss(residual):
         recipe = either_form.Recipe(residual, 0.0, False, 0.1, 1, len(task.images))
-        return either_form.checkpoints(method.setup, task, recipe, [])[0]["loss"]
+        return either_form.checkpoints(method.setup, task, recipe, [])[1]["loss"]
 
     assert first_loss(True) == pytest.approx(frozen, abs=1e-3)
     assert first_loss(False) != pytest.approx(frozen, abs=1e-2)
 
 
-def test_a_curve_joins_the_best_points_and_passes_over_the_others():
-    points = [(20, 90), (60, 70), (40, 50), (80, 30), (10, 5)]
-    assert curve(points, np.array([20, 40, 60, 70, 80])).tolist() == [90, 80, 70, 50, 30]
+def test_a_curve_is_the_mean_of_the_runs_where_they_first_reach_each_level():
+    run = [(30, 90), (60, 60), (40, 99), (80, 19)]
+    assert curve([run], np.array([20, 45, 60, 70])).tolist() == [90, 75, 60, 39]
+    assert curve([run, [(30, 50), (50, 50)]], np.array([40, 60])).tolist() == [65, 60]
 
 
-def test_no_arm_wins_by_having_learned_less():
-    frozen, ours = (20, 90), [(80, 60)]
-    assert gap(frozen, ours, [(30, 85)]) == pytest.approx(0)  # the same line, not followed as far
-    assert gap(frozen, ours, [(40, 60)]) == pytest.approx(10)  # from 0 at the start to 20
-    assert gap(frozen, ours, [(20, 90), (15, 40)]) is None
+def test_no_form_wins_by_having_learned_less():
+    ours = [[(20, 90), (80, 60)]]
+    assert gap(20, ours, [[(20, 90), (40, 80)]]) == pytest.approx(0)  # the same line, cut short
+    assert gap(20, ours, [[(20, 90), (40, 60)]]) == pytest.approx(10)  # from 0 at the start to 20
+    assert gap(20, ours, [[(20, 90), (25, 10)]]) is None
+
+
+def test_harm_before_the_first_step_counts():
+    assert gap(20, [[(20, 90), (80, 60)]], [[(20, 50), (80, 60)]]) == pytest.approx(20)
+
+
+def test_no_form_wins_by_varying_more():
+    steady = [[(20, 80), (80, 50)]] * 3
+    assert gap(20, steady, [[(20, 80), (80, end)] for end in (30, 50, 70)]) == pytest.approx(0)
 
 
 def test_an_interval_is_the_t_tests():

@@ -27,6 +27,7 @@ HEADINGS = {
 }
 _NOTES = {
     "published": ("Published Transfer / Avg / Last", "–"),
+    "source": ("Source", "–"),
     "outside_data": ("Outside data", "none"),
 }
 _BETTER = dict.fromkeys(("transfer", "avg", "last", "learned"), max) | {"forgetting": min}

@@ -11,6 +11,11 @@ from diki.bench.report.charts import study_chart
 from diki.bench.runner import Bench
 
 Result = dict[str, Any]
+# ZSCL's outside data, unless a protocol names its own. The first is where CoOp's layout has it.
+_REFERENCES = {
+    "reference_images": "imagenet/images/train",
+    "reference_captions": "conceptual_captions/Validation_GCC-1.1.0-Validation.tsv",
+}
 
 
 @dataclass(frozen=True)
@@ -19,15 +24,15 @@ class Arm:
     method: str
     changes: Mapping[str, Any] = field(default_factory=dict)
     series: str = ""  # arms of one series are joined by a line in the figure
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # unless the protocol has its table
 
     def choice(self, bench: Bench) -> Choice:
         """The protocol's `studies` table applies to each method that has such a setting."""
         known = {each.name for each in fields(built_in(self.method).Options)}
         common = bench.protocol.settings.get("studies", {})
+        if not _REFERENCES.keys() & bench.protocol.settings.get(self.method, {}).keys():
+            common = _REFERENCES | common
         shared = {name: value for name, value in common.items() if name in known}
-        defaults = {} if self.method in bench.protocol.settings else dict(self.defaults)
-        return choose(self.method, None, defaults | shared | dict(self.changes))
+        return choose(self.method, None, shared | dict(self.changes))
 
     def summary(self, runs: Sequence[Result], metrics: Sequence[str]) -> Result:
         runs = [run | {"learned": run["matrix"][0][0]} for run in runs]

@@ -14,7 +14,7 @@ _STUDIES = [
     main_table.MainTable(
         "main",
         "every method of the paper's main table, beside the published figures",
-        "DIKI is ahead of ZSCL in Transfer, Avg and Last, with under 1% of its trained parameters.",
+        "DIKI is ahead of ZSCL in Transfer, Avg and Last, with about 1% of its parameters.",
         main_table.ARMS,
         metrics=("transfer", "avg", "last", "trainable_parameters"),
     ),

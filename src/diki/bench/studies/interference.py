@@ -5,9 +5,11 @@ second half stays unseen. A checkpoint gives a point: its accuracy on the learne
 accuracy on the unseen ones. `benchmarks/interference.md` has the design and its reasons.
 """
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
@@ -25,12 +27,14 @@ from diki.model.training import check_positive
 from diki.review.figures import literal, new_figure, png
 
 Point = tuple[float, float]  # the accuracy on the learned task, and Transfer
+Trace = Sequence[Point]  # a run's checkpoints, from before its first step
 _RATE_PER_IMAGE = 5 / 128  # the paper's rate, for each image of a step
 # Under SGD, a prefix learns at about this many times a branch's rate, since it starts with little
 # of the attention.
 _PREFIX_FACTOR = 100
 _ADAM_RATE = 0.003
 _LEVELS = 50
+_LEAST_LEARNED = 10  # points over zero-shot
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,10 @@ Side = tuple[bool, Sequence[Setting]]  # a form, and the runs that make up its c
 # The first is the test of the claim.
 _CONTRASTS: dict[str, tuple[Side, Side]] = {
     "residual less prepended: zero start, three rates": ((True, _RATES), (False, _RATES)),
+    **{
+        f"residual less prepended: zero start, {name} rate": ((True, [it]), (False, [it]))
+        for name, it in zip(("low", "middle", "high"), _RATES, strict=True)
+    },
     "residual less prepended: values within 0.01": ((True, [_SMALL]), (False, [_SMALL])),
     "residual less prepended: values within 1": ((True, [_LARGE]), (False, [_LARGE])),
     "residual less prepended: zero start, Adam": ((True, [_ADAM]), (False, [_ADAM])),
@@ -87,9 +95,9 @@ class Trial:
     frozen: Point
     runs: dict[tuple[bool, Setting], list[Result]]
 
-    def points(self, side: Side) -> list[Point]:
+    def traces(self, side: Side) -> list[Trace]:
         residual, settings = side
-        return [_point(it["accuracies"]) for each in settings for it in self.runs[residual, each]]
+        return [[_point(it["accuracies"]) for it in self.runs[residual, each]] for each in settings]
 
 
 class InterferenceStudy(Study):
@@ -111,29 +119,36 @@ class InterferenceStudy(Study):
         return result, _figure(self.title(bench), trials)
 
 
-def curve(points: Sequence[Point], levels: np.ndarray) -> np.ndarray:
-    """The highest Transfer at which those points reach each level of accuracy.
+def curve(runs: Sequence[Trace], levels: np.ndarray) -> np.ndarray:
+    """Transfer where each level of accuracy is first reached, as a mean of the runs that reach it.
 
-    Between two points it runs straight: sending a share of all images to each would give that.
+    No point is picked by its Transfer, which would favour the form that varies more.
     """
-    best = np.full(len(levels), -np.inf)
-    for low in points:
-        for high in (point for point in points if point[0] > low[0] or point == low):
-            accuracies, transfers = zip(low, high, strict=True)
-            best = np.maximum(best, np.interp(levels, accuracies, transfers, right=-np.inf))
-    return best
+    return np.nanmean([[_first_at(run, level) for level in levels] for run in runs], axis=0)
 
 
-def gap(frozen: Point, ours: Sequence[Point], theirs: Sequence[Point]) -> float | None:
+def _first_at(run: Trace, level: float) -> float:
+    for before, after in pairwise([run[0], *run]):
+        if after[0] >= level:
+            accuracies, transfers = zip(before, after, strict=True)
+            return float(np.interp(level, accuracies, transfers))
+    return math.nan
+
+
+def gap(zero_shot: float, ours: Sequence[Trace], theirs: Sequence[Trace]) -> float | None:
     """The mean height of one curve over another, from zero-shot to the accuracy that both reach.
 
-    It is None if one of them learned nothing.
+    It is None if one of them learned too little to tell.
     """
-    reached = min(max(ours)[0], max(theirs)[0])
-    if reached <= frozen[0]:
+    reached = min(_peak(ours), _peak(theirs))
+    if reached < zero_shot + _LEAST_LEARNED:
         return None
-    levels = np.linspace(frozen[0], reached, _LEVELS)
-    return float((curve([frozen, *ours], levels) - curve([frozen, *theirs], levels)).mean())
+    levels = np.linspace(zero_shot, reached, _LEVELS)
+    return float((curve(ours, levels) - curve(theirs, levels)).mean())
+
+
+def _peak(runs: Sequence[Trace]) -> float:
+    return max(accuracy for run in runs for accuracy, _ in run)
 
 
 def interval(values: Sequence[float]) -> dict[str, float | None]:
@@ -177,7 +192,7 @@ def _point(accuracies: Sequence[float]) -> Point:
 def _contrast(label: str, by_task: Sequence[Sequence[Trial]], ours: Side, theirs: Side) -> Result:
     """Tasks differ more than seeds do, so each task counts once, by the mean of its seeds."""
     gaps = {
-        its[0].task: spread([gap(it.frozen, it.points(ours), it.points(theirs)) for it in its])
+        its[0].task: spread([gap(it.frozen[0], it.traces(ours), it.traces(theirs)) for it in its])
         for its in by_task
     }
     found = {task: each["mean"] for task, each in gaps.items() if each["mean"] is not None}
@@ -223,10 +238,11 @@ def _figure(title: str, trials: Sequence[Trial]) -> bytes:
         for (form, residual), colour, marker in zip(
             _FORMS.items(), ("C1", "C0"), "so", strict=True
         ):
-            points = trial.points((residual, _RATES))
-            levels = np.linspace(trial.frozen[0], max([trial.frozen, *points])[0], _LEVELS)
-            axes.plot(levels, curve([trial.frozen, *points], levels), color=colour)
-            axes.plot(*zip(*points, strict=True), marker, color=colour, alpha=0.6, ms=4, label=form)
+            runs = trial.traces((residual, _RATES))
+            levels = np.linspace(min(trial.frozen[0], _peak(runs)), _peak(runs), _LEVELS)
+            axes.plot(levels, curve(runs, levels), color=colour)
+            points = zip(*(point for run in runs for point in run), strict=True)
+            axes.plot(*points, marker, color=colour, alpha=0.5, markersize=4, label=form)
         axes.plot(*trial.frozen, "k*", markersize=9, label="zero-shot")
         axes.set_title(literal(f"{trial.task}, seed {trial.seed}"), fontsize=10)
         axes.set(xlim=(0, 102), ylim=(0, 102))

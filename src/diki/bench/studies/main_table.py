@@ -8,12 +8,6 @@ from diki.bench.report.published import FIGURES, ORDERS
 from diki.bench.runner import Bench
 from diki.bench.studies.base import Arm, Result, Study
 
-# Below the data's root, unless the protocol names others. The first is where CoOp's layout has it.
-_REFERENCES = {
-    "reference_images": "imagenet/images/train",
-    "reference_captions": "conceptual_captions/Validation_GCC-1.1.0-Validation.tsv",
-}
-
 ARMS = (
     Arm("Zero-shot", "zero-shot"),
     Arm("Upper bound", "upper-bound"),
@@ -22,8 +16,8 @@ ARMS = (
     Arm("iCaRL", "icarl"),
     Arm("LwF-VR", "lwf-vr"),
     Arm("WiSE-FT", "wise-ft"),
-    Arm("ZSCL*", "zscl-star", defaults=_REFERENCES),
-    Arm("ZSCL", "zscl", defaults=_REFERENCES),
+    Arm("ZSCL*", "zscl-star"),
+    Arm("ZSCL", "zscl"),
     Arm("L2P", "l2p"),
     Arm("DualPrompt", "dualprompt"),
     Arm("S-Prompts", "s-prompts"),
@@ -40,7 +34,7 @@ class MainTable(Study):
                 continue
             for arm in result["arms"]:
                 if published := FIGURES.get(arm["label"]):
-                    arm["published"] = published.by_order[order]
+                    arm |= {"published": published.by_order[order], "source": published.source}
             used = replace(
                 bench.protocol, name=paper.name, about=paper.about, backbone=paper.backbone
             )

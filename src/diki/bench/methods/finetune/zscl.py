@@ -42,7 +42,8 @@ class ZsclStar(FineTuning):
             raise UsageError(
                 "ZSCL needs reference images and captions from outside the tasks"
                 + (f", and {empty} has none. Put them there, or set " if empty else ". Set ")
-                + "reference_images=FOLDER and reference_captions=FILE, by --set or in a protocol."
+                + "reference_images=FOLDER and reference_captions=FILE: by --set in `bench run`, "
+                "or in a protocol's [settings.zscl] and [settings.zscl-star]."
             )
         self._references = setup.images(LabelledSet(str(folder), files, [(0,)] * len(files), ("",)))
 

@@ -4,6 +4,7 @@ It serves the study `interference`, and is no `Method`: it learns one task, and 
 """
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
@@ -14,13 +15,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diki.backbone.tower import Branch, RowsByBlock
+from diki.bench.cache import key_of
 from diki.bench.images import Images
 from diki.bench.methods.base import Setup, TrainingTask
 from diki.model.paper import image_text_losses
 from diki.model.training import cosine, shuffled_steps, train
 
 _DEPTH = 8
-_CHECKPOINTS = 4
+_CHECKPOINTS = (0, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)  # of the steps; most is learned early
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,12 @@ class Sample:
 def checkpoints(
     setup: Setup, task: TrainingTask, recipe: Recipe, samples: Sequence[Sample]
 ) -> list[dict[str, Any]]:
-    """After each quarter of the training: the `step`, its mean `loss` and the `accuracies`.
+    """For each: its `step`, the mean `loss` since the one before, and the samples' `accuracies`.
 
-    For one seed, every recipe has the same keys and meets the images in the same order.
+    For one task and seed, every recipe has the same keys and meets the images in the same order.
     """
     tested = [[each.images.key, each.prompts] for each in samples]
-    key = [asdict(recipe), setup.seed, task.images.key, task.prompts, tested]
+    key = [asdict(recipe), setup.seed, task.name, task.images.key, task.prompts, tested]
     found = setup.cache.remembered(
         key, lambda: json.dumps(_train(setup, task, recipe, samples)).encode()
     )
@@ -65,14 +67,14 @@ def _train(
     setup: Setup, task: TrainingTask, recipe: Recipe, samples: Sequence[Sample]
 ) -> list[dict[str, Any]]:
     backbone, targets = setup.backbone, task.targets
-    generator = torch.Generator().manual_seed(setup.seed)
+    generator = torch.Generator().manual_seed(int(key_of(task.name, setup.seed), 16))
     image, text = (
         Branch.new(tower, _DEPTH, generator, value_bound=recipe.value_bound)
         for tower in (backbone.image, backbone.text)
     )
     rows = torch.arange(len(targets))
     steps = shuffled_steps(rows, recipe.images_per_step, recipe.epochs, generator)
-    stops = sorted({-(-len(steps) * n // _CHECKPOINTS) for n in range(1, _CHECKPOINTS + 1)})
+    stops = sorted({math.ceil(share * len(steps)) for share in _CHECKPOINTS})
     accuracies: list[list[float]] = []
 
     def in_form(trained: Branch) -> tuple[RowsByBlock, RowsByBlock]:
@@ -92,11 +94,12 @@ def _train(
         return image_text_losses(texts(task.prompts), batches, backbone.scale)
 
     @torch.no_grad()
-    def test(step: int) -> None:
-        if step + 1 in stops:
+    def test(done: int) -> None:
+        if done in stops:
             found = (it.accuracy(it.images.encode(embeddings), texts(it.prompts)) for it in samples)
             accuracies.append(list(found))
 
+    test(0)
     optimizer = torch.optim.Adam if recipe.adam else torch.optim.SGD
     means = train(
         optimizer([*image.parameters, *text.parameters], recipe.rate),
@@ -104,10 +107,10 @@ def _train(
         steps,
         backbone.hardware,
         schedule=cosine(len(steps), floor=1e-3),
-        after_step=test,
+        after_step=lambda step: test(step + 1),
         progress=setup.progress,
     )
     return [
-        {"step": stop, "loss": fmean(means[start:stop]), "accuracies": found}
+        {"step": stop, "loss": fmean(means[start:stop]) if stop else None, "accuracies": found}
         for start, stop, found in zip([0, *stops], stops, accuracies, strict=False)
     ]
