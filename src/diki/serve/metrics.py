@@ -18,7 +18,8 @@ class Metrics:
         self._unusual = Counter("diki_unusual_images", "Those with novelty above 1.", **by_task)
         self._share = Gauge("diki_unusual_share", "Their share, since the start.", **by_task)
         self._expected = Gauge("diki_expected_unusual_share", "Their usual share.", **by_task)
-        self._labels = Counter("diki_labels", "Answers.", ["task", "label"], registry=registry)
+        about = f"Answers. {_UNKNOWN} is unfamiliar, and {_GIVEN} among a request's own labels."
+        self._labels = Counter("diki_labels", about, ["task", "label"], registry=registry)
         self._unreadable = Counter("diki_unreadable_images", "Bad uploads.", registry=registry)
         self._all_images, self._all_unusual = Counts[str](), Counts[str]()
 

@@ -221,7 +221,9 @@ def move_pictures(
     task: Task,
     pictures: Annotated[
         list[Moved],
-        Body(embed=True, description="Each has an id, its label now, and the label to go to."),
+        Body(
+            embed=True, description="Each has an `id`, its `label` now, and the label to go `to`."
+        ),
     ],
     meaning: Meant,
     wait: Wait = True,
