@@ -213,7 +213,8 @@ def test_a_class_incremental_protocol_deals_the_classes_into_tasks(data, tmp_pat
 
 @tiny.needs_shared
 @pytest.mark.parametrize(
-    ("name", "tasks"), [("mini", 12), ("hard", 6), ("three", 3), ("micro", 3), ("cil-small", 10)]
+    ("name", "tasks"),
+    [("mini", 12), ("hard", 6), ("interference", 14), ("micro", 3), ("cil-small", 10)],
 )
 def test_the_small_protocols_find_their_data(name, tasks):
     assert len(load_tasks(load_protocol(name), tiny.SHARED)) == tasks

@@ -146,7 +146,7 @@ def test_a_round_of_guesses_is_accepted_at_once_and_the_rest_sorted_again(tab, t
     expect(tab(".tile[aria-selected=true] .warn")).to_have_count(0)
     with tab.page.expect_request("**/inbox"):
         tab.keys("Enter")
-    assert sum(teacher.counts().values()) == sum(EVEN.values()) + 20
+    assert eventually(lambda: sum(teacher.counts().values()) == sum(EVEN.values()) + 20)
 
 
 def test_a_group_of_strangers_is_named_as_a_class(tab, teacher):
