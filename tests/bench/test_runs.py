@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from PIL import Image
 
 import diki
 from diki.backbone import encoder
-from diki.bench import Candidates, cache
+from diki.bench import cache
 from diki.bench.cache import set_key
 from diki.bench.methods.bank.banked import StudySettings
 from diki.bench.metrics import summarise
@@ -223,13 +224,9 @@ def test_equal_names_in_two_tasks_can_stay_two_classes(new_bench, protocol, meth
     bench = new_bench()
     assert "blue (warm)" in bench.tasks[1].test.classes
     assert "a photo of a blue." in bench.tasks[1].train.prompts("a photo of a {}.")
-    learner = bench.method(choose(method), 0)
-    for stage in range(2):
-        learner.learn(task := bench.training_task(stage, learner))
-        learner.taught.append(task)
-    labels = tuple(name for task in bench.tasks for name in task.test.classes)
-    candidates = Candidates(labels, "a photo of a {}.", bench.tasks[1].train.descriptions)
-    images = learner.setup.images(bench.tasks[1].test.with_classes(["blue (warm)"]))
-    answers = {labels[at] for at in learner.scores(images, candidates).argmax(1)}
-    # Under zero-shot, a tie goes to the first class.
-    assert "blue (warm)" not in answers if method == "zero-shot" else answers == {"blue (warm)"}
+    test = bench.tasks[1].test
+    second = test.classes.index("blue (warm)")
+    rows = [row for row, target in enumerate(test.targets) if target == second]
+    bench.tasks[1] = replace(bench.tasks[1], test=test.take(rows))
+    accuracy = bench.run(choose(method))["matrix"][-1][1]
+    assert accuracy == (0 if method == "zero-shot" else 100)  # a tie goes to the first class

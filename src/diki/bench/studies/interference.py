@@ -104,10 +104,13 @@ class InterferenceStudy(Study):
     def measure(self, bench: Bench, seeds: Sequence[int]) -> tuple[Result, bytes]:
         given = bench.protocol.settings.get("interference", {})
         schedule = filled(Schedule, given, "The study interference")
-        learned = bench.tasks[: len(bench.tasks) // 2]
+        half = len(bench.tasks) // 2
+        learned, unseen = bench.tasks[:half], bench.tasks[half:]
         if not learned:
             raise UsageError("The study needs a task to learn and one to stay unseen. Add a task.")
-        by_task = [[_trial(bench, task, seed, schedule) for seed in seeds] for task in learned]
+        by_task = [
+            [_trial(bench, task, unseen, seed, schedule) for seed in seeds] for task in learned
+        ]
         trials = [trial for its in by_task for trial in its]
         contrasts = [_contrast(label, by_task, *sides) for label, sides in _CONTRASTS.items()]
         result = {
@@ -160,13 +163,15 @@ def interval(values: Sequence[float]) -> dict[str, float | None]:
     return {"mean": mean, "low": mean - half, "high": mean + half}
 
 
-def _trial(bench: Bench, task: TaskData, seed: int, schedule: Schedule) -> Trial:
+def _trial(
+    bench: Bench, task: TaskData, unseen: Sequence[TaskData], seed: int, schedule: Schedule
+) -> Trial:
     setup, draw = bench.setup(seed), random.Random(f"{task.name} {seed}")
     samples = [_sample(setup, task, range(len(task.test)))]
-    for unseen in bench.tasks[len(bench.tasks) // 2 :]:
-        count = len(unseen.test)
+    for other in unseen:
+        count = len(other.test)
         rows = draw.sample(range(count), min(count, schedule.unseen_images))
-        samples.append(_sample(setup, unseen, sorted(rows)))
+        samples.append(_sample(setup, other, sorted(rows)))
     training = TrainingTask(task.name, task.template, task.train, None, setup.images(task.train))
     runs = {
         (residual, each): checkpoints(setup, training, each.recipe(residual, schedule), samples)
@@ -203,9 +208,9 @@ def _contrast(label: str, by_task: Sequence[Sequence[Trial]], ours: Side, theirs
 def _arms(trials: Sequence[Trial], schedule: Schedule) -> list[Result]:
     """Where each recipe ends, with its spread over the trials."""
 
-    def arm(label: str, ends: Sequence[Point], **more: Sequence[float]) -> Result:
+    def arm(label: str, ends: Sequence[Point], losses: Sequence[float] = ()) -> Result:
         learned, transfer = zip(*ends, strict=True)
-        figures = {"learned": learned, "transfer": transfer, "training_loss": ()} | more
+        figures = {"learned": learned, "transfer": transfer, "training_loss": losses}
         return {"label": label} | {name: spread(values) for name, values in figures.items()}
 
     arms = [arm("zero-shot", [trial.frozen for trial in trials])]
@@ -216,7 +221,7 @@ def _arms(trials: Sequence[Trial], schedule: Schedule) -> list[Result]:
             rate = setting.recipe(residual, schedule).rate
             label = f"{form}, {start}, {'Adam' if setting.adam else 'SGD'} {rate:.3g}"
             ends = [_point(it["accuracies"]) for it in last]
-            arms.append(arm(label, ends, training_loss=[it["loss"] for it in last]))
+            arms.append(arm(label, ends, [it["loss"] for it in last]))
     return arms
 
 
@@ -231,7 +236,7 @@ def _stored(trial: Trial, schedule: Schedule) -> list[Result]:
 def _figure(title: str, trials: Sequence[Trial]) -> bytes:
     """A panel for each trial, with the points and curves of the first contrast."""
     columns = min(len(trials), 4)
-    rows = -(-len(trials) // columns)
+    rows = math.ceil(len(trials) / columns)
     figure = new_figure(2 + 2.6 * columns, 1 + 2.6 * rows)
     for at, trial in enumerate(trials):
         axes = figure.add_subplot(rows, columns, at + 1)

@@ -38,11 +38,13 @@ class ZsclStar(FineTuning):
             names = subfolders(folder) if files else []
             self._captions = [prompt(DEFAULT_TEMPLATE, name.name) for name in names]
         if not files or not self._captions:
-            empty = options.reference_images and ((files and captions) or folder)
+            remedy = ". Set"
+            if options.reference_images:
+                place = captions if files and captions else folder
+                remedy = f", and {place} has none. Put them there, or set"
             raise UsageError(
-                "ZSCL needs reference images and captions from outside the tasks"
-                + (f", and {empty} has none. Put them there, or set " if empty else ". Set ")
-                + "reference_images=FOLDER and reference_captions=FILE: by --set in `bench run`, "
+                f"ZSCL needs reference images and captions from outside the tasks{remedy} "
+                "reference_images=FOLDER and reference_captions=FILE: by --set in `bench run`, "
                 "or in a protocol's [settings.zscl] and [settings.zscl-star]."
             )
         self._references = setup.images(LabelledSet(str(folder), files, [(0,)] * len(files), ("",)))
