@@ -72,4 +72,4 @@ class Study:
         return bench.out / ".cache" / "studies" / self.name / bench.name
 
     def title(self, bench: Bench) -> str:
-        return f"{self.name}, on {bench.name}"
+        return self.name if bench.name == self.name else f"{self.name}, on {bench.name}"
